@@ -1,0 +1,1 @@
+"""Launch distributed training from Python."""

@@ -1,0 +1,1 @@
+"""Opens one byte stream to a host."""
