@@ -1,0 +1,60 @@
+"""How to log in to hosts."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import attrs
+
+from ..errors import SpecError
+
+_HOST_KEY_MODES = ("strict", "accept-new", "off")
+
+
+def _absolute_path(value: str | os.PathLike[str] | None) -> str | None:
+    if value is None:
+        return None
+    path = os.fspath(value) if isinstance(value, (str, os.PathLike)) else None
+    if not isinstance(path, str) or not path or any(c in path for c in "\0\r\n"):
+        # The value stays out of the message: it may be the text of a private key.
+        raise SpecError("SSH config_file and key must each be the path of one file, such as '~/.ssh/id_rsa'")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+@attrs.frozen(kw_only=True)
+class SSH:
+    """Overrides for your ssh configuration. By default, launchlib logs in as ``ssh HOST`` would."""
+
+    config_file: str | None = attrs.field(default=None, converter=_absolute_path)
+    """Read this file alone, as ``ssh -F`` does."""
+
+    user: str | None = attrs.field(default=None)
+    """The login name, for hosts that do not name their own."""
+
+    key: str | None = attrs.field(default=None, converter=_absolute_path)
+    """A private key file to try first, as with ``ssh -i``."""
+
+    host_keys: str | None = attrs.field(default=None)
+    """``"strict"``, ``"accept-new"`` or ``"off"``. None follows the ssh configuration, else strict."""
+
+    connect_timeout: float = attrs.field(default=30.0)
+    """Seconds allowed for logging in to one host, retries included."""
+
+    @user.validator
+    def _check_user(self, _: Any, user: object) -> None:
+        if user is not None and not (
+            isinstance(user, str) and user and user.isprintable() and user[0] != "-"
+        ):
+            raise SpecError(f"SSH user must be a login name, such as 'ubuntu', not {user!r}")
+
+    @host_keys.validator
+    def _check_host_keys(self, _: Any, mode: object) -> None:
+        if mode is not None and mode not in _HOST_KEY_MODES:
+            raise SpecError(f"SSH host_keys must be 'strict', 'accept-new', 'off' or None, not {mode!r}")
+
+    @connect_timeout.validator
+    def _check_connect_timeout(self, _: Any, seconds: object) -> None:
+        if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
+            raise SpecError(f"SSH connect_timeout must be a positive number of seconds, not {seconds!r}")

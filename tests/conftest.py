@@ -1,0 +1,143 @@
+"""Isolation, test hosts, the leak check and the watchdog. docs/contributing.md explains them."""
+
+import contextlib
+import faulthandler
+import glob
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import hosts, leaks, namespaces, require
+
+WATCHDOG_SECONDS = 180
+_TEMP_FOLDER = pytest.StashKey()
+_FAILED = pytest.StashKey()
+_networks = []
+
+
+def pytest_configure(config):
+    namespaces.isolate()
+    namespaces.adopt_orphans()
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/tmp")  # tmp_path stays outside the folder below.
+    # Short, because the path of a Unix socket holds 107 bytes.
+    folder = config.stash[_TEMP_FOLDER] = Path(tempfile.mkdtemp(prefix="ll-", dir="/tmp"))
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+    os.environ["XDG_STATE_HOME"] = str(folder / "state")  # For fixtures wider than one test.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not glob.glob("/dev/nvidia[0-9]*"):
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    marker = item.get_closest_marker("watchdog")
+    seconds = marker.args[0] if marker else WATCHDOG_SECONDS
+
+    def bark(*_):
+        faulthandler.dump_traceback(sys.__stderr__)
+        pytest.fail(f"still running after {seconds} s; the captured stderr has every thread's stack")
+
+    previous = signal.signal(signal.SIGALRM, bark)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 30)  # It repeats, because clean-up can hang too.
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[_FAILED] = True
+    return report
+
+
+class _AcceptWiderFixtures:
+    """getfixturevalue() can start a module or session fixture in the middle of a test."""
+
+    def __init__(self, check):
+        self.check = check
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        value = yield
+        if fixturedef.scope != "function":
+            self.check.accept_present()
+        return value
+
+
+@pytest.fixture(autouse=True)
+def _leak_check(request):
+    check = leaks.LeakCheck(request.config.stash[_TEMP_FOLDER], _networks)
+    plugin = _AcceptWiderFixtures(check)
+    request.config.pluginmanager.register(plugin)
+    yield
+    request.config.pluginmanager.unregister(plugin)
+    allowed = {kind for marker in request.node.iter_markers("allow_leaks") for kind in marker.args}
+    failed = request.node.stash.get(_FAILED, False)
+    found = check.finish([kind for kind in leaks.KINDS if kind not in allowed and not failed])
+    if found:
+        pytest.fail("the test left behind:\n  " + "\n  ".join(found), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _state_folder(request):
+    # Not through monkeypatch: that would keep the test's own patches in place during the leak check.
+    wider = os.environ["XDG_STATE_HOME"]
+    os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-", dir=request.config.stash[_TEMP_FOLDER])
+    yield
+    os.environ["XDG_STATE_HOME"] = wider
+
+
+@pytest.fixture(scope="session")
+def make_network():
+    """``with make_network(count, ...) as network``: a Network of your own, or a skip."""
+
+    @contextlib.contextmanager
+    def make(count, **options):
+        reason = hosts.unavailable()
+        if os.geteuid() != 0:
+            pytest.skip(reason)
+        require(reason is None, reason)
+        with hosts.Network(count, **options) as network:
+            _networks.append(network)
+            try:
+                yield network
+            finally:
+                _networks.remove(network)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shared_network(make_network):
+    """The hosts behind ``network``, for fixtures wider than one test."""
+    with make_network(5) as network:
+        yield network
+
+
+@pytest.fixture
+def network(shared_network):
+    """Five hosts, node0 to node4. Whatever the test breaks, or adds to their homes, is undone."""
+
+    def home_entries():
+        return {entry for host in shared_network.hosts for entry in host.home.iterdir()}
+
+    before = home_entries()
+    yield shared_network
+    for host in shared_network.hosts:
+        host.reset()
+    for entry in home_entries() - before:
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry, ignore_errors=True)
+        else:
+            entry.unlink(missing_ok=True)
