@@ -1,0 +1,206 @@
+"""Receives a shipped project.
+
+    chunks/ab/abcd...       pieces of files, named by their SHA-256 and shared by all jobs
+    jobs/ID/build-X/work    a working folder in the making
+    jobs/ID/shipped/work    the working folder
+
+Chunks and working folders appear by a rename, so jobs and hosts that share a home need no lock.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+REQUEST_SECONDS = 1.0
+UNUSED_SECONDS = 14 * 24 * 3600
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "launchlib"
+
+
+def find(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """The job's working folder, if it has one already."""
+    folder = _job(fields) / "shipped" / "work"
+    return {"folder": str(folder) if folder.is_dir() else None}, b""
+
+
+def missing(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Which of these chunks the store lacks. The others count as used now."""
+    lacking = []
+    for digest in fields["digests"]:
+        try:
+            os.utime(_chunk(digest))
+        except OSError:  # if the store is unusable, the attempt to fill it says why
+            lacking.append(digest)
+    return {"digests": lacking}, b""
+
+
+def store(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Keep the chunks that the blob holds end to end."""
+    _private("chunks")
+    start = 0
+    for size in fields["sizes"]:
+        data = blob[start : start + size]
+        start += size
+        path = _chunk(hashlib.sha256(data).hexdigest())
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_name("partial-" + uuid.uuid4().hex)
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise _cannot_write(error) from error
+    return {}, b""
+
+
+def build(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Carry out steps in order, until a chunk is lacking or the time is up."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    _private("jobs")
+    root = _build(fields) / "work"
+    # Only the first request makes the folder: one that was removed halfway must not be finished.
+    if fields["first"]:
+        root.mkdir(parents=True, exist_ok=True)
+    root = root.resolve()
+    done = 0
+    for step in fields["steps"]:
+        path = root / step["path"]
+        if root not in path.parents or path.parent.resolve() != path.parent or path.name == "..":
+            raise ValueError(f"{step['path']!r} is outside the working folder")
+        try:
+            if not _carry_out(step, path):
+                return {"done": done, "lacking": True}, b""
+        except OSError as error:
+            raise _cannot_write(error) from error
+        done += 1
+        if time.monotonic() > deadline:
+            break
+    return {"done": done, "lacking": False}, b""
+
+
+def publish(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Make a finished build the working folder, unless a host with the same home was faster."""
+    shipped = _job(fields) / "shipped"
+    try:
+        # A rename can replace only an empty folder, and this one always holds "work".
+        _build(fields).rename(shipped)
+    except OSError:
+        if not (shipped / "work").is_dir():
+            raise
+    return {"folder": str(shipped / "work")}, b""
+
+
+def discard(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Remove one build if it is named, else all that the job has."""
+    if "build" in fields:
+        target = _build(fields)
+    else:
+        target = _job(fields)
+        # A half-removed folder must never pass for a working one.
+        with suppress(FileNotFoundError):
+            (target / "shipped").rename(target / ("discarded-" + uuid.uuid4().hex))
+    return {"more": not _remove(target, time.monotonic() + REQUEST_SECONDS)}, b""
+
+
+def prune(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
+    """Remove chunks that no job has asked for in a long time."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    for shelf in sorted((cache_folder() / "chunks").glob("??")):
+        if shelf.name <= fields["after"] or shelf.is_symlink():
+            continue
+        for path in shelf.iterdir():
+            with suppress(FileNotFoundError):
+                if path.lstat().st_mtime < time.time() - UNUSED_SECONDS:
+                    path.unlink()
+        if time.monotonic() > deadline:
+            return {"after": shelf.name}, b""
+    return {"after": None}, b""
+
+
+def _carry_out(step: dict[str, Any], path: Path) -> bool:
+    if step["kind"] == "folder":
+        path.mkdir()
+        path.chmod(step["mode"] | stat.S_IRWXU)
+    elif step["kind"] == "link":
+        os.symlink(step["target"], path)
+    else:
+        data = _load(step["digest"]) if step["digest"] else b""
+        if data is None:
+            return False
+        # A copy, never a hard link: the job may write to its files.
+        flags = os.O_APPEND if step["append"] else os.O_CREAT | os.O_EXCL
+        with open(os.open(path, flags | os.O_WRONLY | os.O_NOFOLLOW, 0o600), "wb") as file:
+            file.write(data)
+        if step["mode"] is not None:
+            path.chmod(step["mode"])
+    return True
+
+
+def _load(digest: str) -> bytes | None:
+    """A chunk, or None if it is gone or damaged, as after a power cut."""
+    path = _chunk(digest)
+    with suppress(FileNotFoundError):
+        data = path.read_bytes()
+        if hashlib.sha256(data).hexdigest() == digest:
+            return data
+        path.unlink()
+    return None
+
+
+def _remove(path: Path, deadline: float) -> bool:
+    """Remove a tree without following links. False if the time ran out first."""
+    with suppress(FileNotFoundError):  # another host with the same home may be removing it too
+        mode = path.lstat().st_mode
+        if not stat.S_ISDIR(mode):
+            path.unlink()
+            return True
+        if mode & stat.S_IRWXU != stat.S_IRWXU:
+            path.chmod(stat.S_IRWXU)
+        for child in path.iterdir():
+            if not _remove(child, deadline) or time.monotonic() > deadline:
+                return False
+        path.rmdir()
+    return True
+
+
+def _private(name: str) -> None:
+    try:
+        (cache_folder() / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(error) from error
+
+
+def _cannot_write(error: OSError) -> OSError:
+    return OSError(
+        f"cannot write the shipped files under {cache_folder()}: {error}. "
+        "Free space with `launchlib clean`, or set XDG_CACHE_HOME on this host to another folder."
+    )
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.@+:-]*", text):
+        raise ValueError(f"{text!r} cannot name a file in launchlib's cache folder")
+    return text
+
+
+def _chunk(digest: str) -> Path:
+    return cache_folder() / "chunks" / _name(digest)[:2] / digest
+
+
+def _job(fields: dict[str, Any]) -> Path:
+    return cache_folder() / "jobs" / _name(fields["job"])
+
+
+def _build(fields: dict[str, Any]) -> Path:
+    return _job(fields) / ("build-" + _name(fields["build"]))
