@@ -1,0 +1,253 @@
+"""The user's command: a list of words, or shell text with one training command in it."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.env import to_variables
+from launchlib.spec.mapping import FrozenMap, names_only
+from launchlib.spec.programs import (
+    BUILTINS,
+    DECLARATIONS,
+    HARMLESS,
+    PREPARATION,
+    PythonCall,
+    is_utility,
+    launcher_in,
+    python_call,
+    wrapped_python_call,
+)
+from launchlib.spec.shell import ASSIGNMENT, Token, scan
+from launchlib.spec.statements import KEYWORDS, Statement, statements
+
+__all__ = [
+    "Argv",
+    "Command",
+    "PythonCall",
+    "ShellText",
+    "Training",
+    "locate_training",
+    "parse_command",
+    "python_call",
+]
+
+Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_INTERPRETER_VARIABLES = frozenset({"PATH", "PYTHONPATH", "PYTHONHOME"})
+_EMPTY = "the command is empty; pass one such as 'python train.py'"
+_USE_A_SCRIPT = "put the text in a script and pass 'bash script.sh', which then runs once per rank"
+
+
+def _to_words(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    if isinstance(given, str):
+        raise SpecError("Argv takes a list of words; pass text to parse_command")
+    words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in given)
+    for number, word in enumerate(words, 1):
+        if not isinstance(word, str):
+            raise SpecError(f"word {number} of the command is {type(word).__name__}; pass text or a path")
+        _refuse_nul(word)
+    if not words or not words[0].strip():
+        raise SpecError(_EMPTY)
+    return words
+
+
+def _refuse_nul(text: str) -> None:
+    if "\0" in text:
+        raise SpecError("the command holds a NUL character, which no process can receive")
+
+
+@attrs.frozen
+class Argv:
+    """A command that needs no shell. A leading ``~`` in ``cwd`` means a home directory on the host."""
+
+    words: tuple[str, ...] = attrs.field(converter=_to_words)
+    cwd: str | None = None
+    env: FrozenMap = attrs.field(default=None, converter=to_variables, repr=names_only)
+
+
+@attrs.frozen
+class Training:
+    """Where the training command is in shell text. ``text[start:end]`` is its first word.
+
+    ``words`` are dequoted, with expansions as written. ``assigned`` are the variables that the text sets
+    before it. ``after_setup`` says that what comes before may have changed which interpreter is meant.
+    """
+
+    start: int
+    end: int
+    words: tuple[str, ...]
+    assigned: tuple[str, ...]
+    after_setup: bool
+
+
+@attrs.frozen
+class ShellText:
+    """A command for bash. Without a single training command, ``problem`` says why and what to do.
+
+    ``per_rank`` says that the text expands ``$RANK`` or ``$LOCAL_RANK``.
+    """
+
+    text: str
+    training: Training | None
+    problem: str | None
+    per_rank: bool
+
+
+def parse_command(command: Command) -> Argv | ShellText:
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, str):
+        if isinstance(command, bytes) or not isinstance(command, Sequence):
+            hint = "; run a function with call()" if callable(command) else ""
+            raise SpecError(f"a command is text or a list of words, not {type(command).__name__}{hint}")
+        argv = Argv(command)
+        _refuse_launcher(argv.words)
+        return argv
+    _refuse_nul(command)
+    tokens, variables = scan(command)
+    found = statements(tokens)
+    if not command.strip() or all(token.kind == "operator" for token in tokens):
+        raise SpecError(_EMPTY)
+    for statement in found:
+        if statement.words:
+            _refuse_launcher(statement.argv)
+    if plain := _without_shell(tokens):
+        return plain
+    per_rank = not variables.isdisjoint({"RANK", "LOCAL_RANK"})
+    try:
+        return ShellText(command, _training(found), None, per_rank)
+    except SpecError as problem:
+        return ShellText(command, None, str(problem), per_rank)
+
+
+def locate_training(text: str) -> Training:
+    """The one command in the text that a launcher should wrap."""
+    _refuse_nul(text)
+    return _training(statements(scan(text).tokens))
+
+
+def _refuse_launcher(words: Sequence[str]) -> None:
+    if launcher := launcher_in(words):
+        via = " and via='mpirun'" if launcher.startswith(("mpi", "orte", "prte", "horovod")) else ""
+        raise SpecError(
+            f"the command already starts {launcher}, so every rank would launch a job of its own; pass only "
+            f"what {launcher} would run, such as 'python train.py', and give the hosts and slots{via} "
+            "to Launcher"
+        )
+
+
+def _without_shell(tokens: list[Token]) -> Argv | None:
+    """``[cd DIR &&] [NAME=value ...] word ...``, where the shell would only remove quotes."""
+    tokens = _trimmed(tokens)
+    cwd = None
+    if len(tokens) > 3 and tokens[0].shape == "cd" and (tokens[2].kind, tokens[2].text) == ("operator", "&&"):
+        if (cwd := _directory(tokens[1])) is None:
+            return None
+        tokens = _trimmed(tokens[3:])
+    if not all(token.is_literal for token in tokens):
+        return None
+    env = {}
+    for index, token in enumerate(tokens):
+        if not (assignment := ASSIGNMENT.match(token.shape)):
+            if token.text in BUILTINS or token.text in KEYWORDS:
+                return None
+            return Argv([word.text for word in tokens[index:]], cwd, env)
+        if assignment[2] or assignment[3]:
+            return None
+        env[assignment[1]] = token.text[assignment.end() :]
+    return None
+
+
+def _trimmed(tokens: list[Token]) -> list[Token]:
+    kept = [index for index, token in enumerate(tokens) if (token.kind, token.text) != ("operator", "\n")]
+    return tokens[kept[0] : kept[-1] + 1] if kept else []
+
+
+def _directory(word: Token) -> str | None:
+    if word.is_literal and word.text and not word.text.startswith("-"):
+        # A quoted ~ is an ordinary name, and must not be taken for the home directory later.
+        return f"./{word.text}" if word.text.startswith("~") else word.text
+    return word.text if not word.expands and re.match(r"~(/|$)", word.shape) else None
+
+
+def _training(found: list[Statement]) -> Training:
+    chosen = _choose([statement for statement in found if statement.words])
+    if chosen.repeated:
+        raise SpecError(
+            f"{_label(chosen)} is in a loop or a function, so it may run several times; "
+            f"write the loop in Python around run(), or {_USE_A_SCRIPT}"
+        )
+    if chosen.background:
+        raise SpecError(
+            f"{_label(chosen)} is followed by &, so the job would end while it runs; "
+            "leave out the &, and use start() to go on without waiting"
+        )
+    before = found[: found.index(chosen)]
+    setters = [word for statement in before for word in _lasting_assignments(statement)] + chosen.assignments
+    names = (re.match(r"[A-Za-z_]\w*", word.text) for word in setters)
+    assigned = tuple(dict.fromkeys(name[0] for name in names if name))
+    after_setup = not _INTERPRETER_VARIABLES.isdisjoint(assigned) or any(
+        statement.words and statement.argv[0] not in HARMLESS for statement in before
+    )
+    first = chosen.words[0]
+    return Training(first.start, first.end, chosen.argv, assigned, after_setup)
+
+
+def _lasting_assignments(statement: Statement) -> list[Token]:
+    if not statement.words:
+        return statement.assignments
+    return statement.words[1:] if statement.argv[0] in DECLARATIONS else []
+
+
+def _choose(commands: list[Statement]) -> Statement:
+    if not commands:
+        raise SpecError("the text runs no program; add one, such as 'python train.py'")
+    candidates = _candidates(commands)
+    if len(candidates) > 1:
+        raise SpecError(
+            f"cannot tell which is the training command: {' or '.join(map(_label, candidates))}; "
+            f"launch them one by one, move set-up steps to EnvSpec(activate=...), or {_USE_A_SCRIPT}"
+        )
+    return candidates[0]
+
+
+def _candidates(commands: list[Statement]) -> list[Statement]:
+    """The commands of the likeliest kind that the text has."""
+    scripts, snippets, others = [], [], []
+    for command in commands:
+        if not is_utility(command.argv):
+            call = wrapped_python_call(command.argv)
+            (others if call is None else snippets if call.kind == "code" else scripts).append(command)
+    if leading := _leading(scripts):
+        return leading
+    if _leading(snippets):
+        # `python -c` is as often a check beside the job as it is the job, so it beats nothing.
+        return sorted(_leading(snippets + others) + scripts, key=commands.index)
+    return (
+        scripts
+        or _leading(others)
+        or snippets
+        or others
+        or [command for command in _leading(commands) if command.argv[0] not in PREPARATION]
+        or commands
+    )
+
+
+def _leading(commands: list[Statement]) -> list[Statement]:
+    return [command for command in commands if not command.downstream]
+
+
+def _label(statement: Statement) -> str:
+    """Names a command without its arguments, which may be secret."""
+    program = posixpath.basename(statement.argv[0])
+    call = wrapped_python_call(statement.argv)
+    if call is None or call.target == statement.argv[0]:
+        return repr(program)
+    detail = {"script": call.target, "module": f"-m {call.target}", "code": "-c ..."}[call.kind]
+    return repr(f"{program} {detail}")

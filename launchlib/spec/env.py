@@ -1,0 +1,263 @@
+"""The environment that a job's processes get."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.textfile import read_text
+
+PathText = str | os.PathLike[str]
+Value = PathText | int | float
+
+# fmt: off
+#: Patterns of the variables that place a process in some other job.
+IDENTITY: tuple[str, ...] = (
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT",
+    "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE",
+    "PET_*", "TORCHELASTIC_*",
+    "OMPI_*", "PMI_*", "PMIX_*", "PRTE_*", "HYDRA_*", "MPI_LOCAL*", "MV2_COMM_*",
+    "LAUNCHLIB_JOB_ID", "LAUNCHLIB_ATTEMPT", "LAUNCHLIB_BACKEND",
+    "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_TASK_PID",
+    "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE",
+    "SLURM_STEP*", "SLURM_SRUN_COMM_*", "SLURM_LAUNCH_NODE_IPADDR", "SLURM_CPU_BIND*", "SLURM_PTY_*",
+    "SLURM_PMI*",
+)
+
+#: Names that ``IDENTITY`` matches, but that users set and launchers do not. ``forward`` passes these on.
+TUNING: tuple[str, ...] = (
+    *(
+        f"OMPI_MCA_{framework}{rest}"
+        for framework in (
+            "accelerator", "btl", "coll", "fbtl", "fcoll", "fs", "io", "memory", "mpi", "mpool", "mtl",
+            "opal", "osc", "pml", "rcache", "sharedfp", "smsc",
+        )
+        for rest in ("", "_*")
+    ),
+    "OMPI_ALLOW_RUN_AS_ROOT*", "OMPI_CC", "OMPI_CXX", "OMPI_FC", "PMIX_MCA_gds", "PMIX_MCA_psec",
+    # These belong to Hydra the configuration library, not to Hydra the MPICH launcher.
+    "HYDRA_FULL_ERROR", "HYDRA_MAIN_MODULE",
+)
+# fmt: on
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_PATTERN = re.compile(r"[A-Za-z0-9_*?\[\]!-]+")
+_LOOKS_SECRET = re.compile(
+    r"SECRET|PASSWORD|PASSWD|PASSPHRASE|(^|_)(TOKEN|APIKEY|CREDENTIALS?)$|_(KEY|KEY_ID|PASS|PAT|AUTH)$",
+    re.IGNORECASE,
+)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_identity(name: str) -> bool:
+    """Whether the variable would tell a process that it belongs to another job."""
+    return matches(name, IDENTITY) and not matches(name, TUNING)
+
+
+def to_variables(given: Mapping[str, Value] | None) -> FrozenMap:
+    """Checks names and turns values into text. No error shows a value."""
+    if given is None:
+        return _NO_VARIABLES
+    return FrozenMap((name, _value(name, value)) for name, value in _named_items(given))
+
+
+_NO_VARIABLES = FrozenMap()
+
+
+def _named_items(given: object) -> Iterable[tuple[str, Any]]:
+    if not isinstance(given, Mapping):
+        raise SpecError(f"variables must be a mapping such as {{'NAME': 'text'}}, not {type(given).__name__}")
+    for name in given:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise SpecError(
+                f"{_without_value(name)} is not a variable name; "
+                "use letters, digits and _, and do not start with a digit"
+            )
+    return given.items()
+
+
+def _without_value(name: object) -> str:
+    head, equals, _ = str(name).partition("=")
+    return repr(head + "=..." if equals else name)
+
+
+def _value(name: str, value: object) -> str:
+    if value is None:
+        raise SpecError(f"the value of {name} is None; pass '' for an empty value, or use unset=[{name!r}]")
+    if isinstance(value, bool):
+        raise SpecError(f"the value of {name} is a bool; pass the text that the program expects, such as '1'")
+    if isinstance(value, int | float):
+        return str(value)
+    return _text(f"the value of {name}", value)
+
+
+def _text(what: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise SpecError(f"{what} must be text or a path, not {type(value).__name__}")
+    if "\0" in text:
+        raise SpecError(f"{what} holds a NUL character, which no process can receive")
+    return text
+
+
+def _optional_text(field: str, value: object) -> str | None:
+    if value is None:
+        return None
+    text = _text(field, value)
+    if not text.strip():
+        raise SpecError(f"{field} is empty; pass None for the default")
+    return text
+
+
+def _patterns(field: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise SpecError(f"{field} takes names or patterns such as ['WANDB_*'], not {type(given).__name__}")
+    patterns = [given] if isinstance(given, str) else list(given)
+    for pattern in patterns:
+        if not (isinstance(pattern, str) and _PATTERN.fullmatch(pattern)):
+            raise SpecError(
+                f"{_without_value(pattern)} in {field} is not a variable name or a pattern; "
+                "give a list such as ['HF_HOME', 'WANDB_*'], and put values in vars"
+            )
+    return tuple(dict.fromkeys(sorted(patterns) if isinstance(given, set | frozenset) else patterns))
+
+
+def _search_path(name: str, given: object) -> str:
+    entries = given if isinstance(given, list | tuple) else [given]
+    path = ":".join(_text(f"prepend[{name!r}]", entry) for entry in entries)
+    if "" in path.split(":"):
+        raise SpecError(f"prepend[{name!r}] has an empty entry; write '.' if you mean the working directory")
+    return path
+
+
+@attrs.frozen(init=False, repr=False)
+class EnvSpec:
+    """Variables, working directory and interpreter of a job.
+
+    ``forward``, ``secrets`` and ``unset`` are name patterns. ``prepend`` puts folders in front of a host's
+    own path variables. ``activate`` is shell text that runs first. ``sync`` is a local folder to ship.
+    """
+
+    vars: FrozenMap
+    forward: tuple[str, ...]
+    secrets: tuple[str, ...]
+    unset: tuple[str, ...]
+    prepend: FrozenMap
+    cwd: str | None
+    python: str | None
+    activate: str | None
+    sync: str | None
+
+    def __init__(
+        self,
+        vars: Mapping[str, Value] | None = None,
+        *,
+        forward: str | Iterable[str] = (),
+        secrets: str | Iterable[str] = (),
+        unset: str | Iterable[str] = (),
+        prepend: Mapping[str, PathText | Iterable[PathText]] | None = None,
+        cwd: PathText | None = None,
+        python: PathText | None = None,
+        activate: str | None = None,
+        sync: PathText | None = None,
+    ) -> None:
+        paths = _named_items({} if prepend is None else prepend)
+        self.__attrs_init__(  # type: ignore[attr-defined]
+            to_variables(vars),
+            _patterns("forward", forward),
+            _patterns("secrets", secrets),
+            _patterns("unset", unset),
+            FrozenMap((name, _search_path(name, path)) for name, path in paths),
+            _optional_text("cwd", cwd),
+            _optional_text("python", python),
+            _optional_text("activate", activate),
+            _optional_text("sync", sync),
+        )
+
+    @classmethod
+    def of(cls, env: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
+        return env if isinstance(env, EnvSpec) else cls(env)
+
+    @classmethod
+    def from_file(cls, path: PathText, **other_fields: Any) -> EnvSpec:
+        """Reads a dotenv file. ``$NAME`` in a value stays as it is. A ``vars`` field wins over the file."""
+        overrides = to_variables(other_fields.pop("vars", None))
+        return cls(_read_dotenv(path) | overrides, **other_fields)
+
+    def is_secret(self, name: str) -> bool:
+        return matches(name, self.secrets) or _LOOKS_SECRET.search(name) is not None
+
+    def resolve(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables to send, given the caller's: forwarded ones and secrets, then ``vars``."""
+        wanted = self.forward + self.secrets
+        forwarded = {
+            name: value
+            for name, value in environ.items()
+            if matches(name, wanted)
+            and _NAME.fullmatch(name)
+            and not is_identity(name)
+            and not matches(name, self.unset)
+        }
+        return {**forwarded, **self.vars}
+
+    def __or__(self, other: EnvSpec | Mapping[str, Value]) -> EnvSpec:
+        """Both together; where they disagree, ``other`` wins."""
+        if not isinstance(other, EnvSpec | Mapping):
+            return NotImplemented
+        other = EnvSpec.of(other)
+        prepend = {name: path for name, path in self.prepend.items() if not matches(name, other.unset)}
+        for name, path in other.prepend.items():
+            entries = f"{path}:{prepend.get(name, path)}".split(":")
+            prepend[name] = ":".join(dict.fromkeys(entries))
+        kept = {name: value for name, value in self.vars.items() if not matches(name, other.unset)}
+        asked_for = other.forward + other.secrets
+        return EnvSpec(
+            {**kept, **other.vars},
+            forward=self.forward + other.forward,
+            secrets=self.secrets + other.secrets,
+            unset=(*(pattern for pattern in self.unset if pattern not in asked_for), *other.unset),
+            prepend=prepend,
+            cwd=other.cwd or self.cwd,
+            python=other.python or self.python,
+            activate=other.activate or self.activate,
+            sync=other.sync or self.sync,
+        )
+
+    def __ror__(self, other: Mapping[str, Value]) -> EnvSpec:
+        return EnvSpec(other) | self if isinstance(other, Mapping) else NotImplemented
+
+    def __repr__(self) -> str:
+        fields = {name: value for name, value in attrs.asdict(self, recurse=False).items() if value}
+        for field in fields.keys() & {"vars", "prepend"}:
+            fields[field] = {k: "***" if self.is_secret(k) else v for k, v in fields[field].items()}
+        return f"EnvSpec({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+
+
+def _read_dotenv(path: PathText) -> FrozenMap:
+    from dotenv.parser import parse_stream
+
+    variables = {}
+    for binding in parse_stream(io.StringIO(read_text(path, "env file"))):
+        if binding.key is None and not binding.error:
+            continue
+        if binding.key is None or binding.value is None or not _NAME.fullmatch(binding.key):
+            # Not even the name is shown: on a broken line it may be a piece of a secret.
+            source = binding.original.string
+            line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+            raise SpecError(
+                f"{os.fspath(path)}, line {line}: expected NAME=value, with a name of letters, digits and _; "
+                "close every quote, and quote a value that spans lines"
+            )
+        variables[binding.key] = binding.value
+    return FrozenMap(variables)

@@ -1,0 +1,128 @@
+"""An ordered set of hosts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import overload
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.detect import detect
+from launchlib.spec.host import Host, Share
+from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
+
+__all__ = ["Host", "HostSet", "HostsLike", "Share"]
+
+HostsLike = str | Host | Iterable[str | Host]
+
+
+def _to_hosts(given: HostsLike) -> tuple[Host, ...]:
+    if isinstance(given, os.PathLike):
+        raise SpecError(f"{os.fspath(given)!r} is a path; read it with HostSet.from_file")
+    if isinstance(given, set | frozenset):
+        raise SpecError("the order of hosts assigns ranks, and a set has none; pass a list")
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Host | Iterable):
+        raise SpecError(f"hosts must be text such as 'a:2,b:2' or a list, not {type(given).__name__}")
+    return parse_hosts([given] if isinstance(given, str | Host) else given)
+
+
+@attrs.frozen(repr=False)
+class HostSet(Sequence[Host]):
+    """One or more hosts, each named once. Their order assigns ranks.
+
+    With ``share``, every host runs this same program and starts only its own ranks. With ``srun``, the
+    hosts belong to a Slurm allocation and are reached through srun.
+    """
+
+    hosts: tuple[Host, ...] = attrs.field(converter=_to_hosts)
+    share: Share | None = attrs.field(default=None, kw_only=True)
+    srun: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.hosts:
+            raise SpecError("there are no hosts; name at least one, or use HostSet.local()")
+        if not isinstance(self.srun, bool):
+            raise SpecError(f"srun must be True or False, not {self.srun!r}")
+        if self.share is None:
+            return
+        if not isinstance(self.share, Share):
+            raise SpecError(f"share must be a Share(node_rank, master_port), not {self.share!r}")
+        if self.share.node_rank >= len(self):
+            raise SpecError(f"node_rank is {self.share.node_rank}, but there are {len(self)} hosts")
+        if self.srun:
+            raise SpecError("with share each host starts its own ranks, so srun has no use; drop one of them")
+
+    @classmethod
+    def local(cls, slots: int | None = None) -> HostSet:
+        return cls(Host("localhost", slots))
+
+    @classmethod
+    def parse(cls, hosts: HostsLike) -> HostSet:
+        """From text such as ``gpu[01-04]:8,me@other:2``, or from a list of such texts and hosts."""
+        return hosts if isinstance(hosts, HostSet) else cls(hosts)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], format: str | None = None) -> HostSet:
+        """From a host file. ``format`` settles what the text leaves open, such as ``host 8``."""
+        return cls(read_hosts(path, format))
+
+    @classmethod
+    def detect(cls, environ: Mapping[str, str] | None = None) -> HostSet:
+        """The hosts allotted by Slurm, PBS, LSF, SageMaker or Kubeflow; else this machine."""
+        hosts, share, srun = detect(os.environ if environ is None else environ)
+        return cls(hosts, share=share, srun=srun)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(host.name for host in self.hosts)
+
+    def with_slots(self, slots: int | None) -> HostSet:
+        return self._holding(attrs.evolve(host, slots=slots) for host in self.hosts)
+
+    def _holding(self, hosts: Iterable[Host]) -> HostSet:
+        """Other hosts, reached in the same way. A share follows its host to its new place."""
+        result = HostSet(hosts, srun=self.srun)
+        if self.share is None:
+            return result
+        own = self.hosts[self.share.node_rank].name
+        if own not in result.names:
+            raise SpecError(
+                f"this process starts the ranks of {own}, which {result} leaves out; "
+                "check hosts.share.node_rank, and launch only on the hosts that take part"
+            )
+        return attrs.evolve(result, share=Share(result.names.index(own), self.share.master_port))
+
+    def __len__(self) -> int:
+        return len(self.hosts)
+
+    def __iter__(self) -> Iterator[Host]:
+        return iter(self.hosts)
+
+    def __contains__(self, host: object) -> bool:
+        return host in (self.names if isinstance(host, str) else self.hosts)
+
+    @overload
+    def __getitem__(self, index: int) -> Host: ...
+    @overload
+    def __getitem__(self, index: slice) -> HostSet: ...
+    def __getitem__(self, index: int | slice) -> Host | HostSet:
+        return self._holding(self.hosts[index]) if isinstance(index, slice) else self.hosts[index]
+
+    def __add__(self, other: HostsLike) -> HostSet:
+        """These hosts, then the others, all reached as these are. A host in both gets the slots of both."""
+        return self._holding(self.hosts + _to_hosts(other))
+
+    def __sub__(self, other: HostsLike) -> HostSet:
+        """These hosts without those of the same name."""
+        unwanted = {host.name for host in _to_hosts(other)}
+        return self._holding(host for host in self.hosts if host.name not in unwanted)
+
+    def __str__(self) -> str:
+        return format_hosts(self.hosts)
+
+    def __repr__(self) -> str:
+        hosts = list(self.hosts) if any(host.env for host in self.hosts) else str(self)
+        reach = f", share={self.share!r}" if self.share else ", srun=True" if self.srun else ""
+        return f"HostSet({hosts!r}{reach})"
