@@ -163,7 +163,7 @@ def _path(name: str, value: object) -> str | None:
 def _split(endpoints: object) -> list[str]:
     items = [endpoints] if isinstance(endpoints, str) or not isinstance(endpoints, Iterable) else [*endpoints]
     if all(isinstance(item, str) for item in items):
-        text = " ".join(items)
+        text = " ".join(map(str, items))
         if "@" in text:  # Checked before splitting, so that no piece of a password is ever quoted.
             raise SpecError("Etcd: an endpoint may not hold a login; use Etcd(..., user=..., password=...)")
         if found := text.replace(",", " ").split():
