@@ -152,7 +152,7 @@ def _without_shell(tokens: list[Token]) -> Argv | None:
         tokens = _trimmed(tokens[3:])
     if not all(token.is_literal for token in tokens):
         return None
-    env = {}
+    env: dict[str, str] = {}
     for index, token in enumerate(tokens):
         if not (assignment := ASSIGNMENT.match(token.shape)):
             if token.text in BUILTINS or token.text in KEYWORDS:
@@ -219,7 +219,9 @@ def _choose(commands: list[Statement]) -> Statement:
 
 def _candidates(commands: list[Statement]) -> list[Statement]:
     """The commands of the likeliest kind that the text has."""
-    scripts, snippets, others = [], [], []
+    scripts: list[Statement] = []
+    snippets: list[Statement] = []
+    others: list[Statement] = []
     for command in commands:
         if not is_utility(command.argv):
             call = wrapped_python_call(command.argv)

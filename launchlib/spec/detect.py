@@ -143,7 +143,7 @@ def _lsf(environ: Environ) -> Allocation | None:
 
 
 def _whole_hosts(names: Iterable[str]) -> Allocation:
-    """PBS and LSF count cores, and nobody wants a rank per core of a GPU node, so their counts are dropped."""
+    """PBS and LSF count cores, and a GPU node should not get a rank per core, so counts are dropped."""
     hosts = tuple(map(Host, dict.fromkeys(names)))
     # The job script runs on the first host, so a single host needs no SSH.
     return Allocation(hosts) if len(hosts) > 1 else _THIS_MACHINE

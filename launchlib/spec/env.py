@@ -173,7 +173,7 @@ class EnvSpec:
         sync: PathText | None = None,
     ) -> None:
         paths = _named_items({} if prepend is None else prepend)
-        self.__attrs_init__(  # type: ignore[attr-defined]
+        self.__attrs_init__(
             to_variables(vars),
             _patterns("forward", forward),
             _patterns("secrets", secrets),

@@ -35,8 +35,7 @@ def _is_name(text: object) -> bool:
 
 
 def _check_number(what: str, value: object, least: int, most: int | None = None) -> None:
-    whole = isinstance(value, int) and not isinstance(value, bool)
-    if not (isinstance(value, int) and whole and least <= value <= (most or value)):
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= (most or value):
         bounds = f"from {least} to {most}" if most else f"of at least {least}"
         raise SpecError(f"{what} must be a whole number {bounds}, not {value!r}")
 
@@ -46,7 +45,7 @@ class Host:
     """A machine that runs ranks.
 
     ``slots`` is its number of ranks; ``None`` means its visible GPUs, else 1. ``user`` and ``port`` are for
-    SSH. ``address`` and ``interface`` are how the other ranks reach it. ``env`` overrides the job's variables.
+    SSH. ``address`` and ``interface`` are how the other ranks reach it. ``env`` holds its own variables.
     """
 
     name: str

@@ -16,9 +16,9 @@ def _names(text: str) -> frozenset[str]:
 
 BUILTINS = _names(
     """. : [ (( alias bg bind break builtin caller cd command compgen complete compopt continue declare dirs
-    disown echo enable eval exec exit export false fc fg getopts hash help history jobs kill let local logout
-    mapfile popd printf pushd pwd read readarray readonly return set shift shopt source suspend test times trap
-    true type typeset ulimit umask unalias unset wait"""
+    disown echo enable eval exec exit export false fc fg getopts hash help history jobs kill let local
+    logout mapfile popd printf pushd pwd read readarray readonly return set shift shopt source suspend test
+    times trap true type typeset ulimit umask unalias unset wait"""
 )
 DECLARATIONS = _names("declare export local readonly typeset")
 #: Commands that only prepare the shell for what follows.
@@ -26,12 +26,13 @@ PREPARATION = DECLARATIONS | _names(". cd popd pushd set shopt source trap ulimi
 #: Commands after which ``python`` still means the same interpreter with the same packages.
 HARMLESS = DECLARATIONS | _names(
     """: [ (( awk basename cat cd chmod cut date df dirname du echo egrep exit false find free grep head
-    hostname id ls mkdir mktemp nproc nvidia-smi popd printenv printf pushd pwd rm rmdir sed seq set shopt sleep
-    sort stat sync tail tee test touch tr trap true ts type ulimit umask uname uniq wait wc which whoami yes"""
+    hostname id ls mkdir mktemp nproc nvidia-smi popd printenv printf pushd pwd rm rmdir sed seq set shopt
+    sleep sort stat sync tail tee test touch tr trap true ts type ulimit umask uname uniq wait wc which
+    whoami yes"""
 )
 _UTILITIES = HARMLESS | _names(
-    """activate apt apt-get aws chown cp curl deactivate git gsutil gunzip gzip ln ml module mv pip pip3 pyenv
-    rsync scp spack tar unzip virtualenv wget workon xz zcat zip zstd"""
+    """activate apt apt-get aws chown cp curl deactivate git gsutil gunzip gzip ln ml module mv pip pip3
+    pyenv rsync scp spack tar unzip virtualenv wget workon xz zcat zip zstd"""
 )
 _ENVIRONMENT_MANAGERS = _names("conda hatch mamba micromamba pdm pipenv pixi poetry uv")
 _WRAPPERS = _ENVIRONMENT_MANAGERS | _names(
@@ -98,12 +99,14 @@ def is_utility(words: Sequence[str]) -> bool:
         return "run" not in words[1:]
     if program == "env":
         return all(word.startswith("-") or "=" in word for word in words[1:])
-    if _INTERPRETER.fullmatch(program) and set(words[1:]) in ({"-V"}, {"-VV"}, {"--version"}):
-        return True
-    if words[0] in BUILTINS or program in _UTILITIES:
+    if words[0] in BUILTINS or program in _UTILITIES or _only_asks(words):
         return True
     call = wrapped_python_call(words)
     return call is not None and call.kind == "module" and call.target in _SETUP_MODULES
+
+
+def _only_asks(words: Sequence[str]) -> bool:
+    return len(words) == 2 and words[1] in ("--version", "-V", "-VV", "--help")
 
 
 def wrapped_python_call(words: Sequence[str]) -> PythonCall | None:
@@ -119,7 +122,7 @@ def wrapped_python_call(words: Sequence[str]) -> PythonCall | None:
 
 def launcher_in(words: Sequence[str]) -> str | None:
     """The name of the launcher that the words start, if they start one."""
-    if words[-1] in ("--version", "-V", "--help") and len(words) == 2:
+    if _only_asks(words):
         return None
     wrapped = posixpath.basename(words[0]) in _WRAPPERS and not is_utility(words)
     for index in range(len(words) if wrapped else 1):

@@ -11,10 +11,8 @@ from launchlib.spec.shell import ASSIGNMENT, Token
 _LOOPS = frozenset({"for", "select", "while", "until"})
 _OPENERS = _LOOPS | {"if", "case", "{", "("}
 _CLOSERS = frozenset({"done", "fi", "esac", "}", ")"})
-KEYWORDS = (_OPENERS | _CLOSERS | {"then", "elif", "else", "do", "!", "time", "coproc", "function", "[["}) - {
-    "(",
-    ")",
-}
+_OTHER_KEYWORDS = frozenset({"then", "elif", "else", "do", "!", "time", "coproc", "function", "[["})
+KEYWORDS = (_OPENERS | _CLOSERS | _OTHER_KEYWORDS) - {"(", ")"}
 
 
 @attrs.define
