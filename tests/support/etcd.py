@@ -33,6 +33,7 @@ class EtcdCluster:
         self.ports, self._peer_ports = ports[:members], ports[members:]
         self.endpoints = [f"{'https' if tls else 'http'}://{address}:{port}" for port in self.ports]
         self.processes = {}
+        self._login = []
 
     def __enter__(self):
         self.folder.mkdir(parents=True)
@@ -81,8 +82,7 @@ class EtcdCluster:
 
     def ctl(self, *args):
         """Run etcdctl, as root where that matters, and return its output."""
-        login = ["--user", "root:root"] if self.auth else []
-        return self._ctl(min(self.processes), *login, *args)
+        return self._ctl(min(self.processes), *args)
 
     def leader(self):
         for member in self.processes:
@@ -95,7 +95,7 @@ class EtcdCluster:
         return str(self.folder / name)
 
     def _ctl(self, member, *args):
-        command = ["etcdctl", "--endpoints", self.endpoints[member], *args]
+        command = ["etcdctl", "--endpoints", self.endpoints[member], *self._login, *args]
         if self.tls:
             spec = self.spec()
             command += ["--cacert", spec.ca, "--cert", spec.cert, "--key", spec.key]
@@ -157,6 +157,7 @@ class EtcdCluster:
             ["auth", "enable"],
         ]:
             self._ctl(0, *command)
+        self._login = ["--user", "root:root"]
 
 
 def _clean_env():
