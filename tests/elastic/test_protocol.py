@@ -27,6 +27,14 @@ def test_a_long_history_stays_small():
     assert all(record.state.history[index].cause.endswith("x" * 2000) for index in (0, -1))
 
 
+def test_a_crash_caused_by_stopping_to_grow_uses_no_restart():
+    nodes = {name: node(name) for name in "ab"}
+    record, _ = advance(Record(Rules(1, 2)), {"a": nodes["a"]}, {}, 0)
+    record, _ = advance(record, nodes, {}, 1)
+    record, _ = advance(record, nodes, {"a": Report(0, "failed", "peer closed", gone=True)}, 2)
+    assert [(e.cause, e.failed) for e in record.state.history] == [("growing from 1 to 2 nodes", False)]
+
+
 class Folder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
