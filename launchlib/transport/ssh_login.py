@@ -1,0 +1,307 @@
+"""One login through Fabric, and a command's stream on it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import os
+import queue
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import fabric
+import paramiko
+
+from .ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from .ssh_config import Target
+from .ssh_keys import Keys, shut_down
+from .ssh_known_hosts import KnownHosts
+
+_WINDOW = 8 << 20
+_PACKET = 32 << 10
+_ERROR_TAIL = 8 << 10
+_CLOSE_SECONDS = 1.0
+_BROKEN = (paramiko.SSHException, EOFError, OSError)
+
+# Paramiko logs a traceback for each dropped connection. Add a handler to this logger to see them.
+_log = logging.getLogger("launchlib.paramiko")
+_log.addHandler(logging.NullHandler())
+_log.propagate = False
+
+# Targets arrive resolved, so Fabric reads no file. Its Config is slow to make and not thread-safe.
+_fabric_config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
+_fabric_lock = threading.Lock()
+
+
+class _Connection(fabric.Connection):  # type: ignore[misc]
+    inline_ssh_env = None  # Fabric would store an undeclared attribute in the Config, and merge that anew.
+
+
+class _Transport(paramiko.Transport):
+    _active_check_timeout = 2.0  # Closing wakes the thread, so it need not poll ten times a second.
+
+
+def dial(target: Target, attempt: Attempt) -> socket.socket:
+    families = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+    family = families.get(target.option("addressfamily") or "", socket.AF_UNSPEC)
+    try:
+        addresses = socket.getaddrinfo(target.hostname, target.port, family, socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise LoginFailed(
+            f"cannot resolve {target.hostname!r} ({error}). "
+            "Check the name, or give it a HostName in ~/.ssh/config"
+        ) from error
+    for index, (family, kind, _, _, address) in enumerate(addresses):
+        try:
+            return _connect(socket.socket(family, kind), address, attempt, len(addresses) - index)
+        except OSError as error:
+            failure = error
+    if isinstance(failure, TimeoutError):
+        raise failure
+    raise (Dropped if failure.errno == errno.ECONNRESET else LoginFailed)(
+        f"cannot reach {target.hostname} port {target.port}: {failure.strerror}. "
+        "Check that the host is up and that sshd listens on that port"
+    )
+
+
+def _connect(connection: socket.socket, address: Any, attempt: Attempt, shares: int) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(connection.close)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setblocking(False)
+        if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
+            with selectors.PollSelector() as selector, attempt.interrupting(lambda: shut_down(connection)):
+                selector.register(connection, selectors.EVENT_WRITE)
+                ready = selector.select(attempt.remaining() / shares)
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if ready else errno.ETIMEDOUT
+        if code:
+            raise OSError(code, os.strerror(code))
+        on_failure.pop_all()
+    return connection
+
+
+class Tunnel:
+    """A jump host's channel, as a socket.
+
+    A write to a dead jump host blocks until that whole login closes, and other hosts share it. So a thread
+    does the writing. The window of the connection inside bounds its queue.
+    """
+
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+        self._closed = False
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="launchlib-ssh-tunnel", daemon=True)
+        self._writer.start()
+        self.recv = channel.recv
+
+    def settimeout(self, seconds: float) -> None:
+        """Not needed: shutdown() wakes the reader."""
+
+    def send(self, data: bytes) -> int:
+        if self._closed:
+            raise BrokenPipeError(errno.EPIPE, "the tunnel is closed")
+        self._outgoing.put(data)
+        return len(data)
+
+    def shutdown(self, how: int) -> None:
+        self._closed = True
+        self._channel.in_buffer.close()
+        self._outgoing.put(None)
+
+    def close(self) -> None:
+        self.shutdown(socket.SHUT_RDWR)
+
+    def join(self) -> None:
+        self._writer.join(_CLOSE_SECONDS)
+
+    def _write(self) -> None:
+        with contextlib.suppress(*_BROKEN), self._channel:
+            while not self._closed and (data := self._outgoing.get()) is not None:
+                self._channel.sendall(data)
+
+
+def _allowed(ours: Sequence[str], target: Target, option: str) -> list[str]:
+    configured = target.option(option)
+    return [name for name in ours if not configured or name in configured.split(",")]
+
+
+class Login:
+    """Owns ``link``, and Paramiko's thread on it."""
+
+    def __init__(self, target: Target, link: socket.socket | Tunnel) -> None:
+        self.target = target
+        self._link = link
+        self._transport = _Transport(link, default_window_size=_WINDOW)  # type: ignore[arg-type]
+        self._transport.name = f"launchlib-ssh-{target.alias}"
+        self._transport.set_log_channel(_log.name)
+        # The attempt keeps the deadline. Paramiko's handshake timer would outlive a failed login.
+        self._transport.banner_timeout = self._transport.auth_timeout = threading.TIMEOUT_MAX
+        self._transport.packetizer.start_handshake = lambda timeout: None  # type: ignore[method-assign]
+
+    @property
+    def alive(self) -> bool:
+        return self._transport.is_active()
+
+    def authenticate(self, known_hosts: KnownHosts, keys: Keys, attempt: Attempt) -> None:
+        target = self.target
+        entries = known_hosts.entries(target)
+        self._choose_algorithms({entry.kind for entry in entries if not entry.marker})
+        hooks = {
+            "sock": self._link,
+            "transport_factory": lambda *_, **__: self._transport,
+            "auth_strategy": SimpleNamespace(
+                authenticate=lambda transport: keys.authenticate(transport, target, attempt)
+            ),
+        }
+        with _fabric_lock:
+            self._connection = _Connection(
+                target.hostname, target.user, target.port, _fabric_config, connect_kwargs=hooks
+            )
+        # Fabric would accept any key. Its client knows none, so every key reaches this policy.
+        self._connection.client.set_missing_host_key_policy(
+            SimpleNamespace(
+                missing_host_key=lambda _, __, key: known_hosts.verify(
+                    target, entries, key.get_name(), key.asbytes()
+                )
+            )
+        )
+        with attempt.interrupting(self.interrupt):
+            try:
+                self._connection.open()
+            except paramiko.ssh_exception.IncompatiblePeer as error:
+                raise NeedsOpenSSH from error
+            except _BROKEN as error:
+                raise Dropped(f"{target} hung up during the handshake") from error
+
+    def _choose_algorithms(self, known_kinds: set[str]) -> None:
+        def unknown(algorithm: str) -> bool:
+            return ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) not in known_kinds
+
+        choice = self._transport.get_security_options()
+        choice.key_types = sorted(_allowed(choice.key_types, self.target, "hostkeyalgorithms"), key=unknown)
+        # GCM needs no separate MAC, which nearly halves the work for each packet.
+        choice.ciphers = sorted(
+            _allowed(choice.ciphers, self.target, "ciphers"), key=lambda c: "gcm" not in c
+        )
+        choice.digests = _allowed(choice.digests, self.target, "macs")
+        choice.kex = _allowed(choice.kex, self.target, "kexalgorithms")
+
+    def tunnel(self, target: Target, attempt: Attempt) -> Tunnel:
+        """A link to ``target``, with this host as the jump host."""
+        try:
+            channel = self._transport.open_channel(
+                "direct-tcpip",
+                (target.hostname, target.port),
+                ("127.0.0.1", 0),
+                window_size=2 << 20,  # Paramiko moves the whole backlog at each of its small reads.
+                timeout=attempt.remaining(),
+            )
+        except _BROKEN as error:
+            if not attempt.remaining():
+                raise TimeoutError from error
+            if not self.alive:
+                raise Dropped(f"the jump host {self.target} hung up") from error
+            raise LoginFailed(
+                f"the jump host {self.target.alias} cannot reach {target.hostname} port {target.port}. "
+                "Check that the host is up, and that the jump host allows TCP forwarding"
+            ) from error
+        return Tunnel(channel)
+
+    def execute(self, command: str, attempt: Attempt) -> paramiko.Channel:
+        with attempt.interrupting(self.interrupt):
+            try:
+                channel: paramiko.Channel = self._transport.open_session()
+                for setting in self.target.options.get("setenv", ()):
+                    channel.set_environment_variable(*setting.split("=", 1))
+                channel.exec_command(command)
+            except _BROKEN as error:
+                raise LoginFailed(
+                    f"{self.target} accepted the login but ran no command ({error}). "
+                    f"Check that `ssh {self.target.alias} true` works"
+                ) from error
+        return channel
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        if self._transport.is_alive():
+            self._transport.join(_CLOSE_SECONDS)  # It reads the end of the link, and wakes every channel.
+        self._transport.close()
+        self._link.close()
+        if isinstance(self._link, Tunnel):
+            self._link.join()
+
+
+class ChannelStream:
+    """A Stream over a raw channel. ``release`` closes the login, and may be called twice."""
+
+    def __init__(self, channel: paramiko.Channel, release: Callable[[], None]) -> None:
+        self._channel = channel
+        self._release = release
+        self._closed = False
+        self._errors = b""
+        self._errors_lock = threading.Lock()
+        # Unread standard error fills the window that output shares, so waits pause to empty it.
+        channel.settimeout(0.5)
+
+    def read(self) -> bytes:
+        while not self._closed:
+            self._collect_errors()
+            try:
+                return self._channel.recv(_WINDOW)
+            except TimeoutError:
+                continue
+            except _BROKEN:
+                break
+        return b""
+
+    def write(self, data: bytes) -> None:
+        position = 0
+        while position < len(data):
+            try:
+                sent = 0 if self._closed else self._channel.send(data[position : position + _PACKET])
+            except TimeoutError:
+                self._collect_errors()
+                continue
+            except _BROKEN:
+                sent = 0
+            if not sent:
+                raise BrokenPipeError(errno.EPIPE, "the SSH connection is closed")
+            position += sent
+
+    def close(self) -> None:
+        was_closed, self._closed = self._closed, True
+        if was_closed or self._channel.closed:
+            self._release()
+            return
+        # Paramiko retries a write to a dead peer until the connection closes, so wait only briefly.
+        farewell = threading.Thread(target=self._finish_input, name="launchlib-ssh-close", daemon=True)
+        farewell.start()
+        farewell.join(_CLOSE_SECONDS)
+        self._release()
+        farewell.join(_CLOSE_SECONDS)
+
+    def errors(self) -> str:
+        self._collect_errors()
+        return self._errors.decode(errors="replace")
+
+    def _finish_input(self) -> None:
+        with contextlib.suppress(*_BROKEN):
+            self._channel.shutdown_write()
+            # sshd drops input that it still holds when the connection ends. This waits until it has read all.
+            self._channel.get_transport().global_request("keepalive@openssh.com")
+
+    def _collect_errors(self) -> None:
+        if self._channel.recv_stderr_ready():
+            with self._errors_lock, contextlib.suppress(*_BROKEN):
+                self._errors = (self._errors + self._channel.recv_stderr(_WINDOW))[-_ERROR_TAIL:]
