@@ -1,5 +1,6 @@
 """`fork_ranks.py FIRST COUNT LOG_DIR SCRIPT ARG...`: import torch once, then fork ranks that run SCRIPT."""
 
+import gc
 import os
 import runpy
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from launchlib.rank.ucc import register
 
 register()
+gc.freeze()  # or each rank copies all of torch as it exits
 first, count, log_dir, *sys.argv = sys.argv[1:]
 children = {}
 for rank in range(int(first), int(first) + int(count)):

@@ -111,10 +111,11 @@ def test_three_ranks_exit_without_destroy(run_checks):
 
 
 def test_four_ranks_and_the_trace_shows_ucc(run_checks):
-    outputs = run_checks(["barrier_only", *AT_ANY_SIZE, "tags_and_order"], 4, TRACE)
+    checks = ["barrier_only", *AT_ANY_SIZE, "tags_and_order", "a_broken_transfer_fails_bystanders_too"]
+    outputs = run_checks(checks, 4, TRACE)
     assert set(traced(outputs[0])) == KINDS
     assert "allreduce" not in traced(outputs[0].partition("passed barrier_only")[0])
-    assert_quiet(outputs)
+    assert_quiet(output.partition("passed tags_and_order")[0] for output in outputs)
 
 
 def test_two_hosts_with_the_health_check(run_checks, network):

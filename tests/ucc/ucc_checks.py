@@ -514,6 +514,21 @@ def sizes_that_disagree():
         dist.barrier()
 
 
+def a_broken_transfer_fails_bystanders_too():
+    """The last rank sends too much. Of four ranks, one hears from it only through another."""
+    with _variable("TORCH_UCC_SHARED_COMM", "0"):
+        group = dist.new_group()
+    group.set_timeout(SHORT)
+    if RANK == LAST:
+        dist.barrier()
+    work = dist.all_reduce(torch.ones(8 if RANK == LAST else 4), group=group, async_op=True)
+    if RANK != LAST:
+        dist.barrier()
+    with raises(RuntimeError, "all_reduce"):
+        work.wait()
+    dist.barrier()
+
+
 def _open_files():
     return len(os.listdir("/proc/self/fd"))
 

@@ -48,6 +48,7 @@ class Task:
     def __init__(self, team: Team, operation: Operation, timeout: float) -> None:
         self.team, self.operation, self.timeout = team, operation, timeout
         self.requests: list[c_void_p] = []
+        self.confirmation: c_void_p | None = None
         self.deadline = float("inf")
         self.done = False
         self.error: Exception | None = None
@@ -167,22 +168,31 @@ class Engine:
             self._tasks.append(task)
             self._last_activity = time.monotonic()
             try:
-                for args in task.operation.requests:
-                    request = c_void_p()
-                    status = self._c.ucc_collective_init(byref(args), byref(request), team.handle)
-                    if status >= 0:
-                        task.requests.append(request)
-                        status = self._c.ucc_collective_post(request)
-                    if status < 0:
-                        self._fail(team, f"{task} failed to start: {self._library.describe(status)}.")
-                        break
-            except BaseException:
-                self._fail(team, f"{task} was interrupted.")
+                task.requests = [self._prepare(task, args) for args in task.operation.requests]
+                if task.operation.needs_confirmation:
+                    # Prepared now, as that fixes its place in the order that all ranks share.
+                    task.confirmation = self._prepare(task, abi.CollArgs(coll_type=abi.Coll.BARRIER))
+                for request in task.requests:
+                    self._launch(task, request)
+            except BaseException as error:
+                self._fail(team, f"{task} could not start: {error!r}")
                 raise
-            finally:
-                self._check_transfers(team.context)
         if in_background:
             self._wake.set()
+
+    def _prepare(self, task: Task, args: abi.CollArgs) -> c_void_p:
+        request = c_void_p()
+        status = self._c.ucc_collective_init(byref(args), byref(request), task.team.handle)
+        self._library.logged_error = False  # not about a transfer
+        self._library.check(status, str(task))
+        return request
+
+    def _launch(self, task: Task, request: c_void_p) -> None:
+        if not task.done:
+            status = self._c.ucc_collective_post(request)
+            self._check_transfers(task.team.context)
+            if status < 0:
+                self._fail(task.team, f"{task} failed: {self._library.describe(status)}.")
 
     def wait(self, task: Task, until: float = float("inf")) -> None:
         """Poll in the caller's thread, which saves a hand-over, until the task is done or `until`."""
@@ -229,6 +239,10 @@ class Engine:
         elif not any(statuses):
             while task.requests:
                 self._c.ucc_collective_finalize(task.requests.pop())
+            if task.confirmation is not None:
+                task.requests, task.confirmation = [task.confirmation], None
+                self._last_activity = now
+                return self._launch(task, task.requests[0])
             try:
                 task.operation.finish()
             except Exception as error:

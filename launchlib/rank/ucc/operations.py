@@ -74,6 +74,15 @@ class Operation:
         self._memory: list[Any] = []
         self._last_steps: list[Callable[[], object]] = []
 
+    @property
+    def needs_confirmation(self) -> bool:
+        """Whether a barrier must follow, which only ranks whose transfers all succeeded will enter.
+
+        After a failed receive libucc passes the garbage on, and a third rank would see nothing amiss.
+        """
+        moves_data = any(request.coll_type != abi.Coll.BARRIER for request in self.requests)
+        return self._size > 2 and moves_data and not self.is_point_to_point
+
     def finish(self) -> None:
         """Bring the results into the caller's tensors."""
         if self._last_steps:
