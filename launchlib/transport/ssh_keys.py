@@ -63,7 +63,7 @@ def _load(path: str) -> _KeyFile:
 
 
 @contextlib.contextmanager
-def _agent_keys(target: Target, attempt: Attempt) -> Iterator[list[paramiko.PKey]]:
+def _agent_keys(target: Target, attempt: Attempt) -> Iterator[list[paramiko.AgentKey]]:
     setting = target.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
     if setting == "SSH_AUTH_SOCK" or (setting.startswith("$") and "{" not in setting):
         path = os.environ.get(setting.lstrip("$"))
@@ -116,8 +116,7 @@ class Keys:
                     if "publickey" not in methods or not transport.is_active():
                         break
         beyond_paramiko = any(file.needs_openssh for file in files) or not all(
-            _is_plain(key.blob)
-            for key in held  # type: ignore[attr-defined]
+            _is_plain(k.blob) for k in held
         )
         if beyond_paramiko or _takes_kerberos(transport, target):
             raise NeedsOpenSSH
@@ -137,17 +136,18 @@ class Keys:
 
 
 def _in_order(
-    files: list[_KeyFile], held: list[paramiko.PKey], only_files: bool, first: str | None
+    files: list[_KeyFile], held: list[paramiko.AgentKey], only_files: bool, first: str | None
 ) -> list[tuple[str, paramiko.PKey]]:
     """The order matters, because sshd hangs up after six refusals."""
-    agent = {key.blob: key for key in held if _is_plain(key.blob)}  # type: ignore[attr-defined]
-    early, late = [], []
+    agent = {key.blob: key for key in held if _is_plain(key.blob)}
+    early: list[tuple[str, paramiko.PKey]] = []
+    late: list[tuple[str, paramiko.PKey]] = []
     for file in files:
-        in_agent = agent.pop(file.public, None)
+        in_agent = agent.pop(file.public or b"", None)
         if key := file.private or in_agent:
             (early if in_agent or file.path == first else late).append((file.path, key))
     others = [] if only_files else [(f"agent key {key.fingerprint}", key) for key in agent.values()]
-    return early + others + late
+    return [*early, *others, *late]
 
 
 def _takes_kerberos(transport: paramiko.Transport, target: Target) -> bool:

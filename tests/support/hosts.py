@@ -30,9 +30,10 @@ def unavailable():
     return namespaces.isolate() or (f"needs {', '.join(missing)}" if missing else None)
 
 
-def make_key(path, kind="ed25519", passphrase=""):
+def make_key(path, kind="ed25519"):
     """Write a key pair, and return the public half as 'type base64'."""
-    subprocess.run(["ssh-keygen", "-q", "-t", kind, "-N", passphrase, "-C", "", "-f", path], check=True)
+    size = ["-b", "2048"] if kind == "rsa" else []
+    subprocess.run(["ssh-keygen", "-q", "-t", kind, *size, "-N", "", "-C", "", "-f", path], check=True)
     return Path(f"{path}.pub").read_text().strip()
 
 
