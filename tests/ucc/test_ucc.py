@@ -112,7 +112,7 @@ def test_three_ranks_exit_without_destroy(run_checks):
 
 def test_four_ranks_and_the_trace_shows_ucc(run_checks):
     checks = ["barrier_only", *AT_ANY_SIZE, "tags_and_order", "a_broken_transfer_fails_bystanders_too"]
-    outputs = run_checks(checks, 4, TRACE)
+    outputs = run_checks(checks, 4, {**TRACE, "UCC_TL_UCP_ALLREDUCE_KN_RADIX": "2"})
     assert set(traced(outputs[0])) == KINDS
     assert "allreduce" not in traced(outputs[0].partition("passed barrier_only")[0])
     assert_quiet(output.partition("passed tags_and_order")[0] for output in outputs)

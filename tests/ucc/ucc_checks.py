@@ -515,7 +515,7 @@ def sizes_that_disagree():
 
 
 def a_broken_transfer_fails_bystanders_too():
-    """The last rank sends too much. Of four ranks, one hears from it only through another."""
+    """The last rank sends too much. Of four ranks at radix 2, one hears from it only through another."""
     with _variable("TORCH_UCC_SHARED_COMM", "0"):
         group = dist.new_group()
     group.set_timeout(SHORT)
@@ -529,23 +529,24 @@ def a_broken_transfer_fails_bystanders_too():
     dist.barrier()
 
 
-def _open_files():
-    return len(os.listdir("/proc/self/fd"))
+def _epoll_count():
+    """Only epoll instances: sockets come and go as UCX connects."""
+    return sum("eventpoll" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
 
 
 def sharing_switch():
-    """A context of its own shows as open files."""
-    before = _open_files()
+    """A context of its own shows as more epoll instances."""
+    before = _epoll_count()
     dist.new_group()
-    assert _open_files() == before
+    assert _epoll_count() == before
     dist.barrier()
     with _variable("TORCH_UCC_SHARED_COMM", "0"):
         dist.destroy_process_group(dist.new_group())
-        with_own_context = _open_files()
+        with_own_context = _epoll_count()
         assert with_own_context > before
         for _ in range(3):
             dist.destroy_process_group(dist.new_group())
-        assert _open_files() <= with_own_context
+        assert _epoll_count() <= with_own_context
     with _variable("TORCH_UCC_SHARED_COMM", "true"), raises(ValueError, "TORCH_UCC_SHARED_COMM", "0 or 1"):
         dist.new_group()
 

@@ -14,13 +14,8 @@ SONAME = "libucc.so.1"
 OLDEST_VERSION = (1, 3)
 
 _LOG_LEVEL = "UCC_TL_UCP_LOG_LEVEL"
-_DEFAULTS = {
-    # Otherwise UCX takes over SIGHUP and the crash signals.
-    "UCX_DEBUG_SIGNO": "0",
-    "UCX_ERROR_SIGNALS": "",
-    # With a larger radix each rank adds in its own order, and float sums differ between ranks.
-    "UCC_TL_UCP_ALLREDUCE_KN_RADIX": "2",
-}
+# Otherwise UCX takes over SIGHUP and the crash signals.
+_DEFAULTS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
 
 
 class UccError(RuntimeError):
