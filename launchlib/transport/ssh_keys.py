@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 import attrs
 import paramiko
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 from paramiko.agent import AgentSSH
 
 from .ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
@@ -45,6 +47,19 @@ def _public_half(path: str) -> bytes | None:
     return None
 
 
+def _private_half(path: str) -> paramiko.PKey:
+    """Paramiko's own reader rejects some RSA and ECDSA files, depending on their padding."""
+    with open(path, "rb") as file:
+        text = file.read()
+    is_openssh = b"BEGIN OPENSSH" in text
+    key = load_ssh_private_key(text, None) if is_openssh else load_pem_private_key(text, None)
+    if isinstance(key, rsa.RSAPrivateKey):
+        return paramiko.RSAKey(key=key)
+    if isinstance(key, ec.EllipticCurvePrivateKey):
+        return paramiko.ECDSAKey(vals=(key, key.public_key()))
+    return paramiko.Ed25519Key(filename=path)
+
+
 def _is_plain(public: bytes) -> bool:
     """Certificates and security keys have types that end in @openssh.com."""
     return b"@" not in paramiko.Message(public).get_string()
@@ -53,8 +68,7 @@ def _is_plain(public: bytes) -> bool:
 def _load(path: str) -> _KeyFile:
     public, private, locked = _public_half(path), None, False
     try:
-        private = paramiko.PKey.from_path(path)
-        private.public_blob = None  # Offer the bare key; a certificate beside it is left to ssh.
+        private = _private_half(path)
         public = private.asbytes()
     except Exception as error:  # Paramiko and cryptography raise many types for a file they cannot use.
         locked = "password" in str(error).lower() or "encrypted" in str(error).lower()
