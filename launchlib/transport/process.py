@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import signal
 import subprocess
 import tempfile
 import threading
@@ -72,7 +73,7 @@ class ProcessStream:
                 self._process.wait(self._patience or 0)
             except subprocess.TimeoutExpired:
                 if self._patience is not None:
-                    self._process.kill()
+                    os.killpg(self._process.pid, signal.SIGKILL)  # With ssh's ProxyCommand, if it has one.
                     self._process.wait()
                 else:
                     threading.Thread(target=self._process.wait, name="launchlib-reap", daemon=True).start()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import secrets
 import shutil
-import signal
 from collections.abc import Callable
 
 from ..spec.ssh import SSH
@@ -63,17 +61,6 @@ def needs_program(target: Target | None) -> bool:
     )
 
 
-class _SSHProcess(ProcessStream):
-    _swept = False
-
-    def close(self) -> None:
-        super().close()
-        if not self._swept:  # An ssh that had to be killed leaves its ProxyCommand running.
-            self._swept = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-
-
 class ProgramStream:
     """A Stream over ssh. ``arguments`` choose its configuration, user and port."""
 
@@ -89,7 +76,7 @@ class ProgramStream:
         self._marker = f"launchlib-login-{secrets.token_hex(8)}"
         options = [f"-o{option}" for option in (*_FIXED_OPTIONS, *_HOST_KEY_OPTIONS[ssh.host_keys])]
         key = ["-i", ssh.key] if ssh.key else []
-        self._process = _SSHProcess(
+        self._process = ProcessStream(
             ["ssh", "-T", *options, *key, *arguments, "--", alias, f"echo {self._marker}; {command}"],
             env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"},  # Jump hosts do not inherit BatchMode.
         )

@@ -1,0 +1,302 @@
+"""One role of one attempt on this host: its shell text, its engine and its ranks.
+
+The shell and the engine start stand-ins, never the user's program. A stand-in reports the arguments,
+variables and descriptors that it was given, and the keeper starts the real process with them. So the
+agent knows each rank's true exit status, no engine rewrites an argument or cuts the grace short, and a
+rank can be forked warm.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import time
+
+from . import environment, processes
+from .loop import Peer, close_all
+from .output import OutputPipe
+from .rank import Rank
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from .run import Run
+    from .wire import Message
+
+_ENGINE_START_SECONDS = 600
+# mpirun would hand the launch to a scheduler that it recognises, past the agents.
+_SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_")
+
+
+class Group:
+    def __init__(self, run: Run, spec: Message) -> None:
+        self.run, self.spec = run, spec
+        self.token = f"{run.id}/{len(run.groups)}"
+        self.ranks = {number: Rank(self, number, env) for number, env in spec["ranks"]}
+        self.program: list[str] = spec["program"]
+        self.cwd: str = spec["cwd"]
+        # Each standard stream of a rank: its own pipe by name, or the descriptor that the shell redirected.
+        self.streams: dict[int, int | str] = {0: run.agent.null, 1: "stdout", 2: "stderr"}
+        self._env = {**environment.compose(spec["environment"], self.cwd), "PWD": self.cwd}
+        self._alias_mpich()
+        self._inherit: Message = {}
+        self._pipes: list[OutputPipe] = []
+        self._shell_pipes: dict[str, OutputPipe] = {}
+        self._entry: Peer | None = None
+        self._entry_fds: list[int] = []
+        self._helpers: dict[
+            str, int | None
+        ] = {}  # The shell, the engine and mpirun's daemon, while they run.
+        self._daemon_command: str | None = None
+        self._has_begun = self._is_released = self.is_finished = False
+        run.agent.listeners[self.token] = self._hear
+
+    @property
+    def shell_is_running(self) -> bool:
+        return "shell" in self._helpers
+
+    def start(self) -> None:
+        if self.spec["shell"] is None:
+            self._begin()
+            return
+        before, after = self.spec["shell"]
+        text = f"{before}{environment.quote_all(self.run.agent.standin('enter', self.token))} {after}"
+        self._shell_pipes = {stream: self.pipe(None, stream) for stream in ("stdout", "stderr")}
+        ends = [pipe.write_end for pipe in self._shell_pipes.values()]
+        self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
+
+    def emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
+        self.run.agent.uplink.send({"op": op, "run": self.run.id, "role": self.spec["role"], **fields}, blob)
+
+    def pipe(self, rank: int | None, stream: str) -> OutputPipe:
+        label = {
+            "op": "output",
+            "run": self.run.id,
+            "role": self.spec["role"],
+            "rank": rank,
+            "stream": stream,
+        }
+        pipe = OutputPipe(self.run.agent.uplink, label)
+        self._pipes.append(pipe)
+        self.run.hold(pipe.read_end)
+        return pipe
+
+    def start_daemon(self, command: str) -> None:
+        """Run what mpirun would have run here over ssh, once the shell text has reached its command."""
+        self._daemon_command = command
+        if self._has_begun and not self.run.is_stopping:
+            self._spawn_engine("daemon", ["/bin/sh", "-c", command], None)
+
+    def release(self, everywhere: bool) -> None:
+        """Let torchrun go. Until now it was kept waiting, because the first host's holds the store."""
+        if self._is_released or self.spec["via"] != "torchrun" or not self._ranks_succeeded():
+            return
+        self._is_released = True
+        if everywhere:
+            self._kill("engine")
+        self._dismiss_standins()
+
+    def rank_exited(self, rank: Rank) -> None:
+        if rank.code:
+            # Its stand-in stays, or the engine would stop the other ranks on its own terms.
+            self.run.failed_here()
+        elif self.spec["via"] == "mpirun" and rank.standin and not self.run.is_stopping:
+            rank.standin.write(b"0\n")
+        if self.spec["alone"]:
+            self.release(everywhere=False)
+        self._finish_if_done()
+
+    def wind_down(self) -> None:
+        """The ranks are gone: end the engine, and let a pipeline see the end of its input."""
+        self._kill("engine")
+        self._kill("daemon")
+        self._dismiss_standins()
+        self._leave_shell(next((rank.code for rank in self.ranks.values() if rank.code), 0), kill_shell=True)
+
+    def close(self) -> None:
+        del self.run.agent.listeners[self.token]
+        self._leave_shell(1)
+        for pipe in self._pipes:
+            pipe.close()
+        for rank in self.ranks.values():
+            rank.close()
+
+    def _alias_mpich(self) -> None:
+        """Debian gives MPICH's library a name of its own, and mpi4py's wheel asks for the standard one."""
+        library = self._env.get("MPI4PY_LIBMPI", "")
+        if os.path.basename(library) == "libmpich.so.12":
+            folder = os.path.join(self.run.folder, f"lib-{len(self.run.groups)}")
+            os.mkdir(folder)
+            os.symlink(library, os.path.join(folder, "libmpi.so.12"))
+            self._env["LD_LIBRARY_PATH"] = ":".join(filter(None, [self._env.get("LD_LIBRARY_PATH"), folder]))
+
+    def _hear(self, peer: Peer, report: Message) -> None:
+        fds = dict(zip(report["numbers"], report["fds"]))
+        if self.run.is_stopping or (report["op"] == "enter" and self._has_begun):
+            peer.close()
+        elif report["op"] == "enter":
+            self._enter(peer, report, fds)
+            return
+        elif report["op"] == "rank":
+            self._place_rank(peer, report, fds)
+        else:
+            address, *command = itertools.dropwhile(lambda word: word.startswith("-"), report["argv"])
+            self.emit("daemon", address=address, command=" ".join(command))
+            peer.write(b"0\n")
+        close_all(report["fds"])
+
+    def _enter(self, peer: Peer, report: Message, fds: dict[int, int]) -> None:
+        self._entry, self._entry_fds = peer, report["fds"]
+        self.program, self.cwd, self._inherit = report["argv"], report["cwd"], report["inherit"]
+        self._env = report["env"]
+        for number, descriptor in fds.items():
+            captured = [name for name, pipe in self._shell_pipes.items() if pipe.is_at(descriptor)]
+            self.streams[number] = captured[0] if captured else descriptor
+        self._begin()
+
+    def _begin(self) -> None:
+        self._has_begun = True
+        if self.spec["via"] == "direct":
+            for rank in self.ranks.values():
+                rank.start(self._env, {}, self._inherit)
+        elif self.spec["engine"]:
+            self._start_engine()
+        elif self._daemon_command:
+            self.start_daemon(self._daemon_command)
+
+    def _start_engine(self) -> None:
+        agent, engine = self.run.agent, list(self.spec["engine"])
+        if self.spec["via"] == "torchrun":
+            engine[0] = (
+                engine[0] if self.spec["shell"] is None else self.spec["shell_python"] or self.program[0]
+            )
+            logs = os.path.join(self.run.folder, "torchrun")
+            argv = [*engine, f"--log-dir={logs}", "--no-python", "--", *agent.standin("rank", self.token)]
+            python = {"kind": "module", "target": argv[2], "args": argv[3:], "store": self.spec["store"]}
+            self._spawn_engine("engine", argv, self.spec["python"] and python)
+        else:
+            remote_shell = os.path.join(self.run.folder, f"ssh-{self.token.replace('/', '-')}")
+            with open(os.open(remote_shell, os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
+                script.write(
+                    f'#!/bin/sh\nexec {environment.quote_all(agent.standin("ssh", self.token))} "$@"\n'
+                )
+            # The stand-in's path differs from host to host, so each host's daemon passes down its own.
+            standin = ["/bin/sh", "-c", 'eval "exec $LAUNCHLIB_STANDIN"']
+            self._spawn_engine("engine", [*engine, *self.spec["remote_shell"], remote_shell, *standin], None)
+        agent.loop.later(_ENGINE_START_SECONDS, self._check_started)
+
+    def _spawn_engine(self, what: str, argv: list[str], python: Message | None) -> None:
+        env = dict(self._env)
+        if self.spec["via"] == "mpirun":
+            env = {name: value for name, value in env.items() if not name.startswith(_SCHEDULER_PREFIXES)}
+            env["LAUNCHLIB_STANDIN"] = environment.quote_all(self.run.agent.standin("rank", self.token))
+            # Open MPI's session files and shared memory go where the keeper removes them.
+            env["TMPDIR"] = self.run.folder
+            for component in ("btl_vader", "btl_sm", "osc_sm", "osc_rdma"):
+                env.setdefault(f"OMPI_MCA_{component}_backing_directory", self.run.shared_memory())
+        log = self.pipe(None, "engine").write_end
+        self._spawn_helper(
+            what, argv, env, [log, os.dup(log)], lambda code: self._engine_exited(what, code), python
+        )
+
+    def _spawn_helper(
+        self,
+        what: str,
+        argv: list[str],
+        env: dict[str, str],
+        outputs: list[int],
+        exited: Callable[[int], None],
+        python: Message | None = None,
+    ) -> None:
+        def ended(code: int) -> None:
+            del self._helpers[what]
+            for pipe in self._pipes:
+                pipe.drain()
+            exited(code)
+
+        self._helpers[what] = None
+        request: Message = {"argv": argv, "env": env, "cwd": self.cwd, "inherit": self._inherit}
+        request.update(python=python, is_rank=False)
+        fds = {0: self.run.agent.null, 1: outputs[0], 2: outputs[1]}
+        self.run.spawn(request, fds, lambda pid: self._helpers.update({what: pid}), ended)
+        close_all(outputs)
+
+    def _place_rank(self, peer: Peer, report: Message, fds: dict[int, int]) -> None:
+        env = report["env"]
+        number = env.get(self.spec["rank_variable"], "")
+        rank = self.ranks.get(int(number)) if number.isdigit() else None
+        if rank is None or rank.is_started:
+            self._break(self.spec["via"], None, f"put rank {number or '?'} on this host, against the plan")
+            peer.close()
+            return
+        if self.spec["via"] == "mpirun":
+            # mpirun rewrites PATH and copies the first host's values to the others; this host's own win.
+            del env["LAUNCHLIB_STANDIN"], env["TMPDIR"]
+            env.update(self._env)
+        rank.standin = peer
+        rank.start(env, {number: fd for number, fd in fds.items() if number > 2}, report["inherit"])
+
+    def _check_started(self) -> None:
+        if not all(rank.is_started for rank in self.ranks.values()):
+            self._break(self.spec["via"], None, f"did not start its ranks within {_ENGINE_START_SECONDS} s")
+
+    def _engine_exited(self, what: str, code: int) -> None:
+        name = "mpirun's daemon" if what == "daemon" else self.spec["via"]
+        if code and not self._is_released:
+            self._break(name, code)
+        elif what == "engine" and not all(rank.is_started for rank in self.ranks.values()):
+            self._break(name, None, "ended without starting its ranks")
+        else:
+            self._finish_if_done()
+
+    def _shell_exited(self, code: int) -> None:
+        if code:
+            self._break("the shell", code)
+        elif not self._ranks_succeeded():
+            self._break("the shell", None, "ended without waiting for the training command")
+        else:
+            self._finish_if_done()
+
+    def _ranks_succeeded(self) -> bool:
+        return all(rank.code == 0 for rank in self.ranks.values())
+
+    def _finish_if_done(self) -> None:
+        if (
+            self.is_finished
+            or self.run.is_stopping
+            or not self._ranks_succeeded()
+            or "engine" in self._helpers
+        ):
+            return
+        self._leave_shell(0)
+        if not self.shell_is_running:
+            self.is_finished = True
+            self.emit("finished")
+
+    def _break(self, what: str, code: int | None, detail: str | None = None) -> None:
+        if not self.run.is_stopping:
+            self.emit("broke", what=what, code=code, detail=detail, at=time.monotonic())
+            self.run.failed_here()
+
+    def _kill(self, what: str) -> None:
+        pid = self._helpers.get(what)
+        if pid:
+            processes.send([pid, *processes.descendants(pid)], signal.SIGKILL)
+
+    def _dismiss_standins(self) -> None:
+        for rank in self.ranks.values():
+            if rank.standin:
+                rank.standin.write(b"0\n")
+
+    def _leave_shell(self, code: int, kill_shell: bool = False) -> None:
+        shell = self._helpers.get("shell")
+        if kill_shell and shell:
+            # The shell alone: it must not run what follows a stopped command, but `tee` should finish.
+            processes.send([shell], signal.SIGKILL)
+        if self._entry:
+            self._entry.write(b"%d\n" % (code if code >= 0 else 128 - code))
+            self._entry.close()
+        close_all(self._entry_fds)
+        self._entry, self._entry_fds = None, []

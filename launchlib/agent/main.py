@@ -1,0 +1,205 @@
+"""The agent: obeys the controller, holds its lease, and leaves nothing on the host."""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import marshal
+import os
+import signal
+import socket
+import sys
+import time
+import zlib
+
+from . import boot, facts, network, processes
+from .environment import HostProblem
+from .keepers import Keepers
+from .loop import Loop, Peer, close_all
+from .run import Run
+from .uplink import Uplink
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, NoReturn
+
+    from .wire import Message
+
+_JOURNAL = "journal"
+
+
+def main(folder: str, options: Message) -> NoReturn:
+    """Split into the agent and a guard above it, which cleans up should the agent be killed."""
+    link = os.dup(0), os.dup(1)
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    os.chdir("/")
+    processes.adopt_orphans()
+    agent = os.fork()
+    if agent == 0:
+        processes.adopt_orphans()
+        Agent(folder, options, null).serve(*link)
+    close_all(link)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    if os.waitpid(agent, 0)[1]:
+        processes.wait_for_children(time.monotonic() + options["grace"] + 1)  # The keepers give the grace.
+        processes.sweep(0)
+        processes.remove_tree(folder)
+    os._exit(0)
+
+
+class Agent:
+    def __init__(self, folder: str, options: Message, null: int) -> None:
+        self.folder, self.null = folder, null
+        self.address = os.path.join(folder, "socket")
+        self.loop = Loop()
+        self.keepers = Keepers(self.loop, folder)
+        self.listeners: dict[str, Callable[[Peer, Message], object]] = {}
+        self._lease: float = options["lease"]
+        self._beat: float = options["beat"]
+        self._is_detached = False  # Until the launch is complete, even a detached job needs its controller.
+        journal = os.path.join(folder, _JOURNAL) if options["journal"] else None
+        self.uplink = Uplink(self.loop, self._beat, journal, self._obey, self._hung_up)
+        self._runs: dict[str, Run] = {}
+        self._held: dict[str, socket.socket | network.Beacon] = {}
+        self._memory_kills: collections.deque[int] = collections.deque(maxlen=3)
+        self._is_leaving = False
+        self._keeps_journal = bool(options["folder"])
+        self.uplink.channel.meet_new_peer(options["delivered"])
+        self._server = socket.socket(socket.AF_UNIX)
+
+    def serve(self, incoming: int, outgoing: int) -> NoReturn:
+        if os.path.exists(self.address):
+            os.unlink(self.address)
+        self._server.bind(self.address)
+        self._server.listen(1024)
+        self.loop.on_readable(self._server.fileno(), self._accept)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.on_signal(number, self._terminated)
+        self.loop.on_signal(signal.SIGHUP, self._hung_up)
+        self.loop.on_signal(signal.SIGCHLD, self.keepers.reap)
+        self.uplink.connect(incoming, outgoing)
+        self._tick()
+        while self._runs or not self._is_leaving:
+            self.loop.step()
+        self.keepers.close()
+        self._server.close()
+        processes.sweep(time.monotonic() + 0.2)
+        if self._keeps_journal:
+            self.uplink.channel.outbox.save()
+        else:
+            processes.remove_tree(self.folder)
+        os._exit(0)
+
+    def standin(self, kind: str, token: str) -> list[str]:
+        script = os.path.join(os.path.dirname(__file__), "standin.py")
+        return [sys.executable, "-I", "-S", "-X", "utf8", script, self.address, kind, token]
+
+    def memory_ran_out(self) -> bool:
+        """Whether the kernel killed a process for memory in the last few seconds."""
+        return processes.out_of_memory_kills() > self._memory_kills[0]
+
+    def run_closed(self, run: Run) -> None:
+        del self._runs[run.id]
+        self._let_go(run.id)
+        self.uplink.send({"op": "closed", "run": run.id})
+
+    def _obey(self, order: Message, blob: bytes) -> None:
+        def reply(answer: Message, blob: bytes = b"") -> None:
+            if "ask" in order:
+                self.uplink.send({"op": "answer", "ask": order["ask"], "answer": answer}, blob)
+
+        op, run = order["op"], self._runs.get(order.get("run", ""))
+        if op == "facts":
+            self._in_thread(lambda: (facts.gather(order), b""), reply)
+        elif op == "reach":
+            self._in_thread(lambda: (network.reach(order), b""), reply)
+        elif op == "route":
+            self._in_thread(lambda: (network.route(order), b""), reply)
+        elif op.startswith("files."):
+            from .files import HANDLERS
+
+            self._in_thread(lambda: HANDLERS[op](order["fields"], blob), reply)
+        elif op == "clock":
+            reply({"time": time.time()})
+        elif op == "install":
+            boot.unpack(self.folder, marshal.loads(zlib.decompress(blob)))
+        elif op == "beacon":
+            beacon = self._held[order["token"]] = network.Beacon(self.loop, order["token"])
+            reply({"port": beacon.port})
+        elif op == "ports":
+            holders = [network.reserve_port() for _ in range(order["count"])]
+            self._held.update({f"{order['token']}/{holder.fileno()}": holder for holder in holders})
+            reply({"ports": [holder.getsockname()[1] for holder in holders]})
+        elif op == "let_go":
+            self._let_go(order["token"])
+        elif op == "detach":
+            self._is_detached = self._keeps_journal = True
+            reply({})
+        elif op == "leave":
+            self._keeps_journal = False
+            self._leave()
+        elif op == "open" and not self._is_leaving:
+            self._runs[order["run"]] = Run(self, order, reply)
+        elif run:
+            getattr(run, f"on_{op}")(order, blob, reply)
+        else:
+            reply({})  # The attempt is over already.
+
+    def _let_go(self, token: str) -> None:
+        for name in [name for name in self._held if name.partition("/")[0] == token]:
+            self._held.pop(name).close()
+
+    def _in_thread(
+        self, work: Callable[[], tuple[Message, bytes]], reply: Callable[[Message, bytes], None]
+    ) -> None:
+        def attempt() -> None:
+            try:
+                answer = work()
+            except Exception as error:
+                is_expected = isinstance(error, (HostProblem, OSError, ValueError))
+                answer = {"error": str(error) if is_expected else repr(error)}, b""
+            self.loop.post(lambda: reply(*answer))
+
+        _thread.start_new_thread(attempt, ())
+
+    def _accept(self) -> None:
+        def introduce(message: Message, _: bytes) -> None:
+            if message["op"] in ("resume", "adopt"):
+                if message["op"] == "adopt":
+                    self.uplink.channel.meet_new_peer(0)
+                self.uplink.connect(message["fds"][0], message["fds"][1], peer)
+                close_all(message["fds"][2:])
+            elif message["token"] in self.listeners:
+                self.listeners[message["token"]](peer, message)
+            else:
+                close_all(message["fds"])
+                peer.close()
+
+        peer = Peer(self.loop, self._server.accept()[0], introduce)
+
+    def _tick(self) -> None:
+        self._memory_kills.append(processes.out_of_memory_kills())
+        if self._is_detached and self.uplink.is_away:
+            for run in list(self._runs.values()):
+                run.carry_on_alone()
+            self._is_leaving |= not self._runs
+        elif not self._is_detached and self.uplink.silence > self._lease:
+            self._leave(orphaned=True)
+        lease_left = self._lease - self.uplink.silence
+        self.loop.later(lease_left if 0 < lease_left < 1 else 1, self._tick)
+
+    def _hung_up(self) -> None:
+        if not self._is_detached:
+            self._leave(orphaned=True)
+
+    def _terminated(self) -> None:
+        self.uplink.send({"op": "terminated"})
+        self._leave()
+
+    def _leave(self, orphaned: bool = False) -> None:
+        self._is_leaving = True
+        for run in list(self._runs.values()):
+            run.end(orphaned)

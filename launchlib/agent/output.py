@@ -1,0 +1,76 @@
+"""Carries what a process writes from a pipe to the controller."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .uplink import Uplink
+    from .wire import Message
+
+_READ_BYTES = 1 << 16
+_GATHER_SECONDS = 0.003
+
+
+class OutputPipe:
+    """``write_end`` is for the process; whoever hands it over closes it."""
+
+    def __init__(self, uplink: Uplink, label: Message) -> None:
+        self._uplink, self._label = uplink, label
+        self.read_end, self.write_end = os.pipe()
+        self._identity = os.fstat(self.read_end)
+        self._closed = False
+        self._dropped = 0
+        os.set_blocking(self.read_end, False)
+        self._resume()
+
+    def is_at(self, descriptor: int) -> bool:
+        return os.path.samestat(self._identity, os.fstat(descriptor))
+
+    def drain(self) -> None:
+        """Send what was written so far. Bounded, because a grandchild may never stop writing."""
+        for _ in range(16):
+            if self._closed or self._forward() < _READ_BYTES:
+                return
+
+    def close(self) -> None:
+        self.drain()
+        self._shut()
+
+    def _shut(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._report_gap()
+            self._uplink.loop.on_readable(self.read_end, None)
+            os.close(self.read_end)
+
+    def _resume(self) -> None:
+        if not self._closed:
+            self._uplink.loop.on_readable(self.read_end, self._read)
+
+    def _read(self) -> None:
+        # After a short read, let small writes gather: a message for each would cost more than the text.
+        if (self._uplink.is_congested or self._forward() < _READ_BYTES // 8) and not self._closed:
+            self._uplink.loop.on_readable(self.read_end, None)
+            self._uplink.loop.later(_GATHER_SECONDS, self._resume)
+
+    def _forward(self) -> int:
+        try:
+            data = os.read(self.read_end, _READ_BYTES)
+        except BlockingIOError:
+            return 0
+        if not data:
+            self._shut()
+        elif self._uplink.is_full:
+            self._dropped += len(data)
+        else:
+            self._report_gap()
+            self._uplink.send(self._label, data)
+        return len(data)
+
+    def _report_gap(self) -> None:
+        if self._dropped:
+            note = f"\n[launchlib: {self._dropped} bytes of output were dropped: this host's disk is full]\n"
+            self._uplink.send(self._label, note.encode())
+            self._dropped = 0

@@ -1,0 +1,189 @@
+"""The agent's view of one rank: starting it, hearing from its hook, signalling it, its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from . import processes
+from .loop import Peer, close_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .group import Group
+    from .output import OutputPipe
+    from .wire import Message
+
+_LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
+_WRAPPED_SECONDS = 5.0
+_STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the hook.
+
+
+class Rank:
+    def __init__(self, group: Group, number: int, env: dict[str, str]) -> None:
+        self.group, self.number = group, number
+        self.token = f"{group.token}/{number}"
+        self.pid: int | None = None
+        self.code: int | None = None
+        self.is_started = False
+        self.standin: Peer | None = None
+        self._env = env
+        self._pipes: list[OutputPipe] = []
+        self._worker: Peer | None = None
+        self._calls: list[bytes] = []
+        self._leaving_since: float | None = None
+        self._traceback: str | None = None
+        self._signalled: list[int] | None = None
+        self._dumping: int | None = None
+        group.run.agent.listeners[self.token] = self._hear
+
+    @property
+    def is_running(self) -> bool:
+        return self.is_started and self.code is None
+
+    @property
+    def is_gone(self) -> bool:
+        return not self.is_running and not any(map(processes.is_alive, self._signalled or ()))
+
+    def start(self, env: dict[str, str], extra_fds: dict[int, int], inherit: Message) -> None:
+        group, agent = self.group, self.group.run.agent
+        self.is_started = True
+        self._pipes = [group.pipe(self.number, stream) for stream in ("stdout", "stderr")]
+        own = {"stdout": self._pipes[0].write_end, "stderr": self._pipes[1].write_end}
+        fds = {n: own[to] if isinstance(to, str) else to for n, to in group.streams.items()}
+        env = {**env, **self._env}
+        hook_folder = os.path.join(agent.folder, "_launchlib", "rank", "site")
+        env["PYTHONPATH"] = f"{hook_folder}:{env['PYTHONPATH']}" if "PYTHONPATH" in env else hook_folder
+        env["LAUNCHLIB_HOOK"] = "\n".join([agent.address, self.token, group.run.folder, group.spec["setup"]])
+        request: Message = {"argv": group.program, "env": env, "cwd": group.cwd, "inherit": inherit}
+        request.update(python=group.spec["python"], is_rank=True)
+        group.run.spawn(request, {**extra_fds, **fds}, self._spawned, self._exited)
+        close_all(list(own.values()))
+
+    def call(self, payload: bytes) -> None:
+        if self._worker:
+            self._worker.send({}, payload)
+        else:
+            self._calls.append(payload)
+
+    def deliver(self, number: int) -> bool:
+        """Signal the rank once. A notification that nobody handles would kill it, and is withheld."""
+        family = self._family()
+        handlers = [pid for pid in family if processes.catches(pid, number)]
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            targets = handlers[:1]
+        else:
+            targets = processes.through_shells(family[0]) if family else []
+        processes.send(targets, number)
+        return bool(targets)
+
+    def terminate(self, grace: float) -> None:
+        def signal_it() -> None:
+            if self.is_running and self.pid and self._signalled is None:
+                self._signalled = processes.through_shells(self.pid)
+                processes.terminate(self._signalled)
+
+        # A rank that is exiting may be the cause of the failure: keep its own exit code.
+        patience = min(grace / 2, _LAST_WORDS_SECONDS) if self._leaving_since else 0
+        loop = self.group.run.agent.loop
+        loop.later(patience, lambda: loop.when(lambda: self.pid or not self.is_running, grace, signal_it))
+
+    def kill(self) -> None:
+        if self.is_running and self._signalled is None:
+            self._signalled = []
+        processes.send(
+            self._family() + list(filter(processes.is_alive, self._signalled or ())), signal.SIGKILL
+        )
+
+    def ask_for_stack(self) -> None:
+        hooked = (pid for pid in self._family() if os.path.exists(self._dump_path(pid)))
+        self._dumping = next((pid for pid in hooked if processes.catches(pid, _STACK_SIGNAL)), None)
+        if self._dumping:
+            with contextlib.suppress(OSError):
+                if not self._read_dump(self._dumping).startswith("Fatal"):
+                    os.truncate(self._dump_path(self._dumping), 0)
+            processes.send([self._dumping], _STACK_SIGNAL)
+
+    def stack(self) -> str | None:
+        """What the hook has written since ``ask_for_stack``, or None if no answer can be expected."""
+        if self._dumping is None or processes.status(self._dumping).get("State", "Z")[0] in "TZX":
+            return None
+        return self._read_dump(self._dumping)
+
+    def describe(self) -> str:
+        state = processes.status(self.pid) if self.pid else {}
+        return f"{state['Name']}, {state['State'][2:].strip('()')}" if state else "starting"
+
+    def close(self) -> None:
+        del self.group.run.agent.listeners[self.token]
+        for peer in (self.standin, self._worker):
+            if peer:
+                peer.close()
+
+    def _family(self) -> list[int]:
+        return [self.pid, *processes.descendants(self.pid)] if self.pid and self.is_running else []
+
+    def _dump_path(self, pid: int) -> str:
+        return os.path.join(self.group.run.folder, f"stack-{self.token.replace('/', '-')}-{pid}")
+
+    def _read_dump(self, pid: int) -> str:
+        return processes.read_text(self._dump_path(pid))
+
+    def _crash(self) -> str | None:
+        prefix = os.path.basename(self._dump_path(0))[:-1]
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.group.run.folder):
+                dump = self._read_dump(int(name[len(prefix) :])) if name.startswith(prefix) else ""
+                if "Fatal Python error" in dump:
+                    return dump[dump.index("Fatal Python error") :]
+        return None
+
+    def _emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
+        for pipe in self._pipes:
+            pipe.drain()
+        self.group.emit(op, blob, rank=self.number, **fields)
+
+    def _spawned(self, pid: int) -> None:
+        self.pid = pid
+        self._emit("started", pid=pid)
+
+    def _exited(self, code: int) -> None:
+        self.code = code
+        is_sigkill = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        self._emit(
+            "exited",
+            code=code,
+            at=self._leaving_since or time.monotonic(),
+            stopped=self._signalled is not None,
+            traceback=(self._traceback or self._crash()) if code else None,
+            out_of_memory=is_sigkill and self._signalled is None and self.group.run.agent.memory_ran_out(),
+        )
+        self.group.rank_exited(self)
+
+    def _hear(self, peer: Peer, message: Message) -> None:
+        if message["op"] == "worker":
+            self._worker = peer
+            peer.on_message = lambda reply, blob: self._emit("reply", blob, reply=reply["reply"])
+            while self._calls:
+                self.call(self._calls.pop(0))
+            return
+        is_own, now = message["pid"] == self.pid, time.monotonic()
+        if is_own and self._leaving_since is None:
+            self._leaving_since = now
+        if message["op"] == "raised":
+            self._traceback = message["traceback"]
+
+            def report() -> None:
+                if self.is_running and (is_own or processes.is_alive(message["pid"])):
+                    fields = {"traceback": message["traceback"], "stopped": self._signalled is not None}
+                    self._emit("raised", message["exception"], at=now, **fields)
+                    self.group.run.failed_here()
+
+            if is_own:
+                report()
+            else:
+                # A wrapper script may tolerate one failed Python command, but not one stuck in its exit.
+                self.group.run.agent.loop.later(_WRAPPED_SECONDS, report)
+        peer.close()  # The hook waits for this, so its report always comes before its exit.

@@ -1,0 +1,117 @@
+"""The agent's end of its connection to the controller."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .loop import Loop, Peer, close_all
+from .spool import MEMORY_BYTES, Spool
+from .wire import Channel, WireError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from .wire import Message
+
+
+class Uplink:
+    """``journal`` names the file that keeps a detached job's whole story."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        beat: float,
+        journal: str | None,
+        on_message: Callable[[Message, bytes], object],
+        on_hangup: Callable[[], object],
+    ) -> None:
+        self.loop = loop
+        self.channel = Channel(Spool(journal), replayable=journal is not None)
+        self._beat, self._on_message, self._on_hangup = beat, on_message, on_hangup
+        self._descriptors: list[int] = []
+        self._standin: Peer | None = None
+        self._unwritten = memoryview(b"")
+        self._heard = time.monotonic()
+        self._heartbeat()
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard
+
+    @property
+    def is_away(self) -> bool:
+        return not self._descriptors or self.silence > 3 * self._beat
+
+    @property
+    def is_congested(self) -> bool:
+        """Ranks may be slowed to the network's pace, but never held up by a network that is down."""
+        return self.channel.backlog > MEMORY_BYTES // 2 and not self.is_away
+
+    @property
+    def is_full(self) -> bool:
+        return self.channel.outbox.full
+
+    def connect(self, incoming: int, outgoing: int, standin: Peer | None = None) -> None:
+        """Take over a connection. A ``standin`` keeps a later login open for as long as it is in use."""
+        self.disconnect()
+        self._descriptors, self._standin = [incoming, outgoing], standin
+        self._heard = time.monotonic()
+        self.channel.reconnected()
+        for descriptor in self._descriptors:
+            os.set_blocking(descriptor, False)
+        self.loop.on_readable(incoming, self._read)
+        self._flush(even_if_empty=True)
+
+    def disconnect(self) -> None:
+        if self._descriptors:
+            self.loop.on_readable(self._descriptors[0], None)
+            self.loop.on_writable(self._descriptors[1], None)
+        close_all(self._descriptors)
+        self._descriptors, self._unwritten = [], memoryview(b"")
+        if self._standin:
+            self._standin.close()
+
+    def send(self, message: Message, blob: bytes = b"") -> None:
+        self.channel.send(message, blob)
+        self._flush()
+
+    def _heartbeat(self) -> None:
+        self._flush(even_if_empty=True)
+        self.loop.later(self._beat, self._heartbeat)
+
+    def _flush(self, even_if_empty: bool = False) -> None:
+        if not self._descriptors:
+            return
+        outgoing = self._descriptors[1]
+        try:
+            while True:
+                if not self._unwritten:
+                    self._unwritten = memoryview(self.channel.packet(time.monotonic(), even_if_empty))
+                    even_if_empty = False
+                if not self._unwritten:
+                    break
+                self._unwritten = self._unwritten[os.write(outgoing, self._unwritten) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unwritten = memoryview(b"")  # The reading side reports the end.
+        self.loop.on_writable(outgoing, self._flush if self._unwritten else None)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._descriptors[0], 1 << 20)
+            messages = self.channel.feed(data)
+        except BlockingIOError:
+            return
+        except (OSError, WireError):
+            data, messages = b"", []
+        if not data:
+            self.disconnect()
+            self._on_hangup()
+            return
+        self._heard = time.monotonic()
+        for message, blob in messages:
+            self._on_message(message, blob)
+        self._flush()

@@ -1,0 +1,141 @@
+"""Messages, and the resumable channel that carries them between the controller and an agent.
+
+A message is a dict and a blob. The channel treats all messages as one numbered byte stream, cut into
+checksummed packets. Bytes are kept until the peer acknowledges them, so a new connection carries on
+where a dead one stopped. An empty packet is a heartbeat. No sockets or clocks are used here.
+"""
+
+from __future__ import annotations
+
+import json
+import marshal
+import struct
+import zlib
+
+from .spool import Spool
+
+TYPE_CHECKING = False  # Importing typing would slow every host's start.
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, List, Tuple
+
+    Message = Dict[str, Any]
+    Received = List[Tuple[Message, bytes]]
+
+_SIZES = struct.Struct("!IQ")
+_MAGIC = b"\xf7LL1"
+_HEADER = struct.Struct("!4sQQdII")  # magic, offset, acknowledged, sender's clock, length, checksum
+PACKET_BYTES = 1 << 18
+WINDOW_BYTES = 1 << 22
+
+
+class WireError(Exception):
+    """The bytes on a connection were damaged."""
+
+
+def to_json(message: Message) -> bytes:
+    """For the network: reading JSON runs no code."""
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+def to_marshal(message: Message) -> bytes:
+    """For a host's own processes, which can use it without importing anything."""
+    return marshal.dumps(message, 4)
+
+
+def frame(head: bytes, blob: bytes = b"") -> bytes:
+    return b"".join((_SIZES.pack(len(head), len(blob)), head, blob))
+
+
+class Decoder:
+    """Turns a byte stream, however it is split, back into messages."""
+
+    def __init__(self, loads: Callable[[bytes], Any]) -> None:
+        self._loads = loads
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Received:
+        buffer = self._buffer
+        buffer += data
+        messages, start = [], 0
+        with memoryview(buffer) as view:
+            while len(buffer) - start >= _SIZES.size:
+                head_size, blob_size = _SIZES.unpack_from(buffer, start)
+                head = start + _SIZES.size
+                blob = head + head_size
+                if len(buffer) < blob + blob_size:
+                    break
+                start = blob + blob_size
+                messages.append((self._loads(bytes(view[head:blob])), bytes(view[blob:start])))
+        del buffer[:start]
+        return messages
+
+
+class Channel:
+    """One end of the stream. With ``replayable`` it keeps all it ever sent, for a controller to come."""
+
+    def __init__(self, outbox: Spool, replayable: bool = False) -> None:
+        self.outbox = outbox
+        self.peer_clock: float | None = None
+        self._replayable = replayable
+        self._acknowledged = self._sent = 0
+        self._received = self._reported = 0
+        self._incoming = bytearray()
+        self._decoder = Decoder(json.loads)
+
+    @property
+    def backlog(self) -> int:
+        return self.outbox.end - self._acknowledged
+
+    def send(self, message: Message, blob: bytes = b"") -> None:
+        self.outbox.append(frame(to_json(message), blob))
+
+    def reconnected(self) -> None:
+        self._sent = self._acknowledged
+        self._incoming.clear()
+
+    def meet_new_peer(self, delivered: int) -> None:
+        """Say everything again, to a peer that has ``delivered`` so many bytes to whoever was here before."""
+        self._acknowledged, self._received, self._reported = 0, delivered, delivered
+        self._decoder = Decoder(json.loads)
+
+    def packet(self, now: float, even_if_empty: bool = False) -> bytes:
+        """The next packet to write, or nothing."""
+        room = min(PACKET_BYTES, self._acknowledged + WINDOW_BYTES - self._sent)
+        payload = self.outbox.read(self._sent, room)
+        if not (payload or even_if_empty or self._received - self._reported >= WINDOW_BYTES // 4):
+            return b""
+        header = _HEADER.pack(_MAGIC, self._sent, self._received, now, len(payload), zlib.crc32(payload))
+        self._sent += len(payload)
+        self._reported = self._received
+        return header + payload
+
+    def feed(self, data: bytes) -> Received:
+        incoming = self._incoming
+        incoming += data
+        messages: Received = []
+        while True:
+            # A background job of the login shell may print between two packets.
+            start = incoming.find(_MAGIC)
+            del incoming[: start if start >= 0 else max(0, len(incoming) - len(_MAGIC) + 1)]
+            if len(incoming) < _HEADER.size:
+                return messages
+            _, offset, acknowledged, clock, size, checksum = _HEADER.unpack_from(incoming)
+            if size > PACKET_BYTES or offset > self._received or acknowledged > self.outbox.end:
+                raise WireError(f"a packet out of place: {bytes(incoming[: _HEADER.size])!r}")
+            if len(incoming) < _HEADER.size + size:
+                return messages
+            payload = bytes(incoming[_HEADER.size : _HEADER.size + size])
+            del incoming[: _HEADER.size + size]
+            if zlib.crc32(payload) != checksum:
+                raise WireError("a damaged packet; does a shell start-up file print in the background?")
+            self.peer_clock = clock
+            self._acknowledge(acknowledged)
+            fresh = payload[self._received - offset :]
+            self._received += len(fresh)
+            messages.extend(self._decoder.feed(fresh))
+
+    def _acknowledge(self, offset: int) -> None:
+        self._acknowledged = max(self._acknowledged, offset)
+        self._sent = max(self._sent, offset)
+        if not self._replayable or self.outbox.disk_failed:
+            self.outbox.release(self._acknowledged)

@@ -1,0 +1,79 @@
+"""What a communication backend contributes to a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import attrs
+
+from launchlib.spec.facts import HostFacts
+
+
+@attrs.frozen
+class Backend:
+    """Subclass it, set ``name``, and override what differs. Methods must be pure.
+
+    ``modules``, ``programs`` and ``libraries`` are looked for on each host, without importing anything.
+    """
+
+    name: ClassVar[str]
+    needs_gpus: ClassVar[bool] = False
+
+    @property
+    def modules(self) -> Sequence[str]:
+        return ("torch",)
+
+    @property
+    def programs(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def libraries(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def process_group(self) -> str:
+        """The name to give ``init_process_group``."""
+        return self.name
+
+    @property
+    def setup(self) -> str:
+        """Python source that each rank runs as soon as it has imported torch."""
+        return ""
+
+    @property
+    def prepend(self) -> Mapping[str, str]:
+        """Folders to put in front of each host's path variables."""
+        return {}
+
+    def problem(self, host: HostFacts, ranks: int) -> str | None:
+        """Why this host cannot run so many ranks with this backend, with the remedy; None if it can."""
+        for module in self.modules:
+            if module not in host.modules:
+                return f"{host.python} has no module {module}. Install it, or set EnvSpec(python=...)"
+        for program in self.programs:
+            if program not in host.programs:
+                return f"{program} is not on PATH"
+        for library in self.libraries:
+            if library not in host.libraries:
+                return f"{library} cannot be loaded. Install it, or add its folder to LD_LIBRARY_PATH"
+        if self.needs_gpus and not host.gpus:
+            return "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend='gloo'"
+        if self.needs_gpus and not host.torch_has_gpu:
+            return f"torch {host.torch_version} is a CPU build. Install a CUDA build, or use backend='gloo'"
+        if self.needs_gpus and ranks > host.gpus:
+            return f"{ranks} ranks need a GPU each, and {host.gpus} are visible. Lower the slots"
+        return None
+
+    def variables(self, host: HostFacts, world_hosts: int) -> Mapping[str, str]:
+        """Variables for this host's ranks. The user's own values win."""
+        return {}
+
+    def mpirun_options(self, host: HostFacts) -> Sequence[str]:
+        """Options for the mpirun that ``host.mpi`` describes."""
+        return ()
+
+    def mpirun_wrapper(self, host: HostFacts) -> Sequence[str]:
+        """Words to put in front of each rank's command under mpirun."""
+        return ()

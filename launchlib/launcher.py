@@ -1,0 +1,151 @@
+"""The launcher: holds the values that describe a launch, and hands them down."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import attrs
+
+from launchlib import backends
+from launchlib.backends import Backend
+from launchlib.errors import SpecError
+from launchlib.planning import planner
+from launchlib.planning.plan import Plan
+from launchlib.planning.request import Caller, Request
+from launchlib.runtime import records
+from launchlib.runtime.cluster import Cluster, Starter
+from launchlib.runtime.job import Job
+from launchlib.runtime.result import Result
+from launchlib.runtime.session import Session
+from launchlib.spec.elastic import Elastic
+from launchlib.spec.env import EnvSpec, Value
+from launchlib.spec.hosts import HostSet, HostsLike
+from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.policy import Policy
+from launchlib.spec.role import Work, to_roles
+from launchlib.spec.ssh import SSH
+from launchlib.spec.via import Via, to_via
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@attrs.frozen(init=False)
+class Launcher:
+    """Where and how to run. ``hosts=None`` detects them: a scheduler's allocation, else this machine.
+
+    ``backend="auto"`` is nccl where every host has GPUs, else gloo; ``None`` means no process group.
+    ``warm`` forks ranks from an interpreter that has imported torch, and any modules listed; ``None`` does so
+    for functions only. Each job gets a folder under ``log_dir``. ``echo`` shows the output as it comes.
+    """
+
+    hosts: HostSet
+    env: EnvSpec
+    backend: Backend | Literal["auto"] | None
+    via: Via
+    ssh: SSH
+    policy: Policy
+    elastic: Elastic | None
+    warm: bool | tuple[str, ...] | None
+    log_dir: str | None
+    echo: bool
+
+    def __init__(
+        self,
+        hosts: HostsLike | None = None,
+        *,
+        env: EnvSpec | Mapping[str, Value] | None = None,
+        backend: Backend | str | None = "auto",
+        via: Via | str = "torchrun",
+        ssh: SSH | None = None,
+        policy: Policy | None = None,
+        elastic: Elastic | None = None,
+        warm: bool | Iterable[str] | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        echo: bool = True,
+    ) -> None:
+        for name, value, kind in (
+            ("ssh", ssh, SSH),
+            ("policy", policy, Policy),
+            ("elastic", elastic, Elastic),
+        ):
+            if not isinstance(value, kind | None):
+                raise SpecError(f"{name} must be {kind.__name__}(...) or None, not {type(value).__name__}")
+        if not isinstance(log_dir, str | os.PathLike | None):
+            raise SpecError(f"log_dir must be a path, not {log_dir!r}")
+        self.__attrs_init__(
+            HostSet.detect() if hosts is None else HostSet.parse(hosts),
+            EnvSpec.of(env),
+            _to_backend(backend),
+            to_via(via),
+            ssh or SSH(),
+            policy or Policy(),
+            elastic,
+            _to_warm(warm),
+            None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir)),
+            bool(echo),
+        )
+
+    def replace(self, **changes: Any) -> Launcher:
+        """A copy with some arguments changed."""
+        return attrs.evolve(self, **changes)
+
+    def plan(self, command: Work) -> Plan:
+        """What would run. No host is touched, so what only the hosts can tell is assumed."""
+        return planner.preview(self._request(command, job_id="plan"))
+
+    def run(self, command: Work, *, check: bool = True) -> Result:
+        """Run a command on every rank and wait for it. Raises JobFailed, unless ``check`` is off."""
+        return Starter(self).run(command, check=check)
+
+    def start(self, command: Work, *, detach: bool = False) -> Job:
+        """Start a command, and return once it is launched. With ``detach`` it outlives this process."""
+        return Starter(self).start(command, detach=detach)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a function on every rank, with the process group ready, and return its values by rank."""
+        return Starter(self).call(fn, *args, **kwargs)
+
+    def connect(self) -> Cluster:
+        """Stay connected to the hosts, so that later jobs start at once."""
+        return Cluster(self)
+
+    def session(self) -> Session:
+        """Start ranks that keep their state between calls."""
+        return Session(self)
+
+    def _request(self, work: Work, **changes: Any) -> Request:
+        version = ".".join(map(str, sys.version_info[:3]))
+        try:
+            caller = Caller(sys.executable, version, os.getcwd(), FrozenMap(os.environ))
+        except FileNotFoundError:
+            raise SpecError("this process's working folder has been deleted; change to another") from None
+        own = {
+            name: getattr(self, name)
+            for name in ("hosts", "env", "backend", "via", "ssh", "policy", "elastic", "warm")
+        }
+        return Request(
+            caller=caller, roles=to_roles(work), **{"job_id": records.new_job_id(), **own, **changes}
+        )
+
+
+def _to_backend(given: object) -> Backend | Literal["auto"] | None:
+    if given is None or isinstance(given, Backend):
+        return given
+    if not isinstance(given, str):
+        raise SpecError(f"backend must be a name, a Backend instance, 'auto' or None, not {given!r}")
+    return "auto" if given == "auto" else backends.get(given)
+
+
+def _to_warm(given: object) -> bool | tuple[str, ...] | None:
+    if given is None or isinstance(given, bool):
+        return given
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
+        raise SpecError(
+            f"warm must be True, False, None or a list of modules such as ['transformers'], not {given!r}"
+        )
+    return names or True

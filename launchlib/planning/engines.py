@@ -1,0 +1,145 @@
+"""The command lines of torchrun and mpirun."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from launchlib.planning import script
+from launchlib.planning.plan import Process
+from launchlib.planning.program import BASH, Program
+from launchlib.spec.command import python_call
+from launchlib.spec.facts import HostFacts, Mpi
+from launchlib.spec.via import Mpirun, Torchrun
+
+RANK_VARIABLES = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
+
+
+def with_direct(process: Process) -> Process:
+    if process.shell is None:
+        return attrs.evolve(process, argv=process.program)
+    # By hand, too, the text runs once and only the training command once per rank.
+    starts = [
+        f'{" ".join(script.assignments(process.variables_of(rank)))} "$@" & pids="$pids $!"'
+        for rank in process.ranks
+    ]
+    fan_out = shlex.join(["sh", "-c", "; ".join([*starts, script.WAIT_FOR_ALL, 'exit "$failed"']), "ranks"])
+    return attrs.evolve(process, argv=(*BASH, f"{process.shell[0]}{fan_out} {process.shell[1]}"))
+
+
+def with_torchrun(process: Process, program: Program, via: Torchrun, nodes: int) -> Process:
+    env = process.env
+    # Underscores, because every release of torch knows that spelling.
+    flags = (
+        *("-m", "torch.distributed.run", f"--nproc_per_node={len(process.ranks)}", f"--nnodes={nodes}"),
+        f"--node_rank={env['NODE_RANK']}",
+        f"--master_addr={env['MASTER_ADDR']}",
+        f"--master_port={env['MASTER_PORT']}",
+        *via.options,
+    )
+    own_variables = script.rank_variables(process)
+    wrapper: tuple[str, ...] = (
+        ("sh", "-c", "\n".join([*own_variables, 'exec "$@"']), "rank") if own_variables else ()
+    )
+    call = python_call(process.program)
+    argv: tuple[str, ...]
+    if process.shell:
+        words = shlex.join([*flags, "--no-python", "--", *_literal(wrapper)])
+        argv = (*BASH, f"{process.shell[0]}{program.python} {words} {process.shell[1]}")
+    elif call and not wrapper and not call.options and call.kind != "code" and call.args[:1] != ("--",):
+        module = ("-m",) if call.kind == "module" else ()
+        argv = (program.python, *flags, *module, "--", *_literal((call.target, *call.args)))
+    else:
+        first, *rest = [*wrapper, *process.program]
+        argv = (program.python, *flags, "--no-python", "--", first, *_literal(rest))
+    return attrs.evolve(process, argv=argv, engine=(program.python, *flags))
+
+
+def _literal(words: Sequence[str]) -> list[str]:
+    """torchrun fills in ``${local_rank}`` and turns ``$$`` into ``$``."""
+    return [word.replace("$", "$$") for word in words]
+
+
+def assumed_mpi(via: Mpirun) -> Mpi:
+    is_mpich = any(hint in via.program for hint in ("mpich", "hydra"))
+    return Mpi(via.program, "mpich" if is_mpich else "openmpi", "4")
+
+
+def with_mpirun(
+    processes: Sequence[Process],
+    program: Program,
+    leader: HostFacts,
+    options: Sequence[str],
+    subnets: Sequence[str],
+) -> list[Process]:
+    """Only the first host runs mpirun. ``options`` are the backend's and the user's."""
+    assert leader.mpi
+    first, mpi = processes[0], leader.mpi
+    names = ["localhost"] if len(processes) == 1 else [process.address for process in processes]
+    hosts = ",".join(f"{name}:{len(p.ranks)}" for name, p in zip(names, processes, strict=True))
+    total = str(processes[-1].ranks.stop)
+    passed_on = list(dict.fromkeys([*first.secrets, *program.assigned]))
+    mentioned = " ".join([*options, *leader.variables, *first.env])
+    if mpi.flavor == "mpich":
+        flags = ["-n", total, "-hosts", hosts, "-launcher", "ssh"]
+        flags += ["-localhost", first.address] if len(processes) > 1 else []
+        by_hand = ["-genvlist", ",".join(passed_on)] if passed_on else ["-genvnone"]
+    else:
+        flags = ["-np", total, "--host", hosts, "--allow-run-as-root"]
+        flags += _unless(mentioned, ("bind-to", "binding_policy", "PE="), "--bind-to", "none")
+        flags += _unless(mentioned, ("map-by", "mapping_policy"), "--map-by", "slot")
+        flags += _open_mpi_network(mpi, mentioned, ",".join(subnets)) if len(processes) > 1 else []
+        by_hand = [word for name in passed_on for word in ("-x", name)]
+    engine = (mpi.path, *flags, *options)
+    words = (*engine, *by_hand, "bash", "-c", _rank_script(processes, RANK_VARIABLES[mpi.flavor]), "rank")
+    argv = (*BASH, f"{first.shell[0]}{shlex.join(words)} {first.shell[1]}") if first.shell else words
+    launched = (*engine, "-genvnone") if mpi.flavor == "mpich" else engine
+    return [attrs.evolve(first, argv=argv, engine=launched), *processes[1:]]
+
+
+def remote_shell_option(mpi: Mpi) -> list[str]:
+    """The option whose value is the program that mpirun takes for ssh."""
+    if mpi.flavor == "mpich":
+        return ["-launcher-exec"]
+    return ["--prtemca", "plm_ssh_agent"] if mpi.major >= 5 else ["--mca", "plm_rsh_agent"]
+
+
+def _open_mpi_network(mpi: Mpi, mentioned: str, subnets: str) -> list[str]:
+    # Subnets, because interface names differ between hosts and these options reach them all.
+    option, launcher, control = (
+        ("--prtemca", "ssh", "prte") if mpi.major >= 5 else ("--mca", "rsh", "oob_tcp")
+    )
+    flags = [option, f"plm_{launcher}_no_tree_spawn", "1"]
+    if subnets:
+        flags += _unless(mentioned, ("oob_tcp_if_", "prte_if_"), option, f"{control}_if_include", subnets)
+        flags += _unless(mentioned, ("btl_tcp_if_",), "--mca", "btl_tcp_if_include", subnets)
+    return flags
+
+
+def _unless(mentioned: str, topics: Sequence[str], *flags: str) -> list[str]:
+    """The user's own choice wins, and Open MPI refuses a setting that is made twice."""
+    return [] if any(topic in mentioned for topic in topics) else list(flags)
+
+
+def _rank_script(processes: Sequence[Process], rank_variable: str) -> str:
+    """What the agents do for each rank in a launch: its host's settings, and torchrun's variables."""
+    lines = [f"export RANK=${rank_variable}"]
+    for index, process in enumerate(processes):
+        lines.append(f"{'elif' if index else 'if'} [ $RANK -lt {process.ranks.stop} ]; then")
+        if index:  # The first host's ranks inherit all of this from mpirun.
+            lines += script.setup(process, change_folder=process.shell is None)
+        lines += [f"export LOCAL_RANK=$((RANK - {process.ranks.start}))", *script.rank_variables(process)]
+        # Inside the script, where mpirun cannot take a lone ":" for the start of another program.
+        lines.append('exec "$@"' if process.shell else f"exec {shlex.join(process.program)}")
+    return "\n".join([*lines, "fi"])
+
+
+def mpi_variables(mpi: Mpi, interface: str | None) -> Mapping[str, str]:
+    # mpi4py loads the first MPI that it finds; under another one's mpirun each rank is alone in its world.
+    variables = {"MPI4PY_LIBMPI": mpi.library} if mpi.library else {}
+    if interface and mpi.flavor == "mpich":
+        names = ("FI_TCP_IFACE", "FI_SOCKETS_IFACE", "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE")
+        variables.update(dict.fromkeys(names, interface))
+    return variables

@@ -1,0 +1,120 @@
+"""What to ask each host, and whether its answers will do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from launchlib.backends import Backend
+from launchlib.planning.program import is_opaque, named_interpreter, python_of
+from launchlib.planning.request import Request
+from launchlib.spec.command import Argv
+from launchlib.spec.env import IDENTITY, TUNING
+from launchlib.spec.facts import HostFacts
+from launchlib.spec.hosts import Host
+from launchlib.spec.role import Role
+from launchlib.spec.via import Mpirun, Torchrun
+
+
+def recipe(request: Request, role: Role, host: Host, is_local: bool) -> dict[str, Any]:
+    """How the agent builds the role's environment, before the plan adds to it."""
+    env = request.env_of(role, host)
+    return {
+        "base": dict(request.caller.environ) if is_local else None,
+        "activate": env.activate,
+        "identity": IDENTITY,
+        "tuning": TUNING,
+        "unset": env.unset,
+        "vars": env.resolve(request.caller.environ),
+        "prepend": search_paths(request, role),
+    }
+
+
+def search_paths(request: Request, role: Role) -> dict[str, str]:
+    paths = dict((request.env | role.env).prepend)
+    for backend in request.backends_of(role):
+        for name, folders in backend.prepend.items():
+            paths[name] = f"{paths[name]}:{folders}" if name in paths else folders
+    return paths
+
+
+def folder_steps(request: Request, role: Role) -> list[str]:
+    """The ``cd`` steps that lead from a host's default folder to the role's."""
+    own = role.command.cwd if isinstance(role.command, Argv) else None
+    return [step for step in ((request.env | role.env).cwd, own) if step]
+
+
+def question(request: Request, role: Role, host: Host, is_local: bool, shipped: str | None) -> dict[str, Any]:
+    env, via, backends = request.env | role.env, request.via_of(role), request.backends_of(role)
+    modules = [module for backend in backends for module in backend.modules]
+    programs, files = _what_runs(role)
+    return {
+        "environment": recipe(request, role, host, is_local),
+        "default_cwd": shipped or request.caller.cwd,
+        "cwd": folder_steps(request, role),
+        "python": env.python,
+        "default_python": None if env.activate else request.caller.python,
+        "interpreter": named_interpreter(role.command),
+        "mpirun": via.program if isinstance(via, Mpirun) else None,
+        "modules": sorted({*modules, *(["torch"] if isinstance(via, Torchrun) else [])}),
+        "libraries": [library for backend in backends for library in backend.libraries],
+        "programs": programs + [program for backend in backends for program in backend.programs],
+        "files": files,
+    }
+
+
+def _what_runs(role: Role) -> tuple[list[str], list[str]]:
+    call = python_of(role.command)
+    if call:
+        return [], [call.target] if call.kind == "script" else []
+    return [role.command.words[0]] if isinstance(role.command, Argv) else [], []
+
+
+def choose_backend(request: Request, role: Role, hosts: Sequence[HostFacts]) -> Backend | None:
+    choices = request.backends_of(role)
+    return choices[-1 if all(host.gpus for host in hosts) else 0] if choices else None
+
+
+def rank_count(role: Role, host: Host, facts: HostFacts) -> int:
+    return role.per_host or (1 if role.service else host.slots or facts.gpus or 1)
+
+
+def problem(
+    request: Request, role: Role, backend: Backend | None, host: Host, facts: HostFacts, leader: HostFacts
+) -> str | None:
+    """Why the host cannot run the role, with the remedy."""
+    via, command = request.via_of(role), role.command
+    programs, files = _what_runs(role)
+    if programs and programs[0] not in facts.programs:
+        return f"there is no program {programs[0]} on PATH or in {facts.cwd}, or it is not executable"
+    if files and files[0] not in facts.files:
+        return f"there is no {files[0]} in {facts.cwd}. Set EnvSpec(cwd=...), or ship it with sync=..."
+    if host.interface and host.interface not in ["lo", *(i.name for i in facts.interfaces)]:
+        return f"there is no interface {host.interface} with an address, only {[i.name for i in facts.interfaces]}"
+    wanted, found = (v.rsplit(".", 1)[0] for v in (request.caller.python_version, facts.python_version))
+    if request.mode != "command" and wanted != found:
+        return (
+            f"{facts.python} is Python {found} and the caller is Python {wanted}, and functions travel only "
+            "between equal versions. Set EnvSpec(python=...), or run a script"
+        )
+    if isinstance(via, Mpirun) and facts.mpi is None:
+        return f"{via.program} is not on PATH. Install Open MPI or MPICH, or set Mpirun(program=...)"
+    if (
+        facts.mpi
+        and leader.mpi
+        and (facts.mpi.flavor, facts.mpi.major) != (leader.mpi.flavor, leader.mpi.major)
+    ):
+        ours, theirs = (f"{mpi.flavor} {mpi.version}" for mpi in (facts.mpi, leader.mpi))
+        return f"it has {ours} and the first host has {theirs}. Use one MPI, with Mpirun(program=...)"
+    if "torch" not in facts.modules:
+        if is_opaque(command):
+            return None  # The shell text may bring an environment of which the probe has seen nothing.
+        if isinstance(via, Torchrun):
+            return (
+                f"{facts.python} has no torch, which torchrun is a part of. Install it, "
+                "set EnvSpec(python=...) or activate=..., or use via='direct'"
+            )
+        if request.backend == "auto" and request.mode == "command":
+            return None  # Nothing says that this program uses torch.
+    why = backend.problem(facts, rank_count(role, host, facts)) if backend else None
+    return f"the backend {backend.name} cannot run here: {why}" if backend and why else None

@@ -1,0 +1,78 @@
+"""What one rank runs, given the user's command and the host's interpreter."""
+
+from __future__ import annotations
+
+import shlex
+
+import attrs
+
+from launchlib.spec.command import Argv, PythonCall, ShellText, python_call
+from launchlib.spec.facts import HostFacts
+from launchlib.spec.programs import wrapped_python_call
+
+BASH = ("bash", "-o", "pipefail", "-c")
+_ANY_PYTHON = (None, "python", "python3")
+
+
+@attrs.frozen
+class Program:
+    """Either ``words``, or ``shell`` text cut at the training command.
+
+    ``python`` is the interpreter that runs torchrun: a path, or shell text if there is a shell.
+    """
+
+    python: str
+    words: tuple[str, ...] = ()
+    shell: tuple[str, str] | None = None
+    assigned: tuple[str, ...] = ()
+
+    def wrapped_in(self, wrapper: tuple[str, ...]) -> Program:
+        if self.shell and wrapper:
+            return attrs.evolve(self, shell=(self.shell[0], f"{shlex.join(wrapper)} {self.shell[1]}"))
+        return attrs.evolve(self, words=wrapper + self.words)
+
+
+def python_of(command: Argv | ShellText) -> PythonCall | None:
+    """The Python call that the command is, if no shell stands around it."""
+    return python_call(command.words) if isinstance(command, Argv) else None
+
+
+def named_interpreter(command: Argv | ShellText) -> str | None:
+    """The interpreter that the command insists on. A plain ``python`` means the host's."""
+    call = python_of(command)
+    return call.interpreter if call and call.interpreter not in _ANY_PYTHON else None
+
+
+def is_opaque(command: Argv | ShellText) -> bool:
+    """Whether shell text may reach packages that the host's interpreter does not have."""
+    if isinstance(command, Argv):
+        return False
+    call = python_call(command.training.words) if command.training else None
+    return (
+        not command.training
+        or command.training.after_setup
+        or not call
+        or call.interpreter not in _ANY_PYTHON
+    )
+
+
+def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program:
+    if isinstance(command, Argv):
+        call, words = python_call(command.words), command.words
+        return Program(host.python, (host.python, *words[bool(call.interpreter) :]) if call else words)
+    training, text = command.training, command.text
+    python = "python" if host.has_plain_python else shlex.quote(host.python)
+    if training is None:
+        return Program(host.python, (*BASH, text))
+    call = python_call(training.words)
+    first_word = text[training.start : training.end]
+    before, after = text[: training.start], text[training.end :]
+    if call and call.interpreter is None:
+        first_word = f"{python} {first_word}"
+    elif call and call.interpreter == "python" and not training.after_setup:
+        first_word = python
+    elif call:
+        python = first_word
+    if command.per_rank or (via == "direct" and not wrapped_python_call(training.words)):
+        return Program(host.python, (*BASH, before + first_word + after))
+    return Program(python, shell=(before, first_word + after), assigned=training.assigned)

@@ -1,0 +1,102 @@
+"""Everything that decides a launch, before any host has been asked."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from launchlib import backends
+from launchlib.backends import Backend
+from launchlib.errors import SpecError
+from launchlib.spec.command import Argv, ShellText
+from launchlib.spec.elastic import Elastic
+from launchlib.spec.env import EnvSpec
+from launchlib.spec.hosts import Host, HostSet
+from launchlib.spec.mapping import FrozenMap, names_only
+from launchlib.spec.policy import Policy
+from launchlib.spec.role import Role
+from launchlib.spec.ssh import SSH
+from launchlib.spec.via import Direct, Via
+
+_SHORTEST_SECRET = 4  # Masking a shorter one would garble the text around it, and hide nothing.
+
+
+@attrs.frozen
+class Caller:
+    """The process that asks for the launch."""
+
+    python: str
+    python_version: str
+    cwd: str
+    environ: FrozenMap = attrs.field(repr=names_only)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """``mode`` says whether the ranks run a command, one function, or a session's many."""
+
+    job_id: str
+    caller: Caller
+    hosts: HostSet
+    roles: tuple[Role, ...]
+    env: EnvSpec
+    backend: Backend | Literal["auto"] | None
+    via: Via
+    ssh: SSH
+    policy: Policy
+    elastic: Elastic | None = None
+    warm: bool | tuple[str, ...] | None = None
+    mode: Literal["command", "call", "session"] = "command"
+    detach: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        for role in self.roles:
+            command, via = role.command, self.via_of(role).name
+            if (
+                isinstance(command, ShellText)
+                and command.problem
+                and not command.per_rank
+                and via != "direct"
+            ):
+                raise SpecError(command.problem)
+            if via == "mpirun" and self.hosts.share and len(self.hosts) > 1:
+                raise SpecError(
+                    "every host runs this program and starts its own ranks, which mpirun cannot do; "
+                    "use via='torchrun', or run the program on the first host alone"
+                )
+
+    def via_of(self, role: Role) -> Via:
+        return Direct() if role.service else role.via or self.via
+
+    def env_of(self, role: Role, host: Host | None = None) -> EnvSpec:
+        """The most specific wins: the launcher's, the role's, the host's, then the command's own."""
+        env = self.env | role.env
+        if host and host.env:
+            env |= host.env
+        return env | role.command.env if isinstance(role.command, Argv) and role.command.env else env
+
+    def backends_of(self, role: Role) -> list[Backend]:
+        """The backends that the role may end up with."""
+        if role.service or self.backend is None:
+            return []
+        return [backends.get("gloo"), backends.get("nccl")] if self.backend == "auto" else [self.backend]
+
+    def secrets_of(self, role: Role, host: Host | None) -> dict[str, str]:
+        env = self.env_of(role, host)
+        return {
+            name: value for name, value in env.resolve(self.caller.environ).items() if env.is_secret(name)
+        }
+
+    def mask(self, text: str) -> str:
+        """The text with every secret's value starred out."""
+        places = [None, *(host for host in self.hosts if host.env)]
+        sent = {
+            value for role in self.roles for host in places for value in self.secrets_of(role, host).values()
+        }
+        # Local ranks inherit the caller's other secrets. A short one is more likely a switch, such as "true".
+        inherited = {v for name, v in self.caller.environ.items() if len(v) >= 8 and self.env.is_secret(name)}
+        for secret in sorted(sent | inherited, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+        return text

@@ -1,0 +1,42 @@
+"""What a session does in a rank's ``__main__``: run a cell, set variables, read one."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+import sys
+from typing import Any, Callable
+
+_numbers = itertools.count(1)
+
+
+def execute(source: str, render: Callable[[Any], Any] | None) -> Any:
+    name = f"<cell {next(_numbers)}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    statements = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(statements, ast.Module)
+    last = statements.body[-1] if statements.body else None
+    if isinstance(last, ast.Expr):
+        statements.body.pop()
+    exec(compile(statements, name, "exec", dont_inherit=True), _namespace())
+    if not isinstance(last, ast.Expr):
+        return None
+    value = eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), _namespace())
+    if value is None or source.rstrip().endswith(";"):
+        return None
+    return render(value) if render else value
+
+
+def assign(variables: dict[str, Any]) -> None:
+    _namespace().update(variables)
+
+
+def look_up(name: str) -> Any:
+    if name not in _namespace():
+        raise NameError(f"name {name!r} is not defined")
+    return _namespace()[name]
+
+
+def _namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])

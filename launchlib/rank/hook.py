@@ -1,0 +1,152 @@
+"""The hook in each Python rank: reports an uncaught exception, dumps stacks, prepares the backend.
+
+It runs before the user's code, so it imports as little as it can, and it removes its traces from the
+environment, so that the rank's child processes start without it.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import faulthandler
+import marshal
+import os
+import sys
+import threading
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType, TracebackType
+    from typing import Any, Callable, Sequence
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+installed: Hook | None = None
+
+
+def install() -> None:
+    global installed
+    site = os.path.join(os.path.dirname(__file__), "site")
+    rest = [entry for entry in os.environ.get("PYTHONPATH", site).split(":") if entry != site]
+    if rest:
+        os.environ["PYTHONPATH"] = ":".join(rest)
+    else:
+        os.environ.pop("PYTHONPATH", None)
+    settings = os.environ.pop("LAUNCHLIB_HOOK", None)
+    if settings:
+        installed = Hook(*settings.split("\n", 3))
+
+
+def user_frames(frames: TracebackType | None) -> TracebackType | None:
+    """Drop the leading frames that only show how launchlib called the user's code."""
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frames = frames.tb_next
+    return frames
+
+
+def describe(error: BaseException) -> str:
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, user_frames(error.__traceback__)))
+
+
+class Hook:
+    def __init__(self, address: str, token: str, folder: str, backend_setup: str) -> None:
+        self._address, self._token, self._pid = address, token, os.getpid()
+        self._has_reported = False
+        self.pickle_exception: Callable[[BaseException], bytes] = lambda error: b""
+        name = f"stack-{token.replace('/', '-')}-{self._pid}"
+        dump = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(_signal.SIGURG, dump, all_threads=True)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(dump)
+        os.register_at_fork(after_in_child=self._leave_child)
+        self._next_excepthook, sys.excepthook = sys.excepthook, self._excepthook
+        # Runs before threads are joined and before atexit hooks, either of which may block for good.
+        getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
+        if backend_setup:
+            _after_import("torch", lambda: exec(compile(backend_setup, "<backend setup>", "exec"), {}))
+
+    def connect(self, op: str, **fields: object) -> _socket.socket:
+        agent = _socket.socket(_socket.AF_UNIX)
+        agent.connect(self._address)
+        head = marshal.dumps({"op": op, "token": self._token, "pid": self._pid, **fields}, 4)
+        agent.sendall(len(head).to_bytes(4, "big") + bytes(8) + head)
+        return agent
+
+    def _leave_child(self) -> None:
+        faulthandler.unregister(_signal.SIGURG)
+
+    def _excepthook(
+        self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
+        # Libraries also call the hook to print an exception that they have handled.
+        if getattr(sys, "last_value", None) is error:
+            self.report(error)
+        self._next_excepthook(kind, error, frames)
+
+    def _exiting(self) -> None:
+        # This finds the exception when the user's code has replaced sys.excepthook. It must have
+        # reached the top: pytest and debuggers also leave theirs in sys.last_value.
+        error, frames = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        is_uncaught = frames is not None and frames.tb_frame.f_code.co_name in (
+            "<module>",
+            "_run_module_as_main",
+        )
+        self.report(error if is_uncaught and frames and _is_outermost(frames) else None)
+
+    def report(self, error: BaseException | None) -> None:
+        if self._has_reported or os.getpid() != self._pid:
+            return
+        self._has_reported = True
+        try:
+            if error is None:
+                agent = self.connect("exiting")
+            else:
+                agent = self.connect(
+                    "raised", traceback=describe(error), exception=self.pickle_exception(error)
+                )
+            agent.settimeout(5)
+            agent.recv(1)
+            agent.close()
+        except OSError:
+            pass  # The agent is gone, and the keeper is ending this rank.
+
+
+def _is_outermost(frames: TracebackType) -> bool:
+    caller = frames.tb_frame.f_back
+    return caller is None or caller.f_code.co_filename.startswith(_PACKAGE_FOLDER)
+
+
+def _after_import(name: str, action: Callable[[], object]) -> None:
+    """Act once the user's code has imported a module, so that its own settings come first."""
+    if name in sys.modules:
+        action()
+        return
+
+    class Watcher:
+        is_searching = False
+
+        def find_spec(self, wanted: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+            if wanted != name or self.is_searching:
+                return None
+            import importlib.util
+
+            self.is_searching = True
+            try:
+                spec = importlib.util.find_spec(name)
+            finally:
+                self.is_searching = False
+            if spec and spec.loader:
+                loader: Any = spec.loader
+
+                def exec_module(module: ModuleType) -> None:
+                    del loader.exec_module
+                    sys.meta_path.remove(self)
+                    loader.exec_module(module)
+                    action()
+
+                loader.exec_module = exec_module
+            return spec
+
+    sys.meta_path.insert(0, Watcher())

@@ -1,0 +1,40 @@
+"""All that a controller needs in order to reach a launcher's hosts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from launchlib.spec.hosts import Host, HostSet, Share
+from launchlib.spec.policy import Policy
+from launchlib.spec.ssh import SSH
+
+
+@attrs.frozen
+class Access:
+    """``python`` and ``activate`` help to find an interpreter for the agent."""
+
+    hosts: HostSet
+    ssh: SSH
+    policy: Policy
+    python: str | None = None
+    activate: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a record, so without the hosts' variables, which may be secret."""
+        return {
+            "hosts": [{"name": host.name, "user": host.user, "port": host.port} for host in self.hosts],
+            "share": self.hosts.share and attrs.asdict(self.hosts.share),
+            "srun": self.hosts.srun,
+            "ssh": attrs.asdict(self.ssh),
+            "policy": attrs.asdict(self.policy),
+            "python": self.python,
+            "activate": self.activate,
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Access:
+        share = data["share"] and Share(**data["share"])
+        hosts = HostSet([Host(**host) for host in data["hosts"]], share=share, srun=data["srun"])
+        return cls(hosts, SSH(**data["ssh"]), Policy(**data["policy"]), data["python"], data["activate"])

@@ -1,0 +1,181 @@
+"""Starts jobs through a controller: its own for a single job, or one that is kept for many."""
+
+from __future__ import annotations
+
+import pickle
+import shlex
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import attrs
+
+from launchlib.errors import LaunchError, SpecError
+from launchlib.planning.request import Request
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+from launchlib.runtime.connection import Connection
+from launchlib.runtime.echo import Echo, Silence, Watcher
+from launchlib.runtime.job import Job, Replied, Tracker
+from launchlib.runtime.records import Record
+from launchlib.runtime.result import Result
+from launchlib.spec.command import Argv
+from launchlib.spec.role import Role, Work
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Describer(Protocol):
+    """The launcher, as far as the runtime knows it."""
+
+    @property
+    def log_dir(self) -> str | None: ...
+    @property
+    def echo(self) -> bool: ...
+    def _request(self, work: Work, **changes: Any) -> Request: ...
+
+
+def access_for(request: Request) -> Access:
+    return Access(request.hosts, request.ssh, request.policy, request.env.python, request.env.activate)
+
+
+def function_request(launcher: Describer, mode: str) -> Request:
+    return launcher._request(
+        ["python", "-c", "import _launchlib.rank.worker as w; w.main()", mode], mode=mode
+    )
+
+
+class Starter:
+    """With no ``connection``, each job gets a controller of its own."""
+
+    def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
+        self._launcher, self._connection = launcher, connection
+
+    def run(self, command: Work, *, check: bool = True) -> Result:
+        """Run a command on every rank and wait for it. Ctrl-C stops it."""
+        with self.start(command) as job:
+            return job.wait(check=check)
+
+    def start(self, command: Work, *, detach: bool = False) -> Job:
+        """Start a command, and return once every host has launched it."""
+        request = self._launcher._request(command, detach=detach)
+        return Job(self.launch(request, "; ".join(map(_describe, request.roles))), owns_job=True)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a function on every rank, with the process group ready, and return its values by rank."""
+        from launchlib.runtime import pickling
+
+        payload = pickling.dump_call(fn, args, kwargs)
+        replies: dict[tuple[int, int], bytes] = {}
+
+        def keep(message: dict[str, Any], blob: bytes) -> None:
+            replies[message["attempt"], message["rank"]] = blob
+
+        name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+        tracker = self.launch(function_request(self._launcher, "call"), name, payload, keep)
+        with Job(tracker, owns_job=True) as job:
+            result = job.wait()
+        last = tracker.record.attempt
+        ranks = [rank for p in result.plan.processes if p.host in tracker.record.agents for rank in p.ranks]
+        if silent := [rank for rank in ranks if (last, rank) not in replies]:
+            raise LaunchError(
+                f"rank {silent[0]} exited before {name} returned; its output is in {result.log_dir}"
+            )
+        return [pickling.load_value(replies.pop((last, rank)), rank) for rank in ranks]
+
+    def launch(
+        self,
+        request: Request,
+        command: str,
+        payload: bytes = b"",
+        replied: Replied | None = None,
+        watcher: Watcher | None = None,
+    ) -> Tracker:
+        launcher, access = self._launcher, access_for(request)
+        pickled = _dump_request(request)
+        record = Record(
+            id=request.job_id, command=request.mask(command), created=time.time(), access=access.to_dict()
+        )
+        record.detach, record.synced = request.detach, bool(request.env.sync)
+        folder = records.create_folder(record.id, launcher.log_dir)
+        is_sole = self._connection is None or request.detach
+        connection = self._connection
+        if connection is None or is_sole:
+            connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
+        watcher = watcher or (Echo() if launcher.echo else Silence())
+        tracker = Tracker(record, folder, connection, is_sole, watcher)
+        tracker.replied = replied or tracker.replied
+        wants_output = not isinstance(watcher, Silence)
+        try:
+            connection.ask(
+                "start", payload, pickled=pickled, record=record, folder=folder, wants_output=wants_output
+            )
+        except LaunchError:
+            tracker.is_abandoned = True
+            connection.close() if is_sole else tracker.finish()
+            records.remove_folder(folder)  # No user code ran, so there is nothing in it to keep.
+            raise
+        except BaseException:
+            connection.send("stop", job=record.id)
+            connection.close() if is_sole else Job(tracker, owns_job=True).stop()
+            raise
+        return tracker
+
+
+class Cluster:
+    """Hosts that stay connected, and warm interpreters that stay loaded. Each job gets fresh ranks."""
+
+    def __init__(self, launcher: Describer) -> None:
+        self._connection = Connection.to_new_controller(access_for(launcher._request(["true"])))
+        self._starter = Starter(launcher, self._connection)
+        try:
+            self._connection.ask("connect")
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, command: Work, *, check: bool = True) -> Result:
+        """As ``Launcher.run``."""
+        return self._starter.run(command, check=check)
+
+    def start(self, command: Work, *, detach: bool = False) -> Job:
+        """As ``Launcher.start``. A detached job connects by itself, since it outlives the cluster."""
+        return self._starter.start(command, detach=detach)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """As ``Launcher.call``."""
+        return self._starter.call(fn, *args, **kwargs)
+
+    def close(self) -> None:
+        """Stop the jobs that still run, and leave the hosts."""
+        self._connection.close()
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+def _describe(role: Role) -> str:
+    return shlex.join(role.command.words) if isinstance(role.command, Argv) else role.command.text
+
+
+def _dump_request(request: Request) -> bytes:
+    """A user's backend or ``rank_env`` may come from a notebook cell, which only cloudpickle can send."""
+    if request.elastic and request.elastic.discover:
+        request = attrs.evolve(request, elastic=attrs.evolve(request.elastic, discover=None))
+    is_ours = type(request.backend).__module__.startswith(("launchlib.", "builtins"))
+    if is_ours and not any(role.rank_env for role in request.roles):
+        return pickle.dumps(request)
+    import cloudpickle
+
+    try:
+        pickled: bytes = cloudpickle.dumps(request)
+    except Exception as error:
+        raise SpecError(f"a backend or rank_env cannot be pickled: {error}") from error
+    return pickled

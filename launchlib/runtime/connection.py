@@ -1,0 +1,193 @@
+"""The caller's end of a connection to a controller."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import queue
+import select
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Protocol
+
+from launchlib.agent.wire import Decoder, frame
+from launchlib.errors import LaunchError
+from launchlib.failure import describe_exit
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+TICK_SECONDS = 0.1
+# The standard library stays in front, so that a stray types.py beside the user's script breaks nothing.
+_ENTRY = (
+    "import json, sys; "
+    "sys.path[:] = [p for p in sys.path if '-packages' not in p] + json.loads(sys.argv[1]); "
+    "from launchlib.runtime.controller.main import main; main()"
+)
+_left_running: list[Popen[bytes]] = []  # Controllers of detached jobs, to be reaped in passing.
+
+
+class Listener(Protocol):
+    """Called in the connection's thread."""
+
+    def hear(self, message: dict[str, Any], blob: bytes) -> None: ...
+    def tick(self) -> None: ...
+    def disconnected(self, why: str) -> None: ...
+
+
+class Connection:
+    """``listeners`` hear about their jobs, by id."""
+
+    def __init__(self, line: socket.socket, reap: Callable[[bool], str] = lambda wait: "") -> None:
+        self.listeners: dict[str, Listener] = {}
+        self._line, self._reap = line, reap
+        self._sending = threading.Lock()
+        self._numbers = itertools.count()
+        self._answers: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._ended: str | None = None
+        self._is_abandoned = False
+        self._thread = threading.Thread(target=self._read, name="launchlib", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def to_new_controller(
+        cls, access: Access, *, serves_one_job: bool = False, journal: bool = False
+    ) -> Connection:
+        import subprocess
+
+        ours, theirs = socket.socketpair()
+        errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by _reap
+        path = [
+            *(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
+            str(Path(__file__).parents[2]),
+        ]
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-c", _ENTRY, json.dumps(path)],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=errors,
+                env=dict(os.environ),  # Not the C library's, where MPI_Init leaves this process's identity.
+                start_new_session=True,  # Ctrl-C is the caller's to act on.
+            )
+        connection = cls(ours, lambda wait: _reap(process, errors, wait))
+        connection.send("configure", access=access, journal=journal, serves_one_job=serves_one_job)
+        return connection
+
+    @classmethod
+    def to_running_job(cls, folder: Path) -> Connection | None:
+        line = socket.socket(socket.AF_UNIX)
+        try:
+            with records.socket_path(folder) as path:
+                line.connect(path)
+        except OSError:
+            line.close()
+            return None
+        return cls(line)
+
+    def send(self, op: str, blob: bytes = b"", **fields: Any) -> None:
+        data = frame(pickle.dumps({"op": op, **fields}), blob)
+        with self._sending, contextlib.suppress(OSError):  # The reading side reports the end.
+            if threading.current_thread() is not threading.main_thread() or len(data) < 1 << 15:
+                self._line.sendall(data)
+                return
+            # An interrupt must not leave half a message on the line.
+            sender = threading.Thread(
+                target=self._send_quietly, args=[data], name="launchlib-send", daemon=True
+            )
+            sender.start()
+            try:
+                sender.join()
+            finally:
+                sender.join()
+
+    def ask(self, op: str, blob: bytes = b"", **fields: Any) -> Any:
+        """The controller bounds every question, and its death answers all."""
+        number, answer = next(self._numbers), queue.SimpleQueue[dict[str, Any]]()
+        self._answers[number] = answer
+        try:
+            if self._ended is not None:
+                raise LaunchError(self._ended)
+            self.send(op, blob, ask=number, **fields)
+            message = answer.get()
+        finally:
+            del self._answers[number]
+        if "error" in message:
+            raise message["error"]
+        return message["value"]
+
+    def close(self) -> None:
+        """Have the controller stop its jobs and exit, and wait for that."""
+        self.send("close")
+        self.join()
+
+    def abandon(self) -> None:
+        """Hang up, and leave the controller to its jobs."""
+        self._is_abandoned = True
+        with contextlib.suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
+        self.join()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _send_quietly(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._line.sendall(data)
+
+    def _read(self) -> None:
+        decoder, poller, ticked = Decoder(pickle.loads), select.poll(), 0.0
+        poller.register(self._line, select.POLLIN)
+        try:
+            while True:
+                if poller.poll(TICK_SECONDS * 1000):
+                    if not (data := self._line.recv(1 << 18)):
+                        break
+                    for message, blob in decoder.feed(data):
+                        self._dispatch(message, blob)
+                if time.monotonic() - ticked >= TICK_SECONDS:
+                    ticked = time.monotonic()
+                    for listener in list(self.listeners.values()):
+                        listener.tick()
+        except OSError:
+            pass
+        finally:
+            self._line.close()
+            said = self._reap(not self._is_abandoned)
+            self._ended = "the connection to launchlib's controller has ended" + (
+                f":\n{said}" if said else ""
+            )
+            for answer in list(self._answers.values()):
+                answer.put({"error": LaunchError(self._ended)})
+            for listener in list(self.listeners.values()):
+                listener.disconnected(self._ended)
+
+    def _dispatch(self, message: dict[str, Any], blob: bytes) -> None:
+        if message["op"] == "answer":
+            if answer := self._answers.get(message["ask"]):
+                answer.put(message)
+        elif listener := self.listeners.get(message["job"]):
+            listener.hear(message, blob)
+
+
+def _reap(process: Popen[bytes], errors: IO[bytes], wait: bool) -> str:
+    """What a controller that ended badly had to say."""
+    with errors:
+        if not wait:
+            _left_running[:] = [earlier for earlier in _left_running if earlier.poll() is None] + [process]
+            return ""
+        code = process.wait()
+        errors.seek(0)
+        said = errors.read()[-2000:].decode(errors="replace").strip()
+        return f"It {describe_exit(code)}. {said}".strip() if code else ""

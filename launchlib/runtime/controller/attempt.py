@@ -1,0 +1,175 @@
+"""One attempt: starts a plan, follows it, and ends it on every host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from launchlib.errors import HostError
+from launchlib.failure import exit_status
+from launchlib.planning.plan import Plan, Process
+from launchlib.runtime.controller.evidence import Evidence
+from launchlib.runtime.controller.line import Message
+from launchlib.runtime.controller.link import Link
+from launchlib.runtime.events import Event, Output, RankExited, RankStarted
+from launchlib.spec.policy import Policy
+from launchlib.stacks import Stack, Stacks
+
+_STACK_SECONDS = 3.0
+_CAUSE_SECONDS = 1.0
+_SERVICE_SECONDS = 60.0
+_SWEEP_SECONDS = 20.0
+
+
+class Audience(Protocol):
+    def publish(self, event: Event) -> None: ...
+    def replied(self, attempt: Attempt, rank: int, reply: Message, blob: bytes) -> None: ...
+
+
+class Attempt:
+    """``links`` are the hosts whose share of the plan is ours to run."""
+
+    def __init__(
+        self, number: int, run: str, plan: Plan, links: dict[str, Link], policy: Policy, audience: Audience
+    ) -> None:
+        self.number, self.run, self.plan, self.links = number, run, plan, links
+        self.evidence = Evidence()
+        self.is_over = asyncio.Event()
+        self.last_output = time.monotonic()
+        self._policy, self._audience = policy, audience
+        self._processes = [process for process in plan.processes if process.host in links]
+        self._at_address = {process.address: process.host for process in self._processes}
+        self._unfinished = {(p.role, p.host) for p in self._processes if not p.service}
+        self._unstarted = {(p.role, rank) for p in self._processes if p.service for rank in p.ranks}
+        self._running: dict[str, set[int]] = {}
+        for process in self._processes:
+            self._running.setdefault(process.role, set()).update(process.ranks)
+        self._changed = asyncio.Event()
+        self._is_stopping = False
+        for link in links.values():
+            link.listeners[run] = self._hear
+            if link.lost:
+                self._hear(link, {"op": "lost", "why": link.lost, "since": time.monotonic()}, b"")
+
+    @property
+    def has_succeeded(self) -> bool:
+        return not self._unfinished and not self.evidence.has_failure
+
+    @property
+    def rank_count(self) -> int:
+        return sum(len(process.ranks) for process in self._processes if not process.service)
+
+    async def launch(self, orders: Sequence[tuple[Process, Message]]) -> None:
+        for services in (True, False):
+            for process, order in orders:
+                if process.service == services and not self.is_over.is_set():
+                    self.links[process.host].send("launch", run=self.run, **order)
+            await self._until(lambda: not self._unstarted or self.is_over.is_set(), _SERVICE_SECONDS)
+
+    def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
+        for process in self._processes:
+            if ranks is None or any(rank in process.ranks for rank in ranks):
+                self.links[process.host].send("call", payload, run=self.run, ranks=ranks)
+
+    async def signal(self, number: int, ranks: Sequence[int] | None) -> list[int]:
+        """Gives the ranks that it was withheld from."""
+        answers = await self._ask_all("signal", self._policy.lease, number=number, ranks=ranks)
+        return sorted(rank for answer in answers.values() for rank in answer.get("missed", ()))
+
+    async def stacks(self) -> Stacks:
+        answers = await self._ask_all("stacks", _STACK_SECONDS)
+        found = []
+        for process in self._processes:
+            if process.host not in answers:
+                silent = (rank for rank in process.ranks if rank in self._running[process.role])
+                found += [
+                    Stack(process.role, rank, process.host, "", "its host does not answer") for rank in silent
+                ]
+            rows = answers.get(process.host, {}).get("stacks", ())
+            found += [
+                Stack(role, rank, process.host, *dump) for role, rank, *dump in rows if role == process.role
+            ]
+        return Stacks(tuple(found))
+
+    async def end(self, take_stacks: bool) -> Stacks:
+        """Stop the ranks everywhere, and only then the engines: a rank does not outlive its mpirun."""
+        evidence = self.evidence
+        if evidence.has_failure:
+            await self._until(lambda: evidence.has_cause, _CAUSE_SECONDS)
+        self._is_stopping = True
+        stacks = await self.stacks() if take_stacks else Stacks()
+        if any(self._running.values()):
+            await self._ask_or_lose("stop")
+        await self._ask_or_lose("close")
+        for link in self.links.values():
+            del link.listeners[self.run]
+        return Stacks(tuple(stack for stack in stacks if not evidence.has_raised(stack.role, stack.rank)))
+
+    async def _ask_or_lose(self, op: str) -> None:
+        answers = await self._ask_all(op, self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease))
+        for name in self.links.keys() - answers.keys():
+            self.links[name].lose("it did not confirm that its processes have ended")
+
+    async def _ask_all(self, op: str, within: float, **fields: Any) -> dict[str, Message]:
+        """The answers of the hosts that give one."""
+        answers = {}
+
+        async def ask(name: str, link: Link) -> None:
+            with contextlib.suppress(HostError):
+                answers[name] = await link.ask(op, b"", within, run=self.run, **fields)
+
+        await asyncio.gather(*(ask(name, link) for name, link in self.links.items()))
+        return answers
+
+    async def _until(self, condition: Any, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            self._changed.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+
+    def _hear(self, link: Link, message: Message, blob: bytes) -> None:
+        op, host = message["op"], link.host.name
+        role, rank = message.get("role", ""), message.get("rank")
+        if op == "output":
+            self.evidence.saw_output(host, role, rank, blob)
+            if message["stream"] != "engine":
+                self.last_output = time.monotonic()
+            self._audience.publish(Output(self.number, host, role, rank, message["stream"], blob))
+            return
+        if op == "reply":
+            self._audience.replied(self, message["rank"], message["reply"], blob)
+        elif op == "started":
+            self._unstarted.discard((role, message["rank"]))
+            self._audience.publish(RankStarted(self.number, host, role, message["rank"], message["pid"]))
+        elif op == "daemon":
+            target = self.links[self._at_address.get(message["address"], host)]
+            target.send("daemon", run=self.run, role=role, command=message["command"])
+        elif op == "finished":
+            self._unfinished.discard((role, host))
+        elif op == "exited":
+            self._exited(host, role, message["rank"], message["code"])
+        # Once the workers are done, what happens to a service or a host changes nothing.
+        if self._unfinished:
+            moment = link.to_our_clock(message["at"]) if "at" in message else time.monotonic()
+            self.evidence.weigh(host, message, blob, message.get("since", moment), self._is_stopping)
+        if self.evidence.has_failure or not self._unfinished:
+            self.is_over.set()
+        self._changed.set()
+
+    def _exited(self, host: str, role: str, rank: int, code: int) -> None:
+        self._running[role].discard(rank)
+        self._unstarted.discard((role, rank))
+        self._audience.publish(RankExited(self.number, host, role, rank, *exit_status(code)))
+        if not self._running[role] and not code and not self.evidence.has_failure:
+            self._send_to(self._hosts_of(role), "release", role=role)
+
+    def _hosts_of(self, role: str) -> Iterable[str]:
+        return (process.host for process in self._processes if process.role == role)
+
+    def _send_to(self, hosts: Iterable[str], op: str, **fields: Any) -> None:
+        for host in hosts:
+            self.links[host].send(op, run=self.run, **fields)

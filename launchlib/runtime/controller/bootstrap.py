@@ -1,0 +1,140 @@
+"""Gets an agent running at the far end of a stream, whatever the login shell is and prints."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import marshal
+import os
+import shlex
+import sys
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from launchlib.transport.stream import Stream
+
+_PACKAGE = Path(__file__).parents[2]
+_MOST_NOISE = 1 << 20
+_HOOK = ("rank/__init__.py", "rank/hook.py", "rank/site/sitecustomize.py")
+_IS_RECENT = shlex.quote("import sys; sys.exit(sys.version_info < (3, 8))")
+_UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
+
+
+class BootFailed(Exception):
+    pass
+
+
+@attrs.frozen
+class Interpreters:
+    """Where to look for a Python that can run the agent, besides ``python3`` on PATH."""
+
+    caller: str
+    named: str | None = None
+    activate: str | None = None
+
+
+class Bootstrap:
+    def __init__(self) -> None:
+        self._token = os.urandom(8).hex()
+
+    @property
+    def command(self) -> str:
+        """It means the same to sh, csh and fish, and a shell that echoes it does not print the mark."""
+        return f"""/bin/sh -c 'echo launchlib""-{self._token}; read -r line; eval "$line"'"""
+
+    def run(self, stream: Stream, interpreters: Interpreters, options: dict[str, Any]) -> tuple[str, bytes]:
+        """Blocks. Gives the agent's folder (empty if the one in ``options`` is gone) and its first bytes."""
+        # Speak second: a start-up file that reads its input would swallow whatever came earlier.
+        _skip_to(stream, f"launchlib-{self._token}".encode())
+        marker = f"agent-{self._token}:"
+        files = b"" if options["folder"] else _agent_files()
+        payload = marshal.dumps((_boot_source(), {**options, "marker": marker}, files), 4)
+        stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
+        rest = _skip_to(stream, marker.encode())
+        while b"\n" not in rest and (more := stream.read()):
+            rest += more
+        folder, _, rest = rest.partition(b"\n")
+        return os.fsdecode(folder), rest
+
+
+def _skip_to(stream: Stream, marker: bytes) -> bytes:
+    seen = b""
+    while marker not in seen:
+        data = stream.read() if len(seen) < _MOST_NOISE else b""
+        if not data:
+            said = (seen[-2000:].decode(errors="replace") + "\n" + stream.errors()).strip()
+            last_lines = "\n".join(filter(None, said.splitlines()[-8:]))
+            raise BootFailed(f"the agent did not start. The host said: {last_lines or 'nothing'}")
+        seen += data
+    return seen.partition(marker)[2]
+
+
+def _shell_line(interpreters: Interpreters, size: int) -> str:
+    code = (
+        f"import marshal, zlib; s, o, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
+        "g = {}; exec(s, g); g['boot'](o, marshal.loads(zlib.decompress(f)) if f else {})"
+    )
+    named = interpreters.named or "python3"
+    others = [
+        '"$HOME"' + _one_line(named[1:]) if named.startswith("~/") else _one_line(named),
+        "python3",
+        "python",
+    ]
+    steps = [
+        f'run() {{ exec "$1" -I -S -X utf8 -c {shlex.quote(code)}; }}',
+        f'try() {{ "$1" -I -S -c {_IS_RECENT} </dev/null >/dev/null 2>&1 && run "$1"; }}',
+        f'p={_one_line(interpreters.caller)}; [ -x "$p" ] && try "$p"',
+        *(f"try {python}" for python in dict.fromkeys(others)),
+    ]
+    if interpreters.activate:
+        find = _one_line(f"{{ {interpreters.activate}\n}} >/dev/null 2>&1; command -v python3")
+        steps.append(f'try "$(bash -c {find} </dev/null)"')
+    steps.append("echo 'found no Python 3.8 or newer; install one, or set EnvSpec(python=...)' >&2")
+    return "nl=$(printf '\\n.'); nl=${nl%.}; " + "; ".join(steps) + "\n"
+
+
+def _one_line(text: str) -> str:
+    return '"$nl"'.join(map(shlex.quote, text.split("\n")))
+
+
+@functools.cache
+def _boot_source() -> str:
+    return (_PACKAGE / "agent" / "boot.py").read_text()
+
+
+@functools.cache
+def _agent_files() -> bytes:
+    paths = [*_PACKAGE.glob("agent/*.py"), *(_PACKAGE / name for name in _HOOK)]
+    return _pack({"_launchlib/__init__.py": b"", **_with_bytecode(_PACKAGE, paths, "_launchlib")})
+
+
+@functools.cache
+def rank_files() -> bytes:
+    """What only functions, warm starts and some backends need. The hosts need not have cloudpickle."""
+    import cloudpickle
+
+    theirs = Path(cloudpickle.__file__).parent
+    ours = set(_PACKAGE.glob("rank/**/*.py")) - {_PACKAGE / name for name in _HOOK}
+    files = _with_bytecode(_PACKAGE, ours, "_launchlib")
+    return _pack({**files, **_with_bytecode(theirs, theirs.glob("*.py"), "_launchlib/cloudpickle")})
+
+
+def _with_bytecode(root: Path, paths: Iterable[Path], prefix: str) -> dict[str, bytes]:
+    """Compiling would take a host with our Python longer than all the rest of the agent's start."""
+    files = {}
+    for path in paths:
+        name = Path(prefix, path.relative_to(root))
+        code = importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem)
+        cached = name.parent / "__pycache__" / f"{name.stem}.{sys.implementation.cache_tag}.pyc"
+        files[str(name)] = path.read_bytes()
+        files[str(cached)] = _UNCHECKED_BYTECODE + marshal.dumps(code)
+    return files
+
+
+def _pack(files: dict[str, bytes]) -> bytes:
+    return zlib.compress(marshal.dumps(files, 4), 1)

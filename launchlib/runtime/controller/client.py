@@ -1,0 +1,85 @@
+"""The controller's end of a connection to a caller."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+from collections.abc import Callable
+
+from launchlib.agent.spool import Spool
+from launchlib.agent.wire import Decoder, frame
+from launchlib.runtime.controller.line import Message
+
+
+class Client:
+    """Never waits for the caller, which may hold its GIL for minutes: what it has not read is spooled."""
+
+    def __init__(
+        self,
+        incoming: int,
+        outgoing: int,
+        on_message: Callable[[Client, Message, bytes], object],
+        on_close: Callable[[Client], object],
+    ) -> None:
+        self.is_closed = False
+        self._incoming, self._outgoing = incoming, outgoing
+        self._on_message, self._on_close = on_message, on_close
+        self._loop = asyncio.get_running_loop()
+        self._decoder = Decoder(pickle.loads)
+        self._spool, self._sent = Spool(), 0
+        self._is_waiting = False
+        os.set_blocking(outgoing, False)
+        self._loop.add_reader(incoming, self._read)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._spool.full
+
+    def send(self, message: Message, blob: bytes = b"") -> None:
+        if not self.is_closed:
+            self._spool.append(frame(pickle.dumps(message), blob))
+            if not self._is_waiting:
+                self._write()
+
+    async def drain(self) -> None:
+        """Until the caller has read everything or is gone."""
+        while self._is_waiting and not self.is_closed:
+            await asyncio.sleep(0.005)
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._loop.remove_reader(self._incoming)
+            self._loop.remove_writer(self._outgoing)
+            os.close(self._incoming)
+            os.close(self._outgoing)
+            self._spool.close()
+            self._on_close(self)
+
+    def _write(self) -> None:
+        try:
+            while data := self._spool.read(self._sent, 1 << 17):
+                self._sent += os.write(self._outgoing, data)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._sent = self._spool.end  # The reading side reports the end.
+        self._spool.release(self._sent)
+        was_waiting, self._is_waiting = self._is_waiting, self._sent < self._spool.end
+        if self._is_waiting and not was_waiting:
+            self._loop.add_writer(self._outgoing, self._write)
+        elif was_waiting and not self._is_waiting:
+            self._loop.remove_writer(self._outgoing)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._incoming, 1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        for message, blob in self._decoder.feed(data):
+            self._on_message(self, message, blob)

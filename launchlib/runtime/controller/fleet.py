@@ -1,0 +1,78 @@
+"""The controller's hosts: connected in parallel, and kept for the next job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
+
+from launchlib.errors import HostError
+from launchlib.runtime.controller.line import LinkSettings
+from launchlib.runtime.controller.link import Link
+from launchlib.spec.hosts import Host
+
+T = TypeVar("T")
+
+
+async def on_all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Await everything at once. All the hosts that fail are reported together."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    reasons: dict[str, str] = {}
+    for outcome in outcomes:
+        if isinstance(outcome, HostError):
+            reasons.update(outcome.hosts)
+        elif isinstance(outcome, BaseException):
+            raise outcome
+    if reasons:
+        raise HostError(reasons)
+    return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
+
+
+class Fleet:
+    def __init__(self, settings: LinkSettings) -> None:
+        self.settings = settings
+        self.cache: dict[object, Any] = {}
+        self._links: dict[tuple[object, ...], tuple[Link, asyncio.Task[None]]] = {}
+
+    async def link(self, host: Host) -> Link:
+        """The host's link, connected anew if it was lost."""
+        link, connecting = self._links.get(_login(host), (None, None))
+        if link is None or connecting is None or link.lost:
+            link = Link(host, self.settings)
+            connecting = asyncio.ensure_future(_connect(link))
+            self._links[_login(host)] = link, connecting
+        try:
+            await asyncio.shield(connecting)
+        except HostError:
+            link.lose("it could not be reached")
+            raise
+        return link
+
+    async def adopt_all(self, links: Iterable[Link]) -> None:
+        """Reach agents that are running already. A host that cannot be reached is lost, unless none can."""
+        adopted = {_login(link.host): (link, asyncio.ensure_future(link.connect())) for link in links}
+        self._links.update(adopted)
+        try:
+            await on_all(connecting for _, connecting in adopted.values())
+        except HostError as error:
+            if len(error.hosts) == len(adopted):
+                raise
+            for link, _ in adopted.values():
+                if link.host.name in error.hosts:
+                    link.lose(error.hosts[link.host.name])
+
+    async def close(self) -> None:
+        for _, connecting in self._links.values():
+            connecting.cancel()
+        await asyncio.gather(*(task for _, task in self._links.values()), return_exceptions=True)
+        await asyncio.gather(*(link.close() for link, _ in self._links.values()))
+        await asyncio.to_thread(self.settings.reach.close)
+
+
+async def _connect(link: Link) -> None:
+    await link.connect()
+    link.begin()
+
+
+def _login(host: Host) -> tuple[object, ...]:
+    return host.name, host.user, host.port

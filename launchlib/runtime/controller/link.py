@@ -1,0 +1,231 @@
+"""The controller's connection to one host's agent."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from launchlib.agent.spool import Spool
+from launchlib.agent.wire import Channel, WireError
+from launchlib.errors import HostError
+from launchlib.runtime.controller.bootstrap import rank_files
+from launchlib.runtime.controller.line import Line, LinkSettings, Message
+from launchlib.spec.hosts import Host
+
+Listener = Callable[["Link", Message, bytes], None]
+
+_REDIAL_SECONDS = 4.0
+_ANSWER_SECONDS = 300.0
+# Answers to an earlier controller's questions are replayed to one that adopts its job.
+_questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
+
+
+class Link:
+    """``listeners`` get what the agent says about an attempt, by its id, and a "lost" message at the end."""
+
+    def __init__(self, host: Host, settings: LinkSettings, folder: str = "") -> None:
+        self.host, self.folder = host, folder
+        self.is_local = settings.reach.is_local(host)
+        self.lost: str | None = None
+        self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.
+        self.outlasts_silence = False
+        self.listeners: dict[str, Listener] = {}
+        self.cache: dict[str, Any] = {}
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._channel = Channel(Spool())
+        self._line: Line | None = None
+        self._dialling: Line | None = None
+        self._redial: asyncio.Task[None] | None = None
+        self._answers: dict[str, asyncio.Future[tuple[Message, bytes]]] = {}
+        self._offsets: collections.deque[float] = collections.deque(maxlen=64)
+        self._heard = self._spoke = time.monotonic()
+        self._gone = asyncio.Event()
+        self._has_begun = self._is_leaving = self._has_rank_files = False
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self._heard > 3 * self._settings.beat
+
+    async def connect(self) -> None:
+        """Start an agent, or with a ``folder`` adopt the one that an earlier controller started."""
+        await self._dial("adopt", None)
+
+    def begin(self) -> None:
+        """Start to listen."""
+        self._has_begun = True
+        if self._line:
+            self._heard = time.monotonic()
+            self._line.begin_reading()
+        self._watch()
+
+    def send(self, op: str, blob: bytes = b"", **fields: Any) -> None:
+        if not self.lost:
+            self._channel.send({"op": op, **fields}, blob)
+            self._flush()
+
+    async def ask(
+        self, op: str, blob: bytes = b"", within: float = _ANSWER_SECONDS, **fields: Any
+    ) -> Message:
+        return (await self.ask_for_blob(op, blob, within, **fields))[0]
+
+    async def ask_for_blob(
+        self, op: str, blob: bytes = b"", within: float = _ANSWER_SECONDS, **fields: Any
+    ) -> tuple[Message, bytes]:
+        if self.lost:
+            raise self._error(self.lost)
+        question = next(_questions)
+        future = self._answers[question] = self._loop.create_future()
+        self.send(op, blob, ask=question, **fields)
+        try:
+            await asyncio.wait([future], timeout=within)
+        finally:
+            del self._answers[question]
+        if not future.done():
+            raise self._error(f"the agent gave no answer within {within:g} s")
+        answer, blob = future.result()
+        if "error" in answer:
+            raise self._error(answer["error"])
+        return answer, blob
+
+    async def ask_about_files(self, op: str, fields: Message, blob: bytes) -> tuple[Message, bytes]:
+        return await self.ask_for_blob(op, blob, fields=fields)
+
+    def install_rank_files(self) -> None:
+        if not self._has_rank_files:
+            self._has_rank_files = True
+            self.send("install", rank_files())
+
+    def to_our_clock(self, moment: float) -> float:
+        """The packet that took the least time says best how far apart the two clocks are."""
+        return moment + min(self._offsets, default=0.0)
+
+    async def close(self) -> None:
+        """Have the agent clean up and exit."""
+        if self._has_begun and self._line and not self.lost and not self.is_silent:
+            self._is_leaving = True
+            self.send("leave")
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._gone.wait(), self._settings.policy.grace + 15)
+        lines = list(filter(None, [self._line, self._dialling]))
+        self.lose("the connection was closed")
+        await asyncio.gather(*(line.finished for line in lines))
+
+    def lose(self, why: str, is_certain: bool = False) -> None:
+        """``is_certain``: the connection was seen to close, so the agent knows too."""
+        if self.lost:
+            return
+        self.lost = why
+        settled = (
+            time.monotonic() if is_certain else max(self._heard, self._spoke) + self._settings.policy.lease
+        )
+        self.fenced_from = settled + 0.25
+        for line in filter(None, [self._line, self._dialling]):
+            line.close()
+        self._channel.outbox.close()
+        self._gone.set()
+        for future in self._answers.values():
+            if not future.done():
+                future.set_result(({"error": why}, b""))
+        for listener in list(self.listeners.values()):
+            listener(
+                self,
+                {"op": "lost", "why": why, "since": time.monotonic() if is_certain else self._heard},
+                b"",
+            )
+
+    def _error(self, why: str) -> HostError:
+        return HostError({self.host.name: why})
+
+    async def _dial(self, purpose: str, timeout: float | None) -> None:
+        settings, policy = self._settings, self._settings.policy
+        options = {"folder": self.folder, "purpose": purpose, "journal": settings.journal}
+        options.update(lease=policy.lease, grace=policy.grace, beat=settings.beat)
+        options["delivered"] = self._channel.outbox.end - self._channel.backlog
+        line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
+        try:
+            folder = await line.opened
+        except BaseException:
+            line.close()
+            raise
+        finally:
+            self._dialling = None
+        if not folder or self.lost:
+            line.close()
+            self.lose("its agent is gone, and left no journal; was the host restarted?", is_certain=True)
+            return
+        if self._line:
+            self._line.close()
+        self._line, self.folder, self._heard = line, folder, time.monotonic()
+        self._channel.reconnected()
+        if purpose == "resume":
+            line.begin_reading()
+        self._flush(even_if_empty=True)
+
+    def _watch(self) -> None:
+        if self.lost:
+            return
+        lease = self._settings.policy.lease
+        if time.monotonic() - self._heard > lease and not self.outlasts_silence:
+            self.lose(f"nothing was heard from it for {lease:g} s (Policy.lease)")
+            return
+        # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.
+        can_redial = self._settings.reach.is_ssh(self.host) and not self._is_leaving
+        if can_redial and (self.is_silent or not self._line) and not self._redial:
+            self._redial = asyncio.ensure_future(self._resume())
+        self._loop.call_later(self._settings.beat / 2, self._watch)
+
+    async def _resume(self) -> None:
+        try:
+            await self._dial("resume", _REDIAL_SECONDS)
+        except HostError as error:
+            if not self._line and not self.outlasts_silence:
+                self.lose(f"the connection closed, and {error.hosts[self.host.name]}")
+        finally:
+            self._redial = None
+
+    def _receive(self, line: Line, data: bytes, arrived: float) -> None:
+        if line is not self._line or self.lost:
+            return
+        if not data:
+            line.close()
+            self._line = None
+            # An agent that takes a new connection closes the old one, and a detached one needs none.
+            is_over = self._is_leaving or not self._settings.reach.is_ssh(self.host)
+            if is_over or not (self._redial or self.outlasts_silence):
+                last_words = line.errors().strip().splitlines()[-6:]
+                self.lose("\n".join(["its agent or its connection ended", *last_words]), is_certain=True)
+            return
+        self._heard = arrived
+        try:
+            messages = self._channel.feed(data)
+        except WireError as error:
+            self.lose(f"its connection carried {error}")
+            return
+        if self._channel.peer_clock is not None:
+            self._offsets.append(arrived - self._channel.peer_clock)
+        for message, blob in messages:
+            self._dispatch(message, blob)
+        # Heartbeats go out only as answers, so a host that we cannot hear stops hearing us, too.
+        self._flush(even_if_empty=arrived - self._spoke > self._settings.beat / 2)
+
+    def _dispatch(self, message: Message, blob: bytes) -> None:
+        if message["op"] == "answer":
+            future = self._answers.get(message["ask"])
+            if future and not future.done():
+                future.set_result((message["answer"], blob))
+            return
+        for run, listener in list(self.listeners.items()):
+            if message.get("run", run) == run:
+                listener(self, message, blob)
+
+    def _flush(self, even_if_empty: bool = False) -> None:
+        while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):
+            self._line.write(packet)
+            self._spoke, even_if_empty = time.monotonic(), False

@@ -1,0 +1,270 @@
+"""The controller's entry point: serves its caller, and whoever attaches to one of its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.planning.request import Request
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+from launchlib.runtime.controller import strategies
+from launchlib.runtime.controller.bootstrap import Interpreters
+from launchlib.runtime.controller.client import Client
+from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.line import LinkSettings, Message
+from launchlib.runtime.controller.prepare import Preparer
+from launchlib.runtime.controller.reporter import Reporter
+from launchlib.runtime.controller.supervisor import Strategy, Supervisor
+from launchlib.runtime.records import Record
+from launchlib.stacks import Stacks
+from launchlib.transport.reach import Reach
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+def main() -> None:
+    incoming, outgoing = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    asyncio.run(Controller().serve(incoming, outgoing))
+
+
+class Controller:
+    """Methods named ``on_*`` answer the caller's messages."""
+
+    def __init__(self) -> None:
+        self._fleet: Fleet
+        self._access: Access
+        self._owner: Client
+        self._clients: set[Client] = set()
+        self._jobs: dict[str, Supervisor] = {}
+        self._strategies: dict[str, Strategy] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._serves_one_job = False
+        self._is_released = False
+        self._changed = asyncio.Event()
+
+    async def serve(self, incoming: int, outgoing: int) -> None:
+        loop, parent = asyncio.get_running_loop(), os.getppid()
+        self._owner = self._welcome(incoming, outgoing)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self._release, f"by {number.name} to its controller", True)
+
+        def check_parent() -> None:
+            # A child that the caller forked may hold its end of our pipe open.
+            if os.getppid() != parent:
+                self._owner.close()
+            else:
+                loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
+
+        check_parent()
+        while self._jobs or not self._is_released:
+            await self._changed.wait()
+            self._changed.clear()
+        if hasattr(self, "_fleet"):
+            await self._fleet.close()
+        await asyncio.gather(*(client.drain() for client in self._clients))
+        os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
+
+    async def on_configure(self, client: Client, access: Access, journal: bool, serves_one_job: bool) -> None:
+        if len(access.hosts) > 100:
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        reach = Reach(access.hosts, access.ssh)
+        interpreters = Interpreters(sys.executable, access.python, access.activate)
+        self._fleet = Fleet(
+            LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, journal)
+        )
+        self._access, self._serves_one_job = access, serves_one_job
+
+    async def on_connect(self, client: Client) -> None:
+        hosts = self._access.hosts
+        await on_all(map(self._fleet.link, [hosts[hosts.share.node_rank]] if hosts.share else hosts))
+
+    async def on_start(
+        self,
+        client: Client,
+        pickled: bytes,
+        record: Record,
+        folder: Path,
+        wants_output: bool,
+        blob: bytes = b"",
+    ) -> None:
+        request = _load_request(pickled)
+        reporter = Reporter(record, folder, request.mask)
+        reporter.followers[client] = wants_output
+        supervisor = Supervisor(self._fleet, reporter, request.policy, blob)
+        preparer = Preparer(request, self._fleet, reporter.notice)
+        reporter.set_state("starting")
+        try:
+            await self._supervise(
+                supervisor, strategies.choose(supervisor, request, preparer), preparer.close
+            )
+        except HostError as error:
+            raise HostError({name: request.mask(why) for name, why in error.hosts.items()}) from None
+
+    async def on_adopt(self, client: Client, folder: Path) -> None:
+        reporter = Reporter(Record.read(folder), folder)
+        reporter.followers[client] = False
+        supervisor = Supervisor(self._fleet, reporter, self._access.policy)
+        await self._supervise(supervisor, SimpleNamespace(run=lambda: supervisor.adopt(self._access.hosts)))
+
+    async def on_follow(self, client: Client, job: str) -> None:
+        if job in self._jobs:
+            self._jobs[job].reporter.followers[client] = False
+            client.send({"op": "record", "job": job, "record": self._jobs[job].reporter.record})
+        else:
+            client.close()
+
+    async def on_stop(self, client: Client, job: str) -> None:
+        if job in self._jobs:
+            self._jobs[job].stop("on request" if client is self._owner else "from another process")
+
+    async def on_stacks(self, client: Client, job: str) -> Stacks:
+        attempt = self._jobs[job].current if job in self._jobs else None
+        return await attempt.stacks() if attempt else Stacks()
+
+    async def on_signal(self, client: Client, job: str, number: int, ranks: list[int] | None) -> list[int]:
+        attempt = self._jobs[job].current if job in self._jobs else None
+        return await attempt.signal(number, ranks) if attempt else []
+
+    async def on_call(self, client: Client, job: str, ranks: list[int] | None, blob: bytes = b"") -> None:
+        if job in self._jobs and (attempt := self._jobs[job].current):
+            attempt.call(blob, ranks)
+
+    async def on_download(self, client: Client, folders: dict[str, str], pattern: str, to: str) -> list[Path]:
+        from launchlib.runtime.download import download
+
+        links = await on_all(self._fleet.link(host) for host in self._access.hosts if host.name in folders)
+        by_name = {link.host.name: link.ask_about_files for link in links}
+        return await download(
+            {name: by_name[name] for name in folders if name in by_name}, folders, pattern, to
+        )
+
+    async def on_close(self, client: Client) -> None:
+        self._release("because its connection was closed", False)
+
+    async def _supervise(
+        self, supervisor: Supervisor, strategy: Strategy, clean_up: Callable[[], object] = lambda: None
+    ) -> None:
+        """Returns once the job has begun, and leaves it running."""
+        reporter, job = supervisor.reporter, supervisor.reporter.record.id
+
+        async def see_through() -> None:
+            try:
+                with self._listening(reporter.folder):
+                    await supervisor.see_through(strategy)
+                if self._serves_one_job:
+                    await self._fleet.close()  # Whoever hears of the end may rely on clean hosts.
+                reporter.tell("end", exceptions=supervisor.exceptions)
+                self._is_released |= self._serves_one_job
+            finally:
+                clean_up()
+                reporter.logs.close()
+                del self._jobs[job], self._strategies[job]
+                self._changed.set()
+
+        self._jobs[job], self._strategies[job] = supervisor, strategy
+        task, begun = self._spawn(see_through()), asyncio.ensure_future(supervisor.has_begun.wait())
+        await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
+        begun.cancel()
+        if task.done():
+            task.result()
+
+    @contextlib.contextmanager
+    def _listening(self, folder: Path) -> Iterator[None]:
+        """Let other processes attach. The lock keeps two of them from adopting one job."""
+        loop = asyncio.get_running_loop()
+
+        def accept() -> None:
+            descriptor = server.accept()[0].detach()
+            self._welcome(descriptor, os.dup(descriptor))
+
+        with contextlib.ExitStack() as undo:
+            server = undo.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                lock = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+                undo.callback(os.close, lock)
+                _lock(lock, folder)
+                for name in ("control", "lock"):
+                    undo.callback((folder / name).unlink, missing_ok=True)
+                (folder / "control").unlink(missing_ok=True)
+                with records.socket_path(folder) as path:
+                    server.bind(path)
+                server.listen()
+                loop.add_reader(server, accept)
+                undo.callback(loop.remove_reader, server)
+            except OSError:
+                pass  # A full disk, or one without sockets, costs only the attaching.
+            yield
+
+    def _welcome(self, incoming: int, outgoing: int) -> Client:
+        client = Client(incoming, outgoing, lambda *heard: self._spawn(self._answer(*heard)), self._farewell)
+        self._clients.add(client)
+        return client
+
+    async def _answer(self, client: Client, message: Message, blob: bytes) -> None:
+        question, op = message.pop("ask", None), message.pop("op")
+        answer: Message = {"op": "answer", "ask": question}
+        try:
+            answer["value"] = await getattr(self, f"on_{op}")(
+                client, **message, **({"blob": blob} if blob else {})
+            )
+        except LaunchError as error:
+            answer["error"] = error
+        except Exception:
+            answer["error"] = LaunchError(f"launchlib's controller failed:\n{traceback.format_exc()}")
+        if question is not None:
+            client.send(answer)
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task: asyncio.Task[Any] = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _farewell(self, client: Client) -> None:
+        self._clients.discard(client)
+        for supervisor in self._jobs.values():
+            supervisor.reporter.followers.pop(client, None)
+        if client is self._owner:
+            self._release("because the process that started it ended", False)
+
+    def _release(self, reason: str, detached_too: bool) -> None:
+        for supervisor in self._jobs.values():
+            if detached_too or not (supervisor.reporter.record.detach and supervisor.has_begun.is_set()):
+                supervisor.stop(reason)
+        self._is_released = True
+        self._changed.set()
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LaunchError(f"another process is attaching to {folder.name}; try again") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+
+
+def _load_request(pickled: bytes) -> Request:
+    try:
+        request: Request = pickle.loads(pickled)
+    except Exception as error:
+        raise SpecError(f"a backend or rank_env could not be loaded in a new process: {error!r}") from None
+    return request

@@ -1,0 +1,261 @@
+"""Asks the hosts, makes the plan, and has every host ready before any rank starts."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from launchlib.errors import HostError
+from launchlib.planning import engines, needs, network, planner, warmth
+from launchlib.planning.network import Route
+from launchlib.planning.plan import Plan, Process
+from launchlib.planning.planner import Site
+from launchlib.planning.request import Request
+from launchlib.runtime.controller import routes
+from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.line import Message
+from launchlib.runtime.controller.link import Link
+from launchlib.spec.command import python_call
+from launchlib.spec.facts import HostFacts
+from launchlib.spec.hosts import Host, Share
+
+if TYPE_CHECKING:
+    from launchlib.runtime.snapshot import Snapshot
+
+_IMPORT_SECONDS = 700.0
+
+
+@attrs.frozen
+class Member:
+    """A connected host, and its facts by role."""
+
+    host: Host
+    link: Link
+    facts: dict[str, HostFacts]
+
+
+@attrs.frozen
+class Prepared:
+    """``orders`` start the plan's processes that are ours to start, in order."""
+
+    plan: Plan
+    links: dict[str, Link]
+    orders: list[tuple[Process, Message]]
+
+
+class Preparer:
+    """Serves all the attempts of one job."""
+
+    def __init__(self, request: Request, fleet: Fleet, notice: Callable[[str], None]) -> None:
+        self._request, self._fleet, self._notice = request, fleet, notice
+        self._lead = next(role for role in request.roles if not role.service)
+        self._snapshot: asyncio.Future[Snapshot] | None = None
+        self._progress: dict[str, tuple[int, int]] = {}
+        self._progress_shown = 0.0
+        self._told: set[str] = set()
+
+    async def examine(self, host: Host) -> Member:
+        """Connect, ship the project, and learn the host's facts. Raises HostError."""
+        request = self._request
+        if request.env.sync and not self._snapshot:
+            from launchlib.runtime.snapshot import scan
+
+            folder = os.path.join(request.caller.cwd, os.path.expanduser(request.env.sync))
+            self._snapshot = asyncio.ensure_future(asyncio.to_thread(scan, folder))
+        snapshot = await asyncio.shield(self._snapshot) if self._snapshot else None
+        link = await self._fleet.link(host)
+        shipped = await self._ship(snapshot, link) if snapshot else None
+        facts = {}
+        for role in request.roles:
+            question = needs.question(request, role, host, link.is_local, shipped)
+            key = json.dumps(question)
+            facts[role.name] = link.cache.get(key) or HostFacts.from_report(
+                await link.ask("facts", **question)
+            )
+            if not needs.problem(request, role, None, host, facts[role.name], facts[role.name]):
+                link.cache[key] = facts[role.name]
+        return Member(host, link, facts)
+
+    def problems(self, members: Sequence[Member]) -> dict[str, str]:
+        """Why some of these hosts cannot run the job together."""
+        found: dict[str, str] = {}
+        for role in self._request.roles:
+            facts = [member.facts[role.name] for member in members]
+            backend = needs.choose_backend(self._request, role, facts)
+            for member, own in zip(members, facts, strict=True):
+                if why := needs.problem(self._request, role, backend, member.host, own, facts[0]):
+                    found.setdefault(member.host.name, why)
+                    member.link.cache.clear()  # The user is about to change the host.
+        return found
+
+    async def examine_all(self, hosts: Sequence[Host]) -> list[Member]:
+        """Raises one HostError for all that is wrong, be it a login or a missing package."""
+        members: dict[str, Member] = {}
+
+        async def examine(host: Host) -> None:
+            members[host.name] = await self.examine(host)
+
+        reasons: dict[str, str] = {}
+        try:
+            await on_all(map(examine, hosts))
+        except HostError as error:
+            reasons = error.hosts
+        found = [members[host.name] for host in hosts if host.name in members]
+        reasons.update(self.problems(found))
+        if reasons:
+            raise HostError({host.name: reasons[host.name] for host in hosts if host.name in reasons})
+        return found
+
+    async def prepare(self, run: str, attempt: int, hosts: Sequence[Host], share: Share | None) -> Prepared:
+        """Open ``run`` on the hosts; with a ``share``, on this one alone. Whoever calls this closes it."""
+        members = await self.examine_all([hosts[share.node_rank]] if share else hosts)
+        links = {member.host.name: member.link for member in members}
+        try:
+            sites = await (
+                self._shared_sites(hosts, share, members[0]) if share else self._sites(run, members)
+            )
+            plan = planner.make_plan(self._request, sites, attempt)
+            by_name = {member.host.name: member for member in members}
+            ours = [process for process in plan.processes if process.host in by_name]
+            orders = [(process, self._order(process, by_name[process.host], bool(share))) for process in ours]
+            first = {process.host: (process, order) for process, order in reversed(orders)}
+            await on_all(self._open(run, member, *first[member.host.name]) for member in members)
+        except BaseException:
+            for link in links.values():
+                link.send("close", run=run)
+                link.send("let_go", token=run)
+            raise
+        return Prepared(plan, links, orders)
+
+    async def find_routes(self, members: Sequence[Member]) -> list[Route]:
+        request, hosts = self._request, [member.host for member in members]
+        named = network.named_interfaces(request.env_of(self._lead, hosts[0]).resolve(request.caller.environ))
+        key = (tuple((member.link, member.host) for member in members), tuple(named))
+        if key not in self._fleet.cache:
+            facts = [member.facts[self._lead.name] for member in members]
+            self._fleet.cache[key] = await routes.find_routes(hosts, [m.link for m in members], facts, named)
+        found: list[Route] = self._fleet.cache[key]
+        return found
+
+    def close(self) -> None:
+        if self._snapshot and self._snapshot.done() and not self._snapshot.exception():
+            self._snapshot.result().close()
+
+    async def _ship(self, snapshot: Snapshot, link: Link) -> str:
+        from launchlib.runtime.sync import ship
+
+        def progress(sent: int, total: int) -> None:
+            self._progress[link.host.name] = sent, total
+            sent, total = map(sum, zip(*self._progress.values(), strict=True))
+            if sent == total or time.monotonic() - self._progress_shown > 1:
+                self._progress_shown = time.monotonic()
+                self._notice(f"sending {self._request.env.sync}: {sent / 1e6:.1f} of {total / 1e6:.1f} MB")
+
+        return await ship(snapshot, link.ask_about_files, self._request.job_id, progress)
+
+    async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
+        request = self._request
+        try:
+            found = await self.find_routes(members)
+        except HostError as error:
+            if request.backend is not None or any(request.via_of(r).name != "direct" for r in request.roles):
+                raise
+            # With no engine and no process group, the ranks may well have nothing to say to each other.
+            self._tell_once(f"MASTER_ADDR may not work: {str(error).splitlines()[0]}")
+            found = [Route(member.host.address or member.host.name) for member in members]
+        addresses = [route.address for route in found]
+        if len(set(addresses)) < len(found) and any(
+            request.via_of(r).name == "mpirun" for r in request.roles
+        ):
+            twins = [m.host.name for m, a in zip(members, addresses, strict=True) if addresses.count(a) > 1]
+            raise HostError(
+                dict.fromkeys(twins, "these are one machine to mpirun; list it once, with all its slots")
+            )
+        ports = await on_all(self._reserve(run, member, member is members[0]) for member in members)
+        return [
+            Site(m.host, m.facts, route, own) for m, route, own in zip(members, found, ports, strict=True)
+        ]
+
+    async def _reserve(self, run: str, member: Member, is_first: bool) -> dict[str, list[int]]:
+        ports: dict[str, list[int]] = {}
+        for role in self._request.roles:
+            count = planner.ports_needed(role, member.host, member.facts[role.name], is_first)
+            ports[role.name] = (
+                (await member.link.ask("ports", token=run, count=count))["ports"] if count else []
+            )
+        return ports
+
+    async def _shared_sites(self, hosts: Sequence[Host], share: Share, own: Member) -> list[Site]:
+        """The other hosts are taken to be like this one, and ports are counted up from the agreed one."""
+        if len(hosts) == 1:
+            found = await self.find_routes([own])
+        else:
+            found = await routes.own_route(hosts, share.node_rank, own.link, own.facts[self._lead.name])
+        return planner.alike_sites(self._request, hosts, own.facts, found, share.master_port)
+
+    def _order(self, process: Process, member: Member, is_alone: bool) -> Message:
+        request, facts = self._request, member.facts[process.role]
+        role = next(role for role in request.roles if role.name == process.role)
+        backend = next(
+            (b for b in request.backends_of(role) if b.process_group == process.env["LAUNCHLIB_BACKEND"]),
+            None,
+        )
+        recipe = needs.recipe(request, role, member.host, member.link.is_local)
+        recipe.update(
+            vars={**process.env, **request.secrets_of(role, member.host)}, prepend=dict(process.prepend)
+        )
+        runs_python = (
+            process.shell and process.engine and process.shell[1].startswith(f"{process.engine[0]} ")
+        )
+        is_follower = process.ranks.start > 0
+        return {
+            "role": process.role,
+            "service": process.service,
+            "via": process.via,
+            "alone": is_alone,
+            "ranks": [[rank, process.variables_of(rank)] for rank in process.ranks],
+            "environment": recipe,
+            "cwd": process.cwd,
+            "program": process.program,
+            "shell": process.shell,
+            "shell_python": None if runs_python else facts.python,
+            "engine": process.engine,
+            "rank_variable": engines.RANK_VARIABLES[facts.mpi.flavor] if facts.mpi else "RANK",
+            "remote_shell": engines.remote_shell_option(facts.mpi) if facts.mpi else None,
+            "store": [process.env["MASTER_ADDR"], int(process.env["MASTER_PORT"])]
+            if is_follower and not process.service
+            else None,
+            "setup": backend.setup if backend else "",
+            "python": None,
+        }
+
+    async def _open(self, run: str, member: Member, process: Process, order: Message) -> None:
+        request, link = self._request, member.link
+        warm = warmth.decide(request, process, "torch" in member.facts[process.role].modules)
+        wish = None
+        if warm.interpreter:
+            wish = {"argv": warm.interpreter, "modules": warm.modules}
+            wish.update(environment=order["environment"], cwd=order["cwd"])
+        has_setup = any(backend.setup for role in request.roles for backend in request.backends_of(role))
+        if wish or has_setup or request.mode != "command":
+            link.install_rank_files()
+        may_move = bool(request.elastic or request.policy.restarts)
+        graces = {"grace": request.policy.grace, "orphan_grace": 0 if may_move else request.policy.grace}
+        answer = await link.ask("open", b"", _IMPORT_SECONDS, run=run, warm=wish, **graces)
+        if "why_cold" not in answer:
+            raise HostError({member.host.name: "its agent is shutting down"})
+        if why_cold := warm.why_cold or answer["why_cold"]:
+            self._tell_once(f"starting cold: {why_cold}")
+        elif wish and (call := python_call(process.program)):
+            order["python"] = {"kind": call.kind, "target": call.target, "args": call.args}
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._notice(text)

@@ -1,0 +1,86 @@
+"""Tells the world about one job: its logs, its record, and the handles that follow it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+
+from launchlib.failure import Failure
+from launchlib.runtime.controller.line import Message
+from launchlib.runtime.events import Event, Notice, Output, State, StateChanged
+from launchlib.runtime.logs import LogWriter
+from launchlib.runtime.records import Record
+from launchlib.stacks import Stacks
+
+
+class Follower(Protocol):
+    @property
+    def is_behind(self) -> bool: ...
+    def send(self, message: Message, blob: bytes = b"") -> None: ...
+
+
+class Reporter:
+    """``followers`` maps each one to whether it wants the output too."""
+
+    def __init__(self, record: Record, folder: Path, mask: Callable[[str], str] = str) -> None:
+        self.record, self.folder = record, folder
+        self.followers: dict[Follower, bool] = {}
+        self.logs = LogWriter(folder)
+        self.mask = mask
+        self._warned: set[str] = set()
+        record.controller_host = os.uname().nodename
+
+    def notice(self, text: str) -> None:
+        self.publish(Notice(self.mask(text)))
+
+    def publish(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self.record.notices = [*self.record.notices[-99:], event.text]
+        self._to_disk(lambda: self.logs.write(event))
+        is_output = isinstance(event, Output)
+        if isinstance(event, Output) and event.stream == "engine":
+            return
+        for follower, wants_output in list(self.followers.items()):
+            if is_output and wants_output and follower.is_behind:
+                self._warn_once("the caller is too far behind, so some output is only in the logs")
+            elif wants_output or not is_output:
+                follower.send({"op": "event", "job": self.record.id, "event": event})
+
+    def tell(self, op: str, blob: bytes = b"", **fields: object) -> None:
+        for follower in self.followers:
+            follower.send({"op": op, "job": self.record.id, **fields}, blob)
+
+    def set_state(self, state: State) -> None:
+        self.record.state = state
+        self.save()
+        self.publish(StateChanged(self.record.attempt, state))
+
+    def save(self) -> None:
+        self._to_disk(lambda: self.record.write(self.folder))
+        self.tell("record", record=self.record)
+
+    def conclude(self, state: State, message: str, failures: Sequence[Failure], stacks: Stacks) -> None:
+        record = self.record
+        record.ended, record.message = time.time(), self.mask(message)
+        record.failures = [failure.to_dict() for failure in failures]
+        record.stacks = [attrs.asdict(stack) for stack in stacks]
+        self.set_state(state)
+        self.logs.close()
+
+    def _to_disk(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            self._warn_once(
+                f"cannot write to {self.folder}: {error.strerror}. The job goes on; its logs have gaps"
+            )
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.publish(Notice(text, warning=True))

@@ -1,0 +1,237 @@
+"""One job, from its first attempt to its verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import Awaitable, Sequence
+from typing import Protocol, TypeVar
+
+import attrs
+
+from launchlib import failure
+from launchlib.errors import HostError
+from launchlib.failure import Failure
+from launchlib.planning.plan import Plan
+from launchlib.planning.request import Request
+from launchlib.runtime.controller.attempt import Attempt
+from launchlib.runtime.controller.fleet import Fleet
+from launchlib.runtime.controller.line import Message
+from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.prepare import Preparer
+from launchlib.runtime.controller.reporter import Reporter
+from launchlib.runtime.events import Event
+from launchlib.spec.hosts import Host, Share
+from launchlib.spec.policy import Policy
+from launchlib.stacks import Stacks, name_ranks
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Outcome:
+    """How an attempt ended. With neither success nor failures, it was stopped in good health.
+
+    ``lost`` holds the hosts that were lost or sent away, each with the time from which its ranks are gone.
+    """
+
+    has_succeeded: bool = False
+    failures: Sequence[Failure] = ()
+    stacks: Stacks = attrs.Factory(Stacks)
+    lost: dict[str, float] = attrs.Factory(dict)
+    remarks: Sequence[str] = ()
+
+
+class Ended(Exception):
+    """The job as a whole was stopped or ran out of time."""
+
+
+class Strategy(Protocol):
+    """Decides which attempts a job makes, through ``Supervisor.attempt``."""
+
+    async def run(self) -> Outcome: ...
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, reporter: Reporter, policy: Policy, payload: bytes = b"") -> None:
+        self.fleet, self.reporter, self.policy = fleet, reporter, policy
+        self.current: Attempt | None = None
+        self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
+        self.exceptions: dict[tuple[str, int], bytes] = {}
+        self._payload = payload
+        self._replies = 0
+        self._stop = asyncio.Event()
+        self._stop_reason = ""
+        self._last = Outcome()
+        self._deadline = (
+            time.monotonic() + (policy.timeout or math.inf) - (time.time() - reporter.record.created)
+        )
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+        self._stop.set()
+
+    async def see_through(self, strategy: Strategy) -> None:
+        """Run the job and record its verdict. Raises only if no user code ran."""
+        try:
+            outcome = await strategy.run()
+        except Ended:
+            outcome = self._last
+        except Exception as error:
+            if not self.has_begun.is_set():
+                raise
+            outcome = Outcome(failures=[Failure(reason=str(error), traceback=_traceback_if_ours(error))])
+        self._conclude(outcome)
+
+    async def unless_ended(self, work: Awaitable[T], seconds: float = math.inf) -> T | None:
+        """Await ``work`` for so long, or raise Ended if the job is stopped or runs out of time first."""
+        task, stop = asyncio.ensure_future(work), asyncio.ensure_future(self._stop.wait())
+        limit = min(seconds, self._deadline - time.monotonic())
+        timeout = None if limit == math.inf else max(0.0, limit)
+        await asyncio.wait([task, stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        if task.done():
+            return task.result()
+        task.cancel()
+        await asyncio.wait([task])
+        if self._stop.is_set() or time.monotonic() >= self._deadline:
+            self._last = Outcome()
+            raise Ended
+        return None
+
+    async def attempt(
+        self,
+        request: Request,
+        preparer: Preparer,
+        number: int,
+        hosts: Sequence[Host],
+        share: Share | None = None,
+    ) -> Outcome:
+        """Make one attempt. Raises HostError if it cannot start. Set ``current.is_over`` to end it early."""
+        run = os.urandom(4).hex()
+        prepared = await self.unless_ended(preparer.prepare(run, number, hosts, share))
+        assert prepared
+        attempt = self._begin(number, run, prepared.plan, prepared.links)
+        await attempt.launch(prepared.orders)
+        if request.mode == "call":
+            attempt.call(self._payload)
+        if request.detach and not (request.elastic or self.policy.restarts):
+            # Hosts that may be replaced keep their lease: it is what tells a later attempt that they stopped.
+            for link in prepared.links.values():
+                with contextlib.suppress(HostError):
+                    await link.ask("detach")
+                link.outlasts_silence = True
+        self.reporter.set_state("running")
+        self.has_begun.set()
+        return await self._follow(attempt)
+
+    async def adopt(self, hosts: Sequence[Host]) -> Outcome:
+        """Follow an attempt whose controller is gone. Its agents replay all that they have said."""
+        record = self.reporter.record
+        assert record.plan
+        by_name = {host.name: host for host in hosts}
+        links = {
+            name: Link(by_name[name], self.fleet.settings, folder) for name, folder in record.agents.items()
+        }
+        # Nothing is touched until the hosts answer: the caller may simply be off the network.
+        await self.fleet.adopt_all(list(links.values()))
+        self.reporter.logs.rewind(record.attempt)
+        attempt = self._begin(record.attempt, record.run, Plan.from_dict(record.plan), links)
+        for link in links.values():
+            link.outlasts_silence = True
+            link.begin()
+        with contextlib.suppress(HostError):
+            await asyncio.gather(
+                *(link.ask("detach") for link in links.values())
+            )  # Answered after the replay.
+        self.has_begun.set()
+        return await self._follow(attempt)
+
+    def publish(self, event: Event) -> None:
+        self.reporter.publish(event)
+
+    def replied(self, attempt: Attempt, rank: int, reply: Message, blob: bytes) -> None:
+        self.reporter.tell("reply", blob, attempt=attempt.number, rank=rank, reply=reply)
+        self._replies += 1
+        if self._payload and self._replies == attempt.rank_count:
+            attempt.call(b"")  # Only now may the ranks exit: one that left early could break its peers.
+
+    def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
+        record = self.reporter.record
+        record.attempt, record.run, record.plan = number, run, plan.to_dict()
+        record.agents = {name: link.folder for name, link in links.items()}
+        self._replies = 0
+        self.current = Attempt(number, run, plan, links, self.policy, self)
+        return self.current
+
+    async def _follow(self, attempt: Attempt) -> Outcome:
+        stall, is_ended = self.policy.stall_timeout or math.inf, False
+        try:
+            while not attempt.is_over.is_set() and not self._has_stalled(attempt):
+                await self.unless_ended(
+                    attempt.is_over.wait(), attempt.last_output + stall - time.monotonic()
+                )
+        except Ended:
+            is_ended = True
+        evidence, record = attempt.evidence, self.reporter.record
+        record.timed_out = not attempt.is_over.is_set() and not self._stop.is_set()
+        if record.timed_out:
+            evidence.add(time.monotonic(), self._timeout(is_ended))
+        was_healthy = not evidence.has_failure
+        if not attempt.has_succeeded:
+            self.reporter.set_state("stopping")
+        has_succeeded = attempt.has_succeeded
+        stacks = await attempt.end(take_stacks=not was_healthy)
+        self.current, self.exceptions = None, evidence.exceptions
+        early = evidence.left_early()
+        remarks = (
+            [f"{name_ranks(early[0][0], (r for _, r in early))} had exited with code 0, too early."]
+            if early
+            else []
+        )
+        lost = {name: attempt.links[name].fenced_from for name in evidence.lost_hosts}
+        failures = [] if was_healthy else evidence.failures(self.reporter.mask)
+        self._last = Outcome(has_succeeded, failures, stacks, lost, remarks)
+        if is_ended:
+            raise Ended
+        return self._last
+
+    def _has_stalled(self, attempt: Attempt) -> bool:
+        if any(link.is_silent and not link.lost for link in attempt.links.values()):
+            # A host that cannot be heard may be printing; the lease decides about that host.
+            attempt.last_output = time.monotonic()
+        return time.monotonic() - attempt.last_output >= (self.policy.stall_timeout or math.inf)
+
+    def _timeout(self, is_whole_job: bool) -> Failure:
+        if is_whole_job:
+            return Failure(reason=f"the job did not end within {self.policy.timeout:g} s (Policy.timeout)")
+        return Failure(
+            reason=f"no rank printed anything for {self.policy.stall_timeout:g} s (Policy.stall_timeout)"
+        )
+
+    def _conclude(self, outcome: Outcome) -> None:
+        reporter, failures = self.reporter, outcome.failures
+        if outcome.has_succeeded:
+            reporter.conclude("succeeded", "", (), Stacks())
+            return
+        is_stopped = self._stop.is_set() and not failures
+        if not failures:
+            reporter.record.timed_out = not is_stopped
+            failures = [
+                Failure(reason=f"the job was stopped {self._stop_reason}")
+                if is_stopped
+                else self._timeout(True)
+            ]
+        lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
+        reporter.conclude("stopped" if is_stopped else "failed", "\n".join(lines), failures, outcome.stacks)
+
+
+def _traceback_if_ours(error: Exception) -> str | None:
+    import traceback
+
+    from launchlib.errors import LaunchError
+
+    return None if isinstance(error, LaunchError) else "".join(traceback.format_exception(error))

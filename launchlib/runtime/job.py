@@ -1,0 +1,290 @@
+"""The handle of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal as signals
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from launchlib.errors import LaunchError, SpecError
+from launchlib.failure import Failure
+from launchlib.planning.plan import Plan
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+from launchlib.runtime.connection import Connection
+from launchlib.runtime.echo import Silence, Watcher
+from launchlib.runtime.events import ENDED, Event, State, StateChanged
+from launchlib.runtime.logs import JournalReader
+from launchlib.runtime.records import Record
+from launchlib.runtime.result import Result
+from launchlib.stacks import Stacks
+
+Replied = Callable[[dict[str, Any], bytes], object]
+
+
+class Tracker:
+    """Keeps what the controller says about one job. ``is_sole``: the connection serves no other."""
+
+    def __init__(
+        self, record: Record, folder: Path, connection: Connection | None, is_sole: bool, watcher: Watcher
+    ) -> None:
+        self.record, self.folder, self.connection = record, folder, connection
+        self.is_sole, self.watcher = is_sole, watcher
+        self.replied: Replied = lambda message, blob: None
+        self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.is_done = connection is None
+        self.is_abandoned = False
+        self.changed = threading.Condition()
+        self._callbacks: list[Callable[[], object]] = []
+        if connection:
+            connection.listeners[record.id] = self
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        with self.changed:
+            if not self.is_done:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def hear(self, message: dict[str, Any], blob: bytes) -> None:
+        if message["op"] == "reply":
+            self.replied(message, blob)
+            return
+        if message["op"] == "event":
+            self.watcher.show(message["event"])
+        elif message["op"] == "record":
+            self.record = message["record"]
+        else:
+            self.exceptions = message["exceptions"]
+            if not self.is_sole:
+                self.finish()
+        with self.changed:
+            self.changed.notify_all()
+
+    def tick(self) -> None:
+        self.watcher.tick()
+
+    def disconnected(self, why: str) -> None:
+        if self.record.state not in ENDED and not self.is_abandoned:
+            with contextlib.suppress(LaunchError):
+                self.record = Record.read(self.folder)
+            if self.record.state not in ENDED:
+                mark_as_orphaned(self.record, self.folder, why)
+        self.finish()
+
+    def finish(self) -> None:
+        self.watcher.close()
+        if self.connection:
+            self.connection.listeners.pop(self.record.id, None)
+        with self.changed:
+            self.is_done = True
+            self.changed.notify_all()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+
+def mark_as_orphaned(record: Record, folder: Path, why: str) -> None:
+    """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
+    can_adopt = record.detach and record.plan is not None
+    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "its hosts stop the ranks"
+    record.state, record.ended = "failed", time.time()
+    record.message = f"{why}\nWithout its controller, {sequel}.\nLogs: {folder}"
+    record.failures = [Failure(reason=why).to_dict()]
+    if not can_adopt:
+        with contextlib.suppress(OSError):
+            record.write(folder)
+
+
+class Job:
+    """A running or finished job. Leaving its ``with`` block stops it, unless it is detached."""
+
+    def __init__(self, tracker: Tracker, owns_job: bool) -> None:
+        self._tracker, self._owns_job = tracker, owns_job
+        self._was_stopped_here = False
+
+    @classmethod
+    def attach(cls, job: str | os.PathLike[str]) -> Job:
+        """A handle for a job of this user, by its id or folder, running or not."""
+        folder = records.find_folder(job)
+        record = Record.read(folder)
+        connection = None if record.state in ENDED else Connection.to_running_job(folder)
+        if connection:
+            tracker = Tracker(record, folder, connection, False, Silence())
+            tracker.when_done(connection.abandon)
+            try:
+                connection.ask("follow", job=record.id)
+            except LaunchError:
+                tracker.disconnected("its controller has ended")
+            return cls(tracker, owns_job=False)
+        record = Record.read(folder)  # It may have ended just now.
+        if record.state not in ENDED and record.controller_host != os.uname().nodename:
+            raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
+        if record.state not in ENDED and record.detach and record.plan:
+            return cls(_adopt(record, folder), owns_job=False)
+        if record.state not in ENDED:
+            mark_as_orphaned(record, folder, "launchlib's controller was killed")
+        return cls(Tracker(record, folder, None, False, Silence()), owns_job=False)
+
+    @property
+    def id(self) -> str:
+        return self._tracker.record.id
+
+    @property
+    def state(self) -> State:
+        return self._tracker.record.state
+
+    @property
+    def log_dir(self) -> Path:
+        return self._tracker.folder
+
+    @property
+    def plan(self) -> Plan:
+        """What the hosts are running, with all that they told. Empty while an elastic job waits for them."""
+        return self._snapshot().plan
+
+    def wait(self, timeout: float | None = None, check: bool = True) -> Result:
+        """Raises TimeoutError after ``timeout`` seconds, which leaves the job running.
+
+        With ``check``, raises JobFailed unless the job succeeded or this handle stopped it.
+        """
+        tracker = self._tracker
+        with tracker.changed:
+            if not tracker.changed.wait_for(lambda: tracker.is_done, timeout):
+                raise TimeoutError(f"job {self.id} is still {self.state} after {timeout:g} s")
+        self._require_connected()
+        if tracker.connection and (tracker.is_sole or not self._owns_job):
+            tracker.connection.join()
+        result = self._snapshot()
+        if check and not result.ok and not (self._was_stopped_here and result.state == "stopped"):
+            error = result.error(_load_exceptions(tracker.exceptions))
+            assert error
+            raise error
+        return result
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        self._tracker.when_done(wake)
+        yield from done.wait().__await__()
+        return self.wait()
+
+    def stop(self) -> Result:
+        """Send SIGTERM to the ranks, and SIGKILL after ``Policy.grace``. Returns when all is gone."""
+        self._was_stopped_here = True
+        if self._tracker.connection and not self._tracker.is_done:
+            self._tracker.connection.send("stop", job=self.id)
+        return self.wait(check=False)
+
+    def signal(self, sig: int | str, ranks: Iterable[int] | None = None) -> list[int]:
+        """Send a signal to each rank once.
+
+        SIGUSR1 and SIGUSR2 are withheld from a rank that has no handler yet, since they would kill it.
+        Returns the ranks that did not get the signal.
+        """
+        try:
+            number = signals.Signals[sig.upper()] if isinstance(sig, str) else signals.Signals(sig)
+        except (KeyError, ValueError):
+            raise SpecError(f"{sig!r} is not a signal; pass one such as signal.SIGUSR1") from None
+        missed: list[int] = self._ask(
+            "signal", [], number=int(number), ranks=None if ranks is None else [*ranks]
+        )
+        return missed
+
+    def stacks(self) -> Stacks:
+        """Where each rank is now; for a job that has ended, where they were when it was stopped."""
+        stacks: Stacks | None = self._ask("stacks", None)
+        return self._snapshot().stacks if stacks is None else stacks
+
+    def events(self, follow: bool = True) -> Iterator[Event]:
+        """All of the job's events from its start, and with ``follow`` on to its end."""
+        tracker, journal, last = self._tracker, JournalReader(self._tracker.folder), None
+        while True:
+            is_last_round = tracker.is_done or not follow
+            for event in journal.read():
+                last = event.state if isinstance(event, StateChanged) else last
+                yield event
+            if is_last_round:
+                break
+            with tracker.changed:
+                tracker.changed.wait_for(lambda: tracker.is_done, 0.05)
+        if tracker.is_done and self.state in ENDED and last != self.state:
+            yield StateChanged(tracker.record.attempt, self.state)  # The journal's disk was full.
+
+    def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
+        """Bring back the files that match ``pattern`` in the job's folder on each host."""
+        return self._snapshot().download(pattern, to)
+
+    def close(self) -> None:
+        """Stop the job; or, if it is detached or was attached, let go of it."""
+        tracker = self._tracker
+        if self._owns_job and not tracker.record.detach:
+            self.stop()
+        elif tracker.connection and tracker.is_done:
+            tracker.connection.join()
+        elif tracker.connection:
+            tracker.is_abandoned = True
+            tracker.connection.abandon()
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self.state}>"
+
+    def _snapshot(self) -> Result:
+        return Result(self._tracker.record, self._tracker.folder)
+
+    def _require_connected(self) -> None:
+        if self._tracker.is_abandoned and self.state not in ENDED:
+            raise LaunchError(f"this handle is closed; Job.attach({self.id!r}) gives a new one")
+
+    def _ask(self, op: str, if_ended: Any, **fields: Any) -> Any:
+        tracker = self._tracker
+        self._require_connected()
+        if tracker.connection is None or self.state in ENDED:
+            return if_ended
+        try:
+            return tracker.connection.ask(op, job=self.id, **fields)
+        except LaunchError:
+            if self.state in ENDED:
+                return if_ended
+            raise
+
+
+def _adopt(record: Record, folder: Path) -> Tracker:
+    connection = Connection.to_new_controller(
+        Access.from_dict(record.access), serves_one_job=True, journal=True
+    )
+    tracker = Tracker(record, folder, connection, True, Silence())
+    try:
+        connection.ask("adopt", folder=folder)
+    except BaseException:
+        tracker.is_abandoned = True
+        connection.abandon()
+        raise
+    return tracker
+
+
+def _load_exceptions(pickles: dict[tuple[str, int], bytes]) -> dict[tuple[str, int], BaseException]:
+    if not any(pickles.values()):
+        return {}
+    from launchlib.runtime.pickling import load_exception
+
+    return {key: error for key, blob in pickles.items() if (error := load_exception(blob))}

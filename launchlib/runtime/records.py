@@ -1,0 +1,132 @@
+"""A job's folder and its record, ``job.json``: private to the user, written atomically, free of secrets."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from launchlib.errors import LaunchError, SpecError
+from launchlib.runtime.events import State
+
+VERSION = 1
+_RECORD = "job.json"
+
+
+@attrs.define(kw_only=True)
+class Record:
+    """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again."""
+
+    id: str
+    command: str
+    created: float
+    access: dict[str, Any]
+    detach: bool = False
+    synced: bool = False
+    controller_host: str = ""
+    state: State = "starting"
+    ended: float | None = None
+    attempt: int = 0
+    plan: dict[str, Any] | None = None
+    run: str = ""
+    agents: dict[str, str] = attrs.Factory(dict)
+    notices: list[str] = attrs.Factory(list)
+    message: str = ""
+    timed_out: bool = False
+    failures: list[dict[str, Any]] = attrs.Factory(list)
+    stacks: list[dict[str, Any]] = attrs.Factory(list)
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f"{_RECORD}.new"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(json.dumps({"version": VERSION, **attrs.asdict(self, recurse=False)}))
+        draft.replace(folder / _RECORD)
+
+    @classmethod
+    def read(cls, folder: Path) -> Record:
+        path = folder / _RECORD
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields.pop("version")
+            if version > VERSION:
+                raise LaunchError(f"{path} has format {version}, which needs a newer launchlib; upgrade it")
+            return cls(**fields)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise LaunchError(f"cannot read the job record {path}: {error}") from None
+
+
+def new_job_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def jobs_folder() -> Path:
+    """Holds each job's folder, or a link to it."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "launchlib", "jobs")
+
+
+def create_folder(job_id: str, log_dir: str | None) -> Path:
+    folder = Path(log_dir or jobs_folder(), job_id)
+    try:
+        folder.parent.mkdir(0o777 if log_dir else 0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk is reported, and stops nothing.
+            raise SpecError(f"cannot make the log folder {folder}: {error.strerror}; set log_dir") from None
+    if folder.parent != jobs_folder():
+        with contextlib.suppress(OSError):  # Without the link, the job can still be attached by its path.
+            jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
+            (jobs_folder() / job_id).symlink_to(folder)
+    return folder
+
+
+def remove_folder(folder: Path) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (jobs_folder() / folder.name).unlink()
+
+
+def all_folders() -> list[Path]:
+    """Oldest first."""
+    return [path.parent.resolve() for path in sorted(jobs_folder().glob(f"*/{_RECORD}"))]
+
+
+def find_folder(job: str | os.PathLike[str]) -> Path:
+    """From a job's folder, its id, or the start or end of its id."""
+    name = os.fspath(job)
+    if not re.fullmatch(r"[\w-]+", name):
+        if Path(name, _RECORD).exists():
+            return Path(name).resolve()
+        raise SpecError(f"{name!r} is neither a job id nor a job's folder")
+    found = [path for path in all_folders() if path.name.startswith(name) or path.name.endswith(name)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise SpecError(f"{name!r} fits {len(found)} jobs; give more of the id")
+    if Path(name, _RECORD).exists():
+        return Path(name).resolve()
+    raise SpecError(f"there is no job {name!r} in {jobs_folder()}; `launchlib ls` lists them")
+
+
+@contextlib.contextmanager
+def socket_path(folder: Path) -> Iterator[str]:
+    """Where a running job's controller listens. A socket's path holds only about 100 bytes."""
+    path = str(folder / "control")
+    if len(os.fsencode(path)) < 100:
+        yield path
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/control"
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,125 @@
+"""Finds the user's own modules that a function needs, as they are on disk right now."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from types import CodeType
+
+from launchlib.errors import SpecError
+
+Source = tuple[str | None, list[str] | None, bytes]  # Its file, its folders if it is a package, its text.
+
+_MOST_BYTES = 50 << 20
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
+_never_shipped = {"__main__", "launchlib", "cloudpickle", *sys.stdlib_module_names}
+
+
+def imported_by(code: CodeType) -> Iterator[str]:
+    """The modules that a function imports when it runs."""
+    if _IMPORT_NAME not in code.co_code[::2]:
+        return
+    module = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            yield (module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            yield f"{module}.{instruction.argval}"
+
+
+def collect(names: Iterable[str]) -> dict[str, Source]:
+    """These modules and all that they import, leaving out what is installed."""
+    found: dict[str, Source] = {}
+    seen: set[str] = set()
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        if name in seen or name.partition(".")[0] in _never_shipped:
+            continue
+        seen.add(name)
+        spec = _find(name)
+        if spec is None or not _is_own(spec):
+            continue
+        folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+        text = _read(spec.origin) if spec.origin else b""
+        found[name] = (spec.origin, folders, text)
+        pending += _imports(text, name if folders is not None else name.rpartition(".")[0])
+        if "." in name:
+            pending.append(name.rpartition(".")[0])
+        elif folders is not None:  # What is loaded may have been imported by a computed name.
+            pending += [loaded for loaded in list(sys.modules) if loaded.startswith(f"{name}.")]
+    if sum(len(source[2]) for source in found.values()) > _MOST_BYTES:
+        raise SpecError(
+            f"the function needs over {_MOST_BYTES >> 20} MB of local modules; install them on the hosts"
+        )
+    return found
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Without importing anything."""
+    if name in sys.modules:
+        spec: ModuleSpec | None = getattr(sys.modules[name], "__spec__", None)
+        return spec
+    parent, _, last = name.rpartition(".")
+    if not parent:
+        return importlib.util.find_spec(name) if name else None
+    above = _find(parent)
+    for folder in (above.submodule_search_locations or ()) if above else ():
+        path = os.path.join(folder, last)
+        for file in (os.path.join(path, "__init__.py"), f"{path}.py"):
+            if os.path.isfile(file):
+                return importlib.util.spec_from_file_location(name, file)
+        if os.path.isdir(path):
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [path]
+            return spec
+    return None
+
+
+def _is_own(spec: ModuleSpec) -> bool:
+    top = spec.name.partition(".")[0]
+    places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    is_installed = any("/site-packages/" in place or "/dist-packages/" in place for place in places)
+    if is_installed or (spec.name == top and _has_compiled_parts(top)):
+        _never_shipped.add(top)
+        return False
+    return spec.origin is None or (spec.origin.endswith(".py") and os.path.isfile(spec.origin))
+
+
+def _has_compiled_parts(top: str) -> bool:
+    """As a torch built in place has. Its Python half must match the host's own binaries."""
+    parts = (module for name, module in list(sys.modules.items()) if name.startswith(f"{top}."))
+    return any(
+        isinstance(vars(part).get("__loader__"), importlib.machinery.ExtensionFileLoader)
+        for part in parts
+        if part
+    )
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+@functools.lru_cache(1024)
+def _imports(text: bytes, package: str) -> list[str]:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return []  # The rank that imports it will say so.
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = ".".join(filter(None, [base, node.module]))
+            names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+    return names

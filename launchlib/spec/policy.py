@@ -1,0 +1,35 @@
+"""When a job is given up on, and how it is stopped."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from launchlib.errors import SpecError
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    """All times are in seconds.
+
+    ``timeout`` bounds the whole job, and ``stall_timeout`` the time without output from any rank.
+    ``grace`` lies between SIGTERM and SIGKILL. ``lease`` is how long a host and the caller may be out
+    of touch before each gives the other up. ``restarts`` is how often a failed job starts again.
+    """
+
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    grace: float = 10
+    lease: float = 30
+    restarts: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        for name, least in (("timeout", 0.001), ("stall_timeout", 0.001), ("grace", 0), ("lease", 1)):
+            value = getattr(self, name)
+            if value is None and name.endswith("timeout"):
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
+                raise SpecError(f"Policy.{name} must be a number of seconds, at least {least}; got {value!r}")
+        if isinstance(self.restarts, bool) or not isinstance(self.restarts, int) or self.restarts < 0:
+            raise SpecError(f"Policy.restarts must be a whole number, 0 or more; got {self.restarts!r}")

@@ -1,0 +1,93 @@
+"""One kind of process in a job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.command import Argv, Command, ShellText, parse_command
+from launchlib.spec.env import EnvSpec, Value
+from launchlib.spec.via import Via, to_via
+
+DEFAULT_ROLE = "worker"
+
+
+@attrs.frozen
+class Place:
+    """Where one process of a role stands in an attempt.
+
+    ``addresses`` holds each host's, by node rank. ``endpoints`` holds an ``address:port`` for each of the
+    role's processes, by rank, if the role asked for ports.
+    """
+
+    rank: int
+    local_rank: int
+    node_rank: int
+    world_size: int
+    host: str
+    addresses: tuple[str, ...]
+    endpoints: tuple[str, ...]
+
+
+def _to_command(given: Command | Argv | ShellText) -> Argv | ShellText:
+    return given if isinstance(given, Argv | ShellText) else parse_command(given)
+
+
+def _to_env(given: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
+    return EnvSpec.of(given)
+
+
+def _to_optional_via(given: Via | str | None) -> Via | None:
+    return None if given is None else to_via(given)
+
+
+@attrs.frozen
+class Role:
+    """A command, and how many copies of it each host runs (by default its slots, or one for a service).
+
+    A ``service`` starts first, with no engine and no process group, and is stopped when the workers end.
+    ``env`` and ``via`` override the launcher's. ``rank_env`` gives one process's own variables; it is called
+    for every attempt, in another process. ``ports`` gives each one a free port, in ``Place.endpoints``.
+    """
+
+    name: str
+    command: Argv | ShellText = attrs.field(converter=_to_command)
+    per_host: int | None = attrs.field(default=None, kw_only=True)
+    env: EnvSpec = attrs.field(default=None, kw_only=True, converter=_to_env)
+    via: Via | None = attrs.field(default=None, kw_only=True, converter=_to_optional_via)
+    service: bool = attrs.field(default=False, kw_only=True)
+    rank_env: Callable[[Place], Mapping[str, Value]] | None = attrs.field(default=None, kw_only=True)
+    ports: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(r"[A-Za-z][\w-]{0,63}", self.name, re.ASCII)):
+            raise SpecError(f"a role's name is a word of letters, digits, _ and -, not {self.name!r}")
+        if self.per_host is not None and (type(self.per_host) is not int or self.per_host < 1):
+            raise SpecError(f"per_host of role {self.name} must be 1 or more, not {self.per_host!r}")
+        if self.rank_env is not None and not callable(self.rank_env):
+            raise SpecError(f"rank_env of role {self.name} must be a function of a Place")
+        if self.service and self.via is not None and self.via.name != "direct":
+            raise SpecError(f"the service {self.name} needs no engine; leave via out")
+        if self.env.sync:
+            raise SpecError(f"role {self.name} cannot ship a folder; set sync in the launcher's EnvSpec")
+
+
+Work = Command | Role | Sequence[Role]
+
+
+def to_roles(work: Work) -> tuple[Role, ...]:
+    """Services first, since they start first."""
+    items = [work] if isinstance(work, Role) else work
+    if not (isinstance(items, list | tuple) and any(isinstance(item, Role) for item in items)):
+        return (Role(DEFAULT_ROLE, work),)  # type: ignore[arg-type]
+    roles = [item for item in items if isinstance(item, Role)]
+    if len(roles) < len(items):
+        raise SpecError("a list holds either roles or the words of one command, not both")
+    if len({role.name for role in roles}) < len(roles):
+        raise SpecError(f"each role needs a name of its own; got {[role.name for role in roles]}")
+    if all(role.service for role in roles):
+        raise SpecError("services stop when the workers end, so a job needs a role that is no service")
+    return tuple(sorted(roles, key=lambda role: not role.service))

@@ -1,0 +1,56 @@
+"""Chooses how each host is reached."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from launchlib.errors import HostError
+from launchlib.spec.hosts import Host, HostSet
+from launchlib.spec.ssh import SSH
+from launchlib.transport.process import ProcessStream
+from launchlib.transport.stream import Stream
+
+if TYPE_CHECKING:
+    from launchlib.transport.ssh import SSHTransport
+
+
+class Reach:
+    """Thread-safe. ``hosts`` says whether they are a Slurm allocation, and which of them this machine is."""
+
+    def __init__(self, hosts: HostSet, ssh: SSH) -> None:
+        self._hosts, self._settings = hosts, ssh
+        self._own = hosts[hosts.share.node_rank].name if hosts.share else None
+        self._ssh: SSHTransport | None = None
+        self._lock = threading.Lock()
+
+    def is_local(self, host: Host) -> bool:
+        return host.is_local or host.name == self._own
+
+    def is_ssh(self, host: Host) -> bool:
+        return not (self.is_local(host) or self._hosts.srun)
+
+    def open(self, host: Host, command: str, timeout: float | None = None) -> Stream:
+        """Have a shell on the host run ``command``. Blocks; raises HostError."""
+        if self.is_ssh(host):
+            return self._ssh_transport().open(host, command, timeout=timeout)
+        argv = ["/bin/sh", "-c", f"exec {command}"]
+        if not self.is_local(host):
+            argv = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host.name}", "-u", *argv]
+        try:
+            # The agent ends by itself once its ranks have had their grace.
+            return ProcessStream(argv, patience=None)
+        except OSError as error:
+            raise HostError({host.name: f"cannot run {argv[0]}: {error.strerror}"}) from None
+
+    def close(self) -> None:
+        if self._ssh:
+            self._ssh.close()
+
+    def _ssh_transport(self) -> SSHTransport:
+        with self._lock:
+            if self._ssh is None:
+                from launchlib.transport.ssh import SSHTransport  # Fabric takes a quarter of a second.
+
+                self._ssh = SSHTransport(self._settings)
+            return self._ssh

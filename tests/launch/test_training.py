@@ -1,0 +1,41 @@
+"""The main job: one unchanged DDP script, through each engine, locally and on several hosts."""
+
+from pathlib import Path
+
+import pytest
+from support import require_mpirun
+
+from launchlib import EnvSpec, Launcher, Mpirun
+
+EXAMPLES = EnvSpec(cwd=Path(__file__).parents[2] / "examples")
+
+
+def assert_trained(result, world_size):
+    assert result.ok
+    assert result.plan.world_size == world_size
+    for rank in range(world_size):
+        assert f"rank {rank} of {world_size} learned [1.0, -2.0, 3.0, 0.5]" in result.stdout(rank)
+
+
+@pytest.mark.parametrize("via", ["torchrun", "mpirun"])
+def test_trains_on_this_machine(via):
+    via = Mpirun(program=require_mpirun("openmpi4")) if via == "mpirun" else via
+    assert_trained(Launcher("localhost:2", env=EXAMPLES, via=via).run("python train.py"), 2)
+
+
+@pytest.mark.parametrize("via", ["torchrun", "openmpi4", "openmpi5", "mpich"])
+def test_trains_on_hosts_with_uneven_slots(network, via):
+    via = via if via == "torchrun" else Mpirun(program=require_mpirun(via))
+    launcher = Launcher(network.hostset([1, 2]), ssh=network.ssh, env=EXAMPLES, via=via)
+    result = launcher.run("python train.py")
+    assert_trained(result, 3)
+    assert [process.address for process in result.plan.processes] == [h.address for h in network.hosts[:2]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("via", ["torchrun", "mpirun"])
+def test_trains_with_nccl_on_every_gpu(via):
+    via = Mpirun(program=require_mpirun("openmpi4")) if via == "mpirun" else via
+    result = Launcher("localhost", env=EXAMPLES, via=via).run("python train.py")
+    assert result.plan.backend == "nccl"
+    assert_trained(result, result.plan.world_size)
