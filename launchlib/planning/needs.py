@@ -90,7 +90,8 @@ def problem(
     if files and files[0] not in facts.files:
         return f"there is no {files[0]} in {facts.cwd}. Set EnvSpec(cwd=...), or ship it with sync=..."
     if host.interface and host.interface not in ["lo", *(i.name for i in facts.interfaces)]:
-        return f"there is no interface {host.interface} with an address, only {[i.name for i in facts.interfaces]}"
+        present = ", ".join(dict.fromkeys(i.name for i in facts.interfaces)) or "lo"
+        return f"there is no interface {host.interface} with an address, only {present}"
     wanted, found = (v.rsplit(".", 1)[0] for v in (request.caller.python_version, facts.python_version))
     if request.mode != "command" and wanted != found:
         return (

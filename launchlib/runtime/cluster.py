@@ -16,7 +16,7 @@ from launchlib.planning.request import Request
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
-from launchlib.runtime.echo import Echo, Silence, Watcher
+from launchlib.runtime.echo import Silence, Watcher, watcher_for
 from launchlib.runtime.job import Job, Replied, Tracker
 from launchlib.runtime.records import Record
 from launchlib.runtime.result import Result
@@ -104,7 +104,7 @@ class Starter:
         connection = self._connection
         if connection is None or is_sole:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
-        watcher = watcher or (Echo() if launcher.echo else Silence())
+        watcher = watcher or watcher_for(launcher.echo, record.id)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
         tracker.replied = replied or tracker.replied
         wants_output = not isinstance(watcher, Silence)

@@ -41,6 +41,10 @@ class Silence:
         pass
 
 
+def watcher_for(echo: bool, job_id: str) -> Watcher:
+    return Echo() if echo else Silence()
+
+
 def label(event: Output) -> str:
     return f"[{event.host if event.rank is None else name_ranks(event.role, [event.rank])}] "
 

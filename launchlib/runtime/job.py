@@ -23,6 +23,7 @@ from launchlib.runtime.events import ENDED, Event, State, StateChanged
 from launchlib.runtime.logs import JournalReader
 from launchlib.runtime.records import Record
 from launchlib.runtime.result import Result
+from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.stacks import Stacks
 
 Replied = Callable[[dict[str, Any], bytes], object]
@@ -225,6 +226,14 @@ class Job:
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
         """Bring back the files that match ``pattern`` in the job's folder on each host."""
         return self._snapshot().download(pattern, to)
+
+    def add_hosts(self, hosts: HostsLike) -> None:
+        """Let an elastic job use these hosts too."""
+        self._ask("hosts", None, change="add", hosts=tuple(HostSet.parse(hosts)))
+
+    def remove_hosts(self, hosts: HostsLike) -> None:
+        """Have an elastic job leave these hosts."""
+        self._ask("hosts", None, change="remove", hosts=tuple(HostSet.parse(hosts)))
 
     def close(self) -> None:
         """Stop the job; or, if it is detached or was attached, let go of it."""

@@ -30,6 +30,7 @@ from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.controller.supervisor import Strategy, Supervisor
 from launchlib.runtime.records import Record
+from launchlib.spec.hosts import Host
 from launchlib.stacks import Stacks
 from launchlib.transport.reach import Reach
 
@@ -146,6 +147,10 @@ class Controller:
     async def on_call(self, client: Client, job: str, ranks: list[int] | None, blob: bytes = b"") -> None:
         if job in self._jobs and (attempt := self._jobs[job].current):
             attempt.call(blob, ranks)
+
+    async def on_hosts(self, client: Client, job: str, change: str, hosts: tuple[Host, ...]) -> None:
+        if job in self._strategies:
+            strategies.change_hosts(self._strategies[job], change, hosts)
 
     async def on_download(self, client: Client, folders: dict[str, str], pattern: str, to: str) -> list[Path]:
         from launchlib.runtime.download import download

@@ -8,15 +8,20 @@ import time
 import attrs
 
 from launchlib.elastic.rules import GiveUp, Rules, Start, State, Wait
-from launchlib.errors import HostError
+from launchlib.errors import HostError, SpecError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
+from launchlib.spec.hosts import Host
 
 
 def choose(supervisor: Supervisor, request: Request, preparer: Preparer) -> Strategy:
     return FixedHosts(supervisor, request, preparer)
+
+
+def change_hosts(strategy: Strategy, change: str, hosts: tuple[Host, ...]) -> None:
+    raise SpecError("this job's hosts are fixed; start it with Launcher(elastic=Elastic(...)) to change them")
 
 
 @attrs.frozen
