@@ -12,11 +12,12 @@ import attrs
 from launchlib import markup
 from launchlib.stacks import Stacks, name_ranks
 
-# How gloo, NCCL, UCC, MPI and torch's store say that some other rank has gone.
+# How gloo, NCCL, UCC, MPI, torch's store and plain sockets say that some other rank has gone.
 _PEER_IS_GONE = re.compile(
-    r"(gloo|tcp/pair|c10d|TCPStore|DistNetworkError|DistStoreError|DistBackendError|ucc|mpi4py\.MPI).*"
+    r"(gloo|tcp/pair|c10d|TCPStore|DistNetworkError|DistStoreError|DistBackendError|\bucc|mpi4py\.MPI).*"
     r"(Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket closed|failed to recv|peer)"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|connectFullMesh failed",
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|connectFullMesh failed"
+    r"|^Connection(Reset|Refused|Aborted)Error|^BrokenPipeError",
     re.I | re.S,
 )
 _EXCEPTION_LINE = re.compile(r"(?<=\n)[A-Za-z_][\w.]*(:.*)?$", re.M)
@@ -80,11 +81,14 @@ def exit_status(code: int) -> tuple[int | None, signals.Signals | None]:
     return (None, known[-code]) if -code in known else (128 - code, None)
 
 
-def describe_exit(code: int, out_of_memory: bool = False) -> str:
+def describe_exit(code: int, out_of_memory: str | None = None) -> str:
+    """``out_of_memory`` says where the kernel has just killed for memory: "here", or only "nearby"."""
     exit_code, signal = exit_status(code)
     text = f"was killed by {signal.name}" if signal else f"exited with code {exit_code}"
     if code > 128 and (hidden := exit_status(128 - code)[1]):
         text += f" (a shell's code for {hidden.name})"
+    if out_of_memory == "nearby":
+        return f"{text}, just when the kernel killed some process on that host for lack of memory"
     return f"{text}: the kernel ran out of memory" if out_of_memory else text
 
 

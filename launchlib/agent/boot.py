@@ -27,7 +27,12 @@ def boot(options: Message, files: dict[str, bytes]) -> None:
     is_running = bool(options["folder"]) and _answers(address)
     if options["folder"] and not is_running and not os.path.exists(os.path.join(folder, "journal")):
         folder = ""
-    os.write(1, os.fsencode(f"{options['marker']}{folder}\n"))
+    try:
+        os.write(1, os.fsencode(f"{options['marker']}{folder}\n"))
+    except OSError:  # The controller has died meanwhile.
+        if not options["folder"]:
+            __import__("shutil").rmtree(folder, ignore_errors=True)
+        return
     if is_running:
         standin = os.path.join(folder, "_launchlib", "agent", "standin.py")
         os.execv(sys.executable, [sys.executable, "-I", "-S", standin, address, options["purpose"], ""])

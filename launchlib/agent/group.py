@@ -46,9 +46,9 @@ class Group:
         self._shell_pipes: dict[str, OutputPipe] = {}
         self._entry: Peer | None = None
         self._entry_fds: list[int] = []
-        self._helpers: dict[
-            str, int | None
-        ] = {}  # The shell, the engine and mpirun's daemon, while they run.
+        # The shell, the engine and mpirun's daemon, while they run.
+        self._helpers: dict[str, int | None] = {}
+        self._secrets = [self._env[name] for name in spec["secrets"] if self._env.get(name)]
         self._daemon_command: str | None = None
         self._has_begun = self._is_released = self.is_finished = False
         run.agent.listeners[self.token] = self._hear
@@ -68,6 +68,10 @@ class Group:
         self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
 
     def emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
+        if self._secrets and op in ("raised", "exited", "broke"):
+            # A controller that adopts the job knows no secrets. It learns those that it is about to quote.
+            said = [str(fields.get("traceback")), *(pipe.recent_text for pipe in self._pipes)]
+            fields["exposed"] = [secret for secret in self._secrets if any(secret in text for text in said)]
         self.run.agent.uplink.send({"op": op, "run": self.run.id, "role": self.spec["role"], **fields}, blob)
 
     def pipe(self, rank: int | None, stream: str) -> OutputPipe:
@@ -85,9 +89,10 @@ class Group:
 
     def start_daemon(self, command: str) -> None:
         """Run what mpirun would have run here over ssh, once the shell text has reached its command."""
-        self._daemon_command = command
-        if self._has_begun and not self.run.is_stopping:
-            self._spawn_engine("daemon", ["/bin/sh", "-c", command], None)
+        if self._daemon_command is None:  # A controller that adopts the job hears mpirun's request again.
+            self._daemon_command = command
+            if self._has_begun:
+                self._begin()
 
     def release(self, everywhere: bool) -> None:
         """Let torchrun go. Until now it was kept waiting, because the first host's holds the store."""
@@ -164,7 +169,7 @@ class Group:
         elif self.spec["engine"]:
             self._start_engine()
         elif self._daemon_command:
-            self.start_daemon(self._daemon_command)
+            self._spawn_engine("daemon", ["/bin/sh", "-c", self._daemon_command], None)
 
     def _start_engine(self) -> None:
         agent, engine = self.run.agent, list(self.spec["engine"])

@@ -161,12 +161,24 @@ class Keeper:
     def _carry_on_alone(self) -> None:
         if self._is_template:
             os._exit(0)
+        for descriptor in self._held:
+            self._discard_output(descriptor)
+        # The agent's guard would remove the agent's folder, but it may have been killed as well.
+        self._folders += [os.path.dirname(folder) for folder in self._folders[:1]]
         deadline = time.monotonic() + self._grace
         ranks = [pid for rank in self._ranks for pid in processes.through_shells(rank)]
         processes.terminate(ranks)
         self._loop.when(
             lambda: not any(map(processes.is_alive, ranks)), self._grace, lambda: self._end(deadline)
         )
+
+    def _discard_output(self, descriptor: int) -> None:
+        def read() -> None:
+            with contextlib.suppress(BlockingIOError):
+                if not os.read(descriptor, 1 << 16):
+                    self._loop.on_readable(descriptor, None)
+
+        self._loop.on_readable(descriptor, read)
 
     def _end(self, deadline: float) -> None:
         processes.sweep(deadline)

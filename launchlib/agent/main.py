@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import _thread
-import collections
+import contextlib
 import marshal
 import os
 import signal
@@ -16,7 +16,8 @@ from . import boot, facts, network, processes
 from .environment import HostProblem
 from .keepers import Keepers
 from .loop import Loop, Peer, close_all
-from .run import Run
+from .memory import MemoryWatch
+from .run import Run, keeper_was_killed
 from .uplink import Uplink
 
 TYPE_CHECKING = False
@@ -40,10 +41,13 @@ def main(folder: str, options: Message) -> NoReturn:
     if agent == 0:
         processes.adopt_orphans()
         Agent(folder, options, null).serve(*link)
-    close_all(link)
+    os.close(link[0])  # The other end stays open, so the controller sees it close once the host is clean.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    if os.waitpid(agent, 0)[1]:
+    if state := os.waitpid(agent, 0)[1]:
+        if os.WIFSIGNALED(state):
+            with contextlib.suppress(OSError):
+                os.write(2, b"launchlib's agent was killed by signal %d\n" % os.WTERMSIG(state))
         processes.wait_for_children(time.monotonic() + options["grace"] + 1)  # The keepers give the grace.
         processes.sweep(0)
         processes.remove_tree(folder)
@@ -57,14 +61,15 @@ class Agent:
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
         self.listeners: dict[str, Callable[[Peer, Message], object]] = {}
-        self._lease: float = options["lease"]
+        self._allowance: float = options["allowance"]
+        self._lease: float = options["lease"] + self._allowance
         self._beat: float = options["beat"]
         self._is_detached = False  # Until the launch is complete, even a detached job needs its controller.
         journal = os.path.join(folder, _JOURNAL) if options["journal"] else None
         self.uplink = Uplink(self.loop, self._beat, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon] = {}
-        self._memory_kills: collections.deque[int] = collections.deque(maxlen=3)
+        self.memory = MemoryWatch()
         self._is_leaving = False
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
@@ -96,10 +101,6 @@ class Agent:
     def standin(self, kind: str, token: str) -> list[str]:
         script = os.path.join(os.path.dirname(__file__), "standin.py")
         return [sys.executable, "-I", "-S", "-X", "utf8", script, self.address, kind, token]
-
-    def memory_ran_out(self) -> bool:
-        """Whether the kernel killed a process for memory in the last few seconds."""
-        return processes.out_of_memory_kills() > self._memory_kills[0]
 
     def run_closed(self, run: Run) -> None:
         del self._runs[run.id]
@@ -145,6 +146,9 @@ class Agent:
             self._runs[order["run"]] = Run(self, order, reply)
         elif run:
             getattr(run, f"on_{op}")(order, blob, reply)
+        elif op == "launch":
+            # The first report of this came before the controller listened to the attempt.
+            self.uplink.send(keeper_was_killed(order["run"], time.monotonic()))
         else:
             reply({})  # The attempt is over already.
 
@@ -181,13 +185,16 @@ class Agent:
         peer = Peer(self.loop, self._server.accept()[0], introduce)
 
     def _tick(self) -> None:
-        self._memory_kills.append(processes.out_of_memory_kills())
+        self.memory.sample()
         if self._is_detached and self.uplink.is_away:
             for run in list(self._runs.values()):
                 run.carry_on_alone()
             self._is_leaving |= not self._runs
-        elif not self._is_detached and self.uplink.silence > self._lease:
-            self._leave(orphaned=True)
+        elif not (self._is_detached or self._is_leaving) and self.uplink.silence > self._lease:
+            self.uplink.send(
+                {"op": "terminated", "why": "it heard nothing from the controller (Policy.lease)"}
+            )
+            self._leave(orphaned=True, late=self._allowance)
         lease_left = self._lease - self.uplink.silence
         self.loop.later(lease_left if 0 < lease_left < 1 else 1, self._tick)
 
@@ -199,7 +206,7 @@ class Agent:
         self.uplink.send({"op": "terminated"})
         self._leave()
 
-    def _leave(self, orphaned: bool = False) -> None:
+    def _leave(self, orphaned: bool = False, late: float = 0) -> None:
         self._is_leaving = True
         for run in list(self._runs.values()):
-            run.end(orphaned)
+            run.end(orphaned, late)

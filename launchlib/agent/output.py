@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .wire import Message
 
 _READ_BYTES = 1 << 16
+_RECENT_BYTES = 4096  # As much as a failure's message may quote.
 _GATHER_SECONDS = 0.003
 
 
@@ -22,8 +23,13 @@ class OutputPipe:
         self._identity = os.fstat(self.read_end)
         self._closed = False
         self._dropped = 0
+        self._recent = b""
         os.set_blocking(self.read_end, False)
         self._resume()
+
+    @property
+    def recent_text(self) -> str:
+        return self._recent.decode("utf-8", "surrogateescape")
 
     def is_at(self, descriptor: int) -> bool:
         return os.path.samestat(self._identity, os.fstat(descriptor))
@@ -67,6 +73,7 @@ class OutputPipe:
         else:
             self._report_gap()
             self._uplink.send(self._label, data)
+            self._recent = (self._recent + data[-_RECENT_BYTES:])[-_RECENT_BYTES:]
         return len(data)
 
     def _report_gap(self) -> None:

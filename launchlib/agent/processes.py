@@ -52,6 +52,11 @@ def catches(pid: int, number: int) -> bool:
     return bool(int(status(pid).get("SigCgt", "0"), 16) >> (number - 1) & 1)
 
 
+def is_handling(pid: int, number: int) -> bool:
+    """A signal is blocked for as long as its handler runs."""
+    return bool(int(status(pid).get("SigBlk", "0"), 16) >> (number - 1) & 1)
+
+
 def children(pid: int) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
@@ -123,11 +128,6 @@ def sweep(deadline: float) -> None:
     while not wait_for_children(deadline) and time.monotonic() < give_up:
         send(descendants(os.getpid()), signal.SIGKILL)
         deadline = time.monotonic() + 0.02
-
-
-def out_of_memory_kills() -> int:
-    """How many processes the kernel has killed for memory since boot, in any cgroup."""
-    return int(read_text("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or 0)
 
 
 def remove_tree(path: str) -> None:

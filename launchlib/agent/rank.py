@@ -106,11 +106,14 @@ class Rank:
                     os.truncate(self._dump_path(self._dumping), 0)
             processes.send([self._dumping], _STACK_SIGNAL)
 
-    def stack(self) -> str | None:
-        """What the hook has written since ``ask_for_stack``, or None if no answer can be expected."""
+    def has_answered(self) -> bool:
+        """Whether the stack that was asked for is complete, or none can be expected."""
         if self._dumping is None or processes.status(self._dumping).get("State", "Z")[0] in "TZX":
-            return None
-        return self._read_dump(self._dumping)
+            return True
+        return self.stack().endswith("\n") and not processes.is_handling(self._dumping, _STACK_SIGNAL)
+
+    def stack(self) -> str:
+        return self._read_dump(self._dumping) if self._dumping else ""
 
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
@@ -151,14 +154,14 @@ class Rank:
 
     def _exited(self, code: int) -> None:
         self.code = code
-        is_sigkill = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        is_foreign_kill = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and self._signalled is None
         self._emit(
             "exited",
             code=code,
             at=self._leaving_since or time.monotonic(),
             stopped=self._signalled is not None,
             traceback=(self._traceback or self._crash()) if code else None,
-            out_of_memory=is_sigkill and self._signalled is None and self.group.run.agent.memory_ran_out(),
+            out_of_memory=self.group.run.agent.memory.recent_kill() if is_foreign_kill else None,
         )
         self.group.rank_exited(self)
 

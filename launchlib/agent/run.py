@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import signal
 import time
 
 from . import environment, processes
@@ -21,8 +22,14 @@ if TYPE_CHECKING:
 
     Reply = Callable[[Message], None]
 
-_STACK_SECONDS = 1.0
+_STACK_SECONDS = 2.0
 _PIPELINE_SECONDS = 0.2
+_KEEPER_SECONDS = 12.0  # Longer than a keeper's own patience with a process that cannot be killed.
+
+
+def keeper_was_killed(run: str, at: float) -> Message:
+    report = {"op": "broke", "run": run, "role": None, "what": "launchlib's keeper process"}
+    return {**report, "code": None, "detail": "was killed", "at": at}
 
 
 class Run:
@@ -38,11 +45,12 @@ class Run:
         # Zero, for a job that may start again elsewhere: two attempts must never write at once.
         self._orphan_grace: float = order["orphan_grace"]
         self._deadline: float | None = None
-        self._is_closing = False
+        self._is_closing = self._is_ending_alone = False
         self._memory_folder = f"/dev/shm/{os.path.basename(agent.folder)}-{self.id}"
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
         self._keeper: KeeperLink | None = None
+        self._keeper_left_at: float | None = None
         os.mkdir(self.folder)
 
         def opened(keeper: KeeperLink, why_cold: str | None) -> None:
@@ -51,6 +59,13 @@ class Run:
                 return
             self._keeper = keeper
             keeper.on_message, keeper.on_gone = self._hear_keeper, self._keeper_gone
+            clear_up = keeper.peer.on_close
+
+            def note_the_time() -> None:
+                self._keeper_left_at = time.monotonic()  # Peers notice long before the clearing up is done.
+                clear_up()
+
+            keeper.peer.on_close = note_the_time
             folders = [self.folder, self._memory_folder]
             keeper.peer.send({"op": "configure", "grace": self._orphan_grace, "folders": folders})
             reply({"why_cold": why_cold})
@@ -75,7 +90,8 @@ class Run:
             self.groups[order["role"]].start_daemon(order["command"])
 
     def on_release(self, order: Message, blob: bytes, reply: Reply) -> None:
-        self.groups[order["role"]].release(everywhere=True)
+        if not self.is_stopping:
+            self.groups[order["role"]].release(everywhere=True)
 
     def on_call(self, order: Message, blob: bytes, reply: Reply) -> None:
         for rank in self._ranks(order["ranks"]):
@@ -87,22 +103,13 @@ class Run:
 
     def on_stacks(self, order: Message, blob: bytes, reply: Reply) -> None:
         ranks = [rank for rank in self._ranks() if rank.is_running]
-        seen: list[str | None] = []
-
-        def are_complete() -> bool:
-            # Nothing marks a dump's end, so it must read the same twice in a row.
-            before, seen[:] = list(seen), [rank.stack() for rank in ranks]
-            return before == seen and all(dump is None or dump.endswith("\n") for dump in seen)
 
         def answer() -> None:
-            rows = [
-                [r.group.spec["role"], r.number, dump or "", r.describe()] for r, dump in zip(ranks, seen)
-            ]
-            reply({"stacks": rows})
+            reply({"stacks": [[r.group.spec["role"], r.number, r.stack(), r.describe()] for r in ranks]})
 
         for rank in ranks:
             rank.ask_for_stack()
-        self.agent.loop.when(are_complete, _STACK_SECONDS, answer)
+        self.agent.loop.when(lambda: all(rank.has_answered() for rank in ranks), _STACK_SECONDS, answer)
 
     def on_stop(self, order: Message, blob: bytes, reply: Reply) -> None:
         self._stop(self._grace, lambda: reply({}))
@@ -111,9 +118,9 @@ class Run:
         self.end()
         self.agent.loop.when(lambda: self.is_closed, float("inf"), lambda: reply({}))
 
-    def end(self, orphaned: bool = False) -> None:
-        """Stop the ranks if they still run, then everything else."""
-        self._stop(self._orphan_grace if orphaned else self._grace, self._wind_down)
+    def end(self, orphaned: bool = False, late: float = 0) -> None:
+        """Stop the ranks if they still run, then everything else. ``late`` comes off an orphan's grace."""
+        self._stop(max(0.0, self._orphan_grace - late) if orphaned else self._grace, self._wind_down)
 
     def failed_here(self) -> None:
         self.has_failed = True
@@ -124,8 +131,14 @@ class Run:
             group.release(everywhere=False)
         workers = [group for group in self.groups.values() if not group.spec["service"]]
         is_done = bool(workers) and all(group.is_finished for group in workers)
-        if self.has_failed or is_done:
+
+        def end_with(stacks: Message) -> None:
+            self.agent.uplink.send({"op": "last_stacks", "run": self.id, **stacks})
             self.end()
+
+        if (self.has_failed or is_done or self.is_stopping) and not self._is_ending_alone:
+            self._is_ending_alone = True
+            self.on_stacks({}, b"", end_with)
 
     def spawn(
         self,
@@ -185,6 +198,13 @@ class Run:
         order = {"op": "close", "deadline": self._deadline}
         self.agent.loop.later(_PIPELINE_SECONDS * has_pipeline, lambda: keeper.peer.send(order))
 
+        def kill_a_stuck_keeper() -> None:
+            if not self.is_closed and keeper.pid:
+                processes.send([keeper.pid], signal.SIGKILL)
+
+        grace_left = max(0.0, (self._deadline or 0) - time.monotonic())
+        self.agent.loop.when(lambda: self.is_closed, grace_left + _KEEPER_SECONDS, kill_a_stuck_keeper)
+
     def _hear_keeper(self, message: Message) -> None:
         if message["op"] == "spawned":
             self._children[message["name"]][0](message["pid"])
@@ -193,8 +213,7 @@ class Run:
 
     def _keeper_gone(self) -> None:
         if not self._is_closing:
-            report = {"op": "broke", "run": self.id, "role": None, "what": "launchlib's keeper process"}
-            self.agent.uplink.send({**report, "code": None, "detail": "was killed", "at": time.monotonic()})
+            self.agent.uplink.send(keeper_was_killed(self.id, self._keeper_left_at or time.monotonic()))
         self._finish()
 
     def _finish(self) -> None:

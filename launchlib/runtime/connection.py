@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -50,7 +51,10 @@ class Connection:
 
     def __init__(self, line: socket.socket, reap: Callable[[bool], str] = lambda wait: "") -> None:
         self.listeners: dict[str, Listener] = {}
-        self._line, self._reap = line, reap
+        self._reap = reap
+        with line:  # Kept off 0 to 2, which a caller may have closed and a library may still print to.
+            self._line = socket.socket(fileno=fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, 3))
+        self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
@@ -97,9 +101,9 @@ class Connection:
 
     def send(self, op: str, blob: bytes = b"", **fields: Any) -> None:
         data = frame(pickle.dumps({"op": op, **fields}), blob)
-        with self._sending, contextlib.suppress(OSError):  # The reading side reports the end.
+        with self._sending:
             if threading.current_thread() is not threading.main_thread() or len(data) < 1 << 15:
-                self._line.sendall(data)
+                self._send_quietly(data)
                 return
             # An interrupt must not leave half a message on the line.
             sender = threading.Thread(
@@ -143,8 +147,8 @@ class Connection:
             self._thread.join()
 
     def _send_quietly(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self._line.sendall(data)
+        with contextlib.suppress(OSError):  # The reading side reports the end.
+            self._line.sendall(data, socket.MSG_NOSIGNAL)
 
     def _read(self) -> None:
         decoder, poller, ticked = Decoder(pickle.loads), select.poll(), 0.0

@@ -42,31 +42,46 @@ class LogWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[object, int] = {}
+        self._known_bytes: dict[Path, int] = {}
+        self._known_ranks: set[object] = set()
 
     def write(self, event: Event) -> None:
         """Raises OSError if the disk refuses."""
         entry = {"kind": _NAMES[type(event)], **attrs.asdict(event, recurse=False)}
         if isinstance(event, Output):
             place = (event.attempt, event.role, event.rank, event.host, event.stream)
-            end = self._append(place, entry.pop("data"))
+            data = entry.pop("data")
+            if self._known_bytes:
+                path = output_path(self._folder, *place)
+                known = self._known_bytes.pop(path, 0)
+                if known > len(data):
+                    self._known_bytes[path] = known - len(data)
+                if not (data := data[known:]):
+                    return
+            end = self._append(place, data)
             if event.stream == "engine":
                 return
-            entry.update(start=end - len(event.data), end=end)
-        elif isinstance(event, RankExited):
-            entry["signal"] = event.signal and event.signal.name
+            entry.update(start=end - len(data), end=end)
+        elif isinstance(event, RankStarted | RankExited):
+            if (type(event), event.attempt, event.role, event.rank) in self._known_ranks:
+                return
+            if isinstance(event, RankExited):
+                entry["signal"] = event.signal and event.signal.name
         self._append(None, json.dumps(entry).encode() + b"\n")
 
     def rewind(self, attempt: int) -> None:
-        """Forget an attempt's output and ranks, because its hosts are about to tell all of it again."""
-        journal = self._folder / _JOURNAL
-        draft = journal.with_suffix(".new")
-        with open(draft, "w", opener=_private) as kept:
-            for _, entry in _entries(self._folder, 0):
-                if entry["kind"] in ("state", "notice") or entry["attempt"] != attempt:
-                    kept.write(json.dumps(entry) + "\n")
-        draft.replace(journal)
+        """An attempt's hosts are about to tell all of it again: skip what is here already."""
+        for event in _entries_of(self._folder, attempt):
+            if event["kind"] == "output":
+                place = (attempt, event["role"], event["rank"], event["host"], event["stream"])
+                self._known_bytes[output_path(self._folder, *place)] = event["end"]
+            else:
+                self._known_ranks.add((_KINDS[event["kind"]], attempt, event.get("role"), event.get("rank")))
         for path in (self._folder / f"attempt-{attempt}").glob("*"):
-            path.write_bytes(b"")
+            if path.suffix == ".engine":
+                self._known_bytes[path] = path.stat().st_size
+            else:  # The last controller may have died between a piece of output and its entry.
+                os.truncate(path, self._known_bytes.get(path, 0))
 
     def close(self) -> None:
         while self._files:
@@ -101,6 +116,10 @@ class JournalReader:
             elif kind is RankExited:
                 entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
             yield kind(**entry)
+
+
+def _entries_of(folder: Path, attempt: int) -> Iterator[dict[str, Any]]:
+    return (entry for _, entry in _entries(folder, 0) if entry.get("attempt") == attempt)
 
 
 def _entries(folder: Path, position: int) -> Iterator[tuple[int, dict[str, Any]]]:

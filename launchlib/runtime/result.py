@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -97,10 +98,8 @@ class Result:
         """What ``check=True`` raises for this result."""
         if not self.failures:
             return None
-        found = {(role, rank): exception for (role, rank), exception in (exceptions or {}).items()}
-        cause, *others = (
-            attrs.evolve(f, exception=found.get((f.role or "", f.rank or 0))) for f in self.failures
-        )
+        found: Mapping[Any, BaseException] = exceptions or {}
+        cause, *others = (attrs.evolve(f, exception=found.get((f.role, f.rank))) for f in self.failures)
         kind = JobTimeout if self._record.timed_out else JobFailed
         return kind(self._record.message, cause, others, self.stacks, self)
 

@@ -14,12 +14,13 @@ from launchlib.planning.plan import Plan, Process
 from launchlib.runtime.controller.evidence import Evidence
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
-from launchlib.runtime.events import Event, Output, RankExited, RankStarted
+from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stack, Stacks
 
-_STACK_SECONDS = 3.0
-_CAUSE_SECONDS = 1.0
+_STACK_SECONDS = 4.0
+_CAUSE_SECONDS = 3.0  # For a rank that closes its connections in a `finally` block, before it fails.
+_ENGINE_CAUSE_SECONDS = 1.0
 _SERVICE_SECONDS = 60.0
 _SWEEP_SECONDS = 20.0
 
@@ -47,6 +48,8 @@ class Attempt:
         self._running: dict[str, set[int]] = {}
         for process in self._processes:
             self._running.setdefault(process.role, set()).update(process.ranks)
+        self._last_stacks: dict[str, list[Any]] = {}  # From hosts that stopped their ranks unasked.
+        self._pids: dict[str, list[int]] = {}
         self._changed = asyncio.Event()
         self._is_stopping = False
         for link in links.values():
@@ -66,7 +69,7 @@ class Attempt:
         for services in (True, False):
             for process, order in orders:
                 if process.service == services and not self.is_over.is_set():
-                    self.links[process.host].send("launch", run=self.run, **order)
+                    self.links[process.host].send("launch", run=self.run, secrets=[*process.secrets], **order)
             await self._until(lambda: not self._unstarted or self.is_over.is_set(), _SERVICE_SECONDS)
 
     def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
@@ -88,7 +91,7 @@ class Attempt:
                 found += [
                     Stack(process.role, rank, process.host, "", "its host does not answer") for rank in silent
                 ]
-            rows = answers.get(process.host, {}).get("stacks", ())
+            rows = self._last_stacks.get(process.host) or answers.get(process.host, {}).get("stacks", ())
             found += [
                 Stack(role, rank, process.host, *dump) for role, rank, *dump in rows if role == process.role
             ]
@@ -98,7 +101,10 @@ class Attempt:
         """Stop the ranks everywhere, and only then the engines: a rank does not outlive its mpirun."""
         evidence = self.evidence
         if evidence.has_failure:
-            await self._until(lambda: evidence.has_cause, _CAUSE_SECONDS)
+            await self._until(
+                lambda: evidence.has_cause or not any(self._running.values()),
+                _CAUSE_SECONDS if evidence.has_consequence else _ENGINE_CAUSE_SECONDS,
+            )
         self._is_stopping = True
         stacks = await self.stacks() if take_stacks else Stacks()
         if any(self._running.values()):
@@ -111,7 +117,12 @@ class Attempt:
     async def _ask_or_lose(self, op: str) -> None:
         answers = await self._ask_all(op, self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease))
         for name in self.links.keys() - answers.keys():
-            self.links[name].lose("it did not confirm that its processes have ended")
+            link = self.links[name]
+            if link.outlasts_silence and not link.lost:
+                pids = " ".join(map(str, self._pids.get(name, ())))
+                text = f"{name} cannot be reached, so its detached ranks may run on; there, try `kill {pids}`"
+                self._audience.publish(Notice(text, warning=True))
+            link.lose("it did not confirm that its processes have ended")
 
     async def _ask_all(self, op: str, within: float, **fields: Any) -> dict[str, Message]:
         """The answers of the hosts that give one."""
@@ -144,10 +155,13 @@ class Attempt:
             self._audience.replied(self, message["rank"], message["reply"], blob)
         elif op == "started":
             self._unstarted.discard((role, message["rank"]))
+            self._pids.setdefault(host, []).append(message["pid"])
             self._audience.publish(RankStarted(self.number, host, role, message["rank"], message["pid"]))
         elif op == "daemon":
             target = self.links[self._at_address.get(message["address"], host)]
             target.send("daemon", run=self.run, role=role, command=message["command"])
+        elif op == "last_stacks":
+            self._last_stacks[host] = message["stacks"]
         elif op == "finished":
             self._unfinished.discard((role, host))
         elif op == "exited":

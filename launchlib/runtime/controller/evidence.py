@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 
 import attrs
@@ -11,6 +12,8 @@ from launchlib.failure import Failure
 from launchlib.runtime.controller.line import Message
 
 _TAIL_BYTES = 4096
+_SHORTEST_SECRET = 4
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # An engine may well crash because a rank did.
 _Key = tuple[str | None, str | None, int | None]  # Host, role, rank.
 
 
@@ -20,6 +23,7 @@ class Evidence:
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self._found: dict[_Key, tuple[float, Failure]] = {}
         self._tails: dict[_Key, bytes] = {}
+        self._exposed: set[str] = set()
         self._done: list[tuple[float, str, int]] = []
 
     @property
@@ -29,7 +33,14 @@ class Evidence:
     @property
     def has_cause(self) -> bool:
         """Whether anything failed that is more than a reaction."""
-        return any(not (found.is_consequence or _is_engine(found)) for _, found in self._found.values())
+        return any(
+            _is_killed_engine(found) or not (found.is_consequence or _is_engine(found))
+            for _, found in self._found.values()
+        )
+
+    @property
+    def has_consequence(self) -> bool:
+        return any(found.is_consequence for _, found in self._found.values())
 
     def has_raised(self, role: str, rank: int) -> bool:
         return (role, rank) in self.exceptions
@@ -43,13 +54,14 @@ class Evidence:
 
     def weigh(self, host: str, message: Message, blob: bytes, moment: float, is_stopping: bool) -> None:
         op, role = message["op"], message.get("role")
+        self._exposed.update(message.get("exposed", ()))
         if op in ("lost", "terminated"):
             self.lost_hosts.add(host)
             why = message.get(
                 "why", "its agent got SIGTERM, as when a scheduler ends a job or a host shuts down"
             )
             self.add(moment, Failure(reason=f"the host {host} was lost: {why}", host=host))
-        elif op == "broke" and not is_stopping:
+        elif op == "broke" and (not is_stopping or role is None or _was_killed(message["code"])):
             code = message["code"]
             exit_code, signal = failure.exit_status(code) if code else (None, None)
             reason = f"{message['what']} on {host} {message['detail'] or failure.describe_exit(code)}"
@@ -62,17 +74,21 @@ class Evidence:
 
     def failures(self, mask: Callable[[str], str]) -> list[Failure]:
         """The cause first."""
-        # An engine that ends when one of its ranks has failed adds nothing, unless it went first.
-        first_cause = min(
-            (m for m, f in self._found.values() if not (_is_engine(f) or f.is_consequence)), default=None
-        )
-        timed = []
+
+        def hide(text: str) -> str:
+            text = mask(text)
+            for secret in sorted(self._exposed, key=len, reverse=True):
+                text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
+            return text
+
+        # An engine that gives up after something else has failed adds nothing. One that is killed does.
+        has_cause, timed = self.has_cause, []
         for key, (moment, found) in self._found.items():
-            if _is_engine(found) and first_cause is not None and (not found.signal or moment > first_cause):
+            if _is_engine(found) and has_cause and not _is_killed_engine(found):
                 continue
-            tail, traceback = mask(self._tail(key)), found.traceback and mask(found.traceback)
+            tail, traceback = hide(self._tail(key)), found.traceback and hide(found.traceback)
             timed.append(
-                (moment, attrs.evolve(found, reason=mask(found.reason), tail=tail, traceback=traceback))
+                (moment, attrs.evolve(found, reason=hide(found.reason), tail=tail, traceback=traceback))
             )
         return failure.in_order(timed)
 
@@ -110,3 +126,11 @@ class Evidence:
 
 def _is_engine(found: Failure) -> bool:
     return found.rank is None and found.role is not None
+
+
+def _is_killed_engine(found: Failure) -> bool:
+    return _is_engine(found) and found.signal in _FROM_OUTSIDE
+
+
+def _was_killed(code: int | None) -> bool:
+    return -(code or 0) in _FROM_OUTSIDE

@@ -21,6 +21,7 @@ from launchlib.spec.hosts import Host
 Listener = Callable[["Link", Message, bytes], None]
 
 _REDIAL_SECONDS = 4.0
+_ALLOWANCE_SECONDS = 4.0
 _ANSWER_SECONDS = 300.0
 # Answers to an earlier controller's questions are replayed to one that adopts its job.
 _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
@@ -38,6 +39,12 @@ class Link:
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
         self._settings = settings
+        policy = settings.policy
+        # A network that is back just within the lease still needs time for a new login. A host that stays
+        # cut off takes that time from its grace, so it is clean after lease plus grace all the same.
+        can_redial = settings.reach.is_ssh(host)
+        self._allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if can_redial else 0.0
+        self._patience = policy.lease + self._allowance
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(Spool())
         self._line: Line | None = None
@@ -122,9 +129,7 @@ class Link:
         if self.lost:
             return
         self.lost = why
-        settled = (
-            time.monotonic() if is_certain else max(self._heard, self._spoke) + self._settings.policy.lease
-        )
+        settled = time.monotonic() if is_certain else max(self._heard, self._spoke) + self._patience
         self.fenced_from = settled + 0.25
         for line in filter(None, [self._line, self._dialling]):
             line.close()
@@ -134,11 +139,7 @@ class Link:
             if not future.done():
                 future.set_result(({"error": why}, b""))
         for listener in list(self.listeners.values()):
-            listener(
-                self,
-                {"op": "lost", "why": why, "since": time.monotonic() if is_certain else self._heard},
-                b"",
-            )
+            listener(self, {"op": "lost", "why": why, "since": self._heard}, b"")
 
     def _error(self, why: str) -> HostError:
         return HostError({self.host.name: why})
@@ -146,7 +147,7 @@ class Link:
     async def _dial(self, purpose: str, timeout: float | None) -> None:
         settings, policy = self._settings, self._settings.policy
         options = {"folder": self.folder, "purpose": purpose, "journal": settings.journal}
-        options.update(lease=policy.lease, grace=policy.grace, beat=settings.beat)
+        options.update(lease=policy.lease, allowance=self._allowance, grace=policy.grace, beat=settings.beat)
         options["delivered"] = self._channel.outbox.end - self._channel.backlog
         line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
         try:
@@ -158,7 +159,7 @@ class Link:
             self._dialling = None
         if not folder or self.lost:
             line.close()
-            self.lose("its agent is gone, and left no journal; was the host restarted?", is_certain=True)
+            self.lose("its agent is gone: it was killed, or the host was restarted", is_certain=True)
             return
         if self._line:
             self._line.close()
@@ -172,7 +173,7 @@ class Link:
         if self.lost:
             return
         lease = self._settings.policy.lease
-        if time.monotonic() - self._heard > lease and not self.outlasts_silence:
+        if time.monotonic() - self._heard > self._patience and not self.outlasts_silence:
             self.lose(f"nothing was heard from it for {lease:g} s (Policy.lease)")
             return
         # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.
@@ -194,12 +195,12 @@ class Link:
         if line is not self._line or self.lost:
             return
         if not data:
+            last_words = line.errors().strip().splitlines()[-6:]
             line.close()
             self._line = None
             # An agent that takes a new connection closes the old one, and a detached one needs none.
             is_over = self._is_leaving or not self._settings.reach.is_ssh(self.host)
             if is_over or not (self._redial or self.outlasts_silence):
-                last_words = line.errors().strip().splitlines()[-6:]
                 self.lose("\n".join(["its agent or its connection ended", *last_words]), is_certain=True)
             return
         self._heard = arrived

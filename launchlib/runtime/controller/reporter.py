@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import attrs
 
@@ -16,6 +18,8 @@ from launchlib.runtime.events import Event, Notice, Output, State, StateChanged
 from launchlib.runtime.logs import LogWriter
 from launchlib.runtime.records import Record
 from launchlib.stacks import Stacks
+
+_RESERVE_BYTES = 1 << 18
 
 
 class Follower(Protocol):
@@ -33,6 +37,7 @@ class Reporter:
         self.logs = LogWriter(folder)
         self.mask = mask
         self._warned: set[str] = set()
+        self._reserve = _reserve_space(folder)
         record.controller_host = os.uname().nodename
 
     def notice(self, text: str) -> None:
@@ -69,6 +74,8 @@ class Reporter:
         record.ended, record.message = time.time(), self.mask(message)
         record.failures = [failure.to_dict() for failure in failures]
         record.stacks = [attrs.asdict(stack) for stack in stacks]
+        if self._reserve:
+            self._reserve.close()
         self.set_state(state)
         self.logs.close()
 
@@ -84,3 +91,14 @@ class Reporter:
         if text not in self._warned:
             self._warned.add(text)
             self.publish(Notice(text, warning=True))
+
+
+def _reserve_space(folder: Path) -> IO[bytes] | None:
+    """A nameless file that makes room for the verdict, should the disk fill up meanwhile."""
+    try:
+        file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 - closed by conclude()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+    return file
