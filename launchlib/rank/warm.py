@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import atexit
 import builtins
 import contextlib
-import ctypes
 import gc
 import importlib
 import importlib.machinery
-import io
 import os
 import runpy
 import signal
+import site
 import socket
 import sys
-import threading
 import time
 import types
-from typing import Any, NoReturn
+from typing import Any, Mapping
 
 from ..agent.keeper import Keeper
 from ..agent.wire import frame, to_marshal
-from . import hook
+from . import ending, forking, hook
 from .store import wait_for_store
+
+_READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG")
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def main(arguments: list[str]) -> None:
@@ -31,46 +31,37 @@ def main(arguments: list[str]) -> None:
     connection.set_inheritable(False)
     try:
         warmth = Warmth(arguments[1:])
-        refusal = _why_forking_is_unsafe()
+        refusal = warmth.why_unsafe
     except BaseException as error:
         refusal = f"importing failed: {type(error).__name__}: {error}"
     if refusal:
         connection.sendall(frame(to_marshal({"op": "refused", "why": refusal})))
         os._exit(0)
-    gc.freeze()  # Collections in the forks then leave these pages shared.
     Keeper(connection, warmth).serve(template=True)
-
-
-def _why_forking_is_unsafe() -> str | None:
-    cuda = sys.modules.get("torch.cuda")
-    open_files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    if (cuda and cuda.is_initialized()) or any(
-        path in ("/dev/nvidia-uvm", "/dev/kfd") for path in open_files
-    ):
-        return "an import initialised CUDA, which does not survive a fork"
-    if "mpi4py.MPI" in sys.modules:
-        return "an import initialised MPI, which does not survive a fork"
-    if threading.active_count() > 1:
-        return f"an import started the thread {threading.enumerate()[1].name!r}, which a fork would lose"
-    return None
 
 
 class Warmth:
     def __init__(self, modules: list[str]) -> None:
-        before = dict(os.environ)
+        with open("/proc/self/environ", "rb") as file:  # As it was given, before Python chose a locale.
+            self._given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ending.prepare()
         # Lets a library ask whether there is a GPU without initialising CUDA.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        os.environ.setdefault(_NVML_CHECK, "1")
         gc.disable()  # Nothing made here is garbage, and looking takes a tenth of the time.
-        for name in modules:
-            importlib.import_module(name)
+        ours = [name for name in modules if name.partition(".")[0] in ("torch", "_launchlib")]
+        _import_all(ours)
+        ending.spare(sys.modules)
+        known_threads = forking.lasting_threads()
+        _import_all([name for name in modules if name not in ours])
+        gc.freeze()  # Collections in the forks then leave these pages shared.
         gc.enable()
-        if "PYTORCH_NVML_BASED_CUDA_CHECK" not in before:
-            del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
-        self._set_by_imports = {
-            name: value for name, value in os.environ.items() if before.get(name) != value
-        }
-        self._modules = set(sys.modules)
-        self._sources = self._watched_paths()
+        if _NVML_CHECK.encode() not in self._given:
+            del os.environ[_NVML_CHECK]
+        self.why_unsafe = forking.why_unsafe(known_threads)
+        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        self._handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+        self._watched = _watched_paths()
         self._stamps = self._read_stamps()
 
     def is_stale(self) -> bool:
@@ -79,15 +70,16 @@ class Warmth:
     def run(self, request: dict[str, Any]) -> None:
         """Become the requested Python program. Returns only if it has to be started cold after all."""
         call = request["python"]
+        call = {**call, "target": _as_read(call["target"]), "args": [*map(_as_read, call["args"])]}
+        env = {_exact(name): _exact(value) for name, value in request["env"].items()}
         first_path = _first_path(call)
-        why_cold = self._why_cold(call, first_path)
+        why_cold = _why_not_this_program(call, first_path) or self._why_not_these_variables(env)
         if why_cold:
-            os.write(2, f"launchlib: starting cold: {why_cold}\n".encode())
+            os.write(2, os.fsencode(f"launchlib: starting cold: {why_cold}\n"))
             return
-        os.environ.clear()
-        os.environ.update({**self._set_by_imports, **request["env"]})
-        time.tzset()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._take_on(env)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_IGN)
         if request["is_rank"]:
@@ -99,73 +91,70 @@ class Warmth:
             sys.path.insert(0, first_path)
         importlib.invalidate_caches()
         if hasattr(sys, "orig_argv"):
-            sys.orig_argv = request["argv"]
-        self._exit(_run_main(call))
+            sys.orig_argv = [*map(_as_read, request["argv"])]
+        ending.leave(_run_main(call))
 
-    def _why_cold(self, call: dict[str, Any], first_path: str) -> str | None:
-        if call["kind"] == "script" and not (
-            call["target"].endswith(".py") and os.path.isfile(call["target"])
-        ):
-            return f"{call['target']} is not a .py file"
-        with contextlib.suppress(OSError):
-            for entry in os.listdir(first_path or "."):
-                name, path = entry[:-3] if entry.endswith(".py") else entry, os.path.join(first_path, entry)
-                is_module = entry != name or os.path.exists(os.path.join(path, "__init__.py"))
-                loaded = getattr(sys.modules.get(name), "__file__", None) if name != "__main__" else None
-                if is_module and loaded and not os.path.realpath(loaded).startswith(os.path.realpath(path)):
-                    return f"{path} has the name of a module that was imported ahead"
+    def _why_not_these_variables(self, env: Mapping[bytes, bytes]) -> str | None:
+        """A rank may have variables of its own, which this interpreter did not start with."""
+        hook_folder = os.fsencode(os.path.join(os.path.dirname(__file__), "site"))
+        for name in sorted({*env, *self._given}):
+            wanted = env.get(name)
+            if name == b"PYTHONPATH" and wanted and wanted.startswith(hook_folder):
+                wanted = None if wanted == hook_folder else wanted[len(hook_folder) + 1 :]
+            if wanted != self._given.get(name) and os.fsdecode(name).startswith(_READ_AT_START):
+                return f"this rank has its own {os.fsdecode(name)}, which is read as Python or torch starts"
         return None
 
-    def _watched_paths(self) -> list[str]:
-        """Installing changes a package folder's time; editing a module outside of one changes its own."""
-        installed = tuple(entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages")))
-        settled = (*installed, os.path.dirname(os.__file__))
-        files = (
-            vars(module).get("__file__")
-            for module in list(sys.modules.values())
-            if hasattr(module, "__dict__")
-        )
-        return [
-            *installed,
-            *(file for file in files if isinstance(file, str) and not file.startswith(settled)),
-        ]
+    def _take_on(self, env: Mapping[bytes, bytes]) -> None:
+        """Only the differences are applied, so that what the imports have set stays."""
+        for name in self._given.keys() - env.keys():
+            os.environb.pop(name, None)
+        os.environb.update({name: value for name, value in env.items() if self._given.get(name) != value})
+        time.tzset()
 
     def _read_stamps(self) -> list[int | None]:
-        return [os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in self._sources]
-
-    def _exit(self, code: int) -> NoReturn:
-        """What the interpreter does at its end, less the slow teardown of the modules imported ahead."""
-        try:
-            threading._shutdown()  # type: ignore[attr-defined]
-            atexit._run_exitfuncs()
-            fresh = [module for name, module in sys.modules.items() if name not in self._modules]
-            for module in [sys.modules["__main__"], *reversed(fresh)]:
-                _release_values(module)
-            gc.collect()
-            for file in [
-                *(o for o in gc.get_objects() if issubclass(type(o), io.IOBase)),
-                sys.stdout,
-                sys.stderr,
-            ]:
-                with contextlib.suppress(Exception):
-                    file.flush()
-            ctypes.CDLL(None).fflush(None)
-            if code == -signal.SIGINT:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-                os.kill(os.getpid(), signal.SIGINT)
-        finally:
-            os._exit(code & 0xFF)
+        return [os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in self._watched]
 
 
-def _release_values(module: object) -> None:
-    """Drop a module's objects, so that finalisers run, while the code that they call is still there."""
-    namespace = getattr(module, "__dict__", {})
-    for name, value in list(namespace.items()):
-        has_finaliser = hasattr(type(value), "__del__") or type(value) in (list, dict, tuple, set)
-        is_data = has_finaliser or (namespace.get("__name__") == "__main__" and hasattr(value, "__dict__"))
-        is_code = issubclass(type(value), (types.ModuleType, types.FunctionType, type))
-        if is_data and not is_code and not name.startswith("__"):
-            del value, namespace[name]
+def _import_all(names: list[str]) -> None:
+    for name in names:
+        importlib.import_module(name)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()  # Or every fork would print it.
+
+
+def _watched_paths() -> list[str]:
+    """Installing changes a package folder's time; editing a module outside of one changes its own."""
+    installed = tuple(entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages")))
+    settled = (*installed, os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    editable = [file for file in files if isinstance(file, str) and not file.startswith(settled)]
+    return [*installed, *filter(None, [site.USER_SITE]), *editable]
+
+
+def _why_not_this_program(call: dict[str, Any], first_path: str) -> str | None:
+    if call["kind"] == "script" and not (call["target"].endswith(".py") and os.path.isfile(call["target"])):
+        return f"{call['target']} is not a .py file"
+    with contextlib.suppress(OSError):
+        for entry in os.listdir(first_path or "."):
+            name = entry[:-3] if entry.endswith(".py") else entry
+            loaded = getattr(sys.modules.get(name), "__file__", None) if name != "__main__" else None
+            if not loaded:
+                continue
+            path = os.path.join(first_path, entry)
+            is_module = entry != name or os.path.exists(os.path.join(path, "__init__.py"))
+            if is_module and not os.path.realpath(loaded).startswith(os.path.realpath(path)):
+                return f"{path} has the name of a module that was imported ahead"
+    return None
+
+
+def _exact(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _as_read(word: str) -> str:
+    """What this interpreter would have made of the word on its command line."""
+    return os.fsdecode(_exact(word))
 
 
 def _first_path(call: dict[str, Any]) -> str:
