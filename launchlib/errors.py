@@ -40,6 +40,10 @@ class HostError(LaunchError):
         return type(self), (self.hosts,)
 
 
+class Unavailable(HostError):
+    """The hosts were reached, but lack the backend or the engine."""
+
+
 class JobFailed(LaunchError):
     """The job ran and failed.
 
