@@ -63,7 +63,7 @@ class Membership:
         slots: int,
         gpus: int = 0,
         name: str | None = None,
-        log: Callable[[str], None] = lambda line: None,
+        log: Callable[[str], object] = lambda line: None,
     ) -> None:
         if elastic.etcd is None or elastic.job_id is None:
             raise SpecError("a Membership needs Elastic(etcd=..., job_id=...)")

@@ -192,13 +192,12 @@ def _watch_round(
             # The node's own deadline is no later than its lease, so it has begun to stop its ranks by now.
             state = record.state.fence(node.id, now + node.grace + FENCE_MARGIN)
             record = attrs.evolve(record, state=state, lost=(*record.lost, node.id))
-    awaited = [node.id for node in busy if node.id in nodes]
-    if not awaited:
+    if not any(node.id in nodes for node in busy):
         return _close_round(record, reports, now), Wait()
     if record.over is None:
         record = attrs.evolve(record, over=_departure(record, reports) or _failure(reports)[1])
     if record.over is not None:
-        return record, Wait(f"waiting: hosts {show(awaited)} are stopping, because {record.over}")
+        return record, Wait(f"stopping: {record.over}")
     if reports:  # Some members have succeeded. Growing now would throw their work away.
         return record, Wait()
     state, decision = record.rules.decide(record.state, _usable(nodes), now)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import pickle
 import shlex
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
-import attrs
-
+from launchlib.elastic.fit import fitted
 from launchlib.errors import LaunchError, SpecError
 from launchlib.planning.request import Request
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
+from launchlib.runtime.discovery import Discovery
 from launchlib.runtime.echo import Silence, Watcher, watcher_for
 from launchlib.runtime.job import Job, Replied, Tracker
 from launchlib.runtime.records import Record
 from launchlib.runtime.result import Result
 from launchlib.spec.command import Argv
 from launchlib.spec.role import Role, Work
+
+if TYPE_CHECKING:
+    from launchlib.runtime.session import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,6 +39,7 @@ class Describer(Protocol):
     def log_dir(self) -> str | None: ...
     @property
     def echo(self) -> bool: ...
+    def replace(self, **changes: Any) -> Describer: ...
     def _request(self, work: Work, **changes: Any) -> Request: ...
 
 
@@ -93,8 +99,11 @@ class Starter:
         replied: Replied | None = None,
         watcher: Watcher | None = None,
     ) -> Tracker:
+        request = fitted(request, os.uname().nodename)
         launcher, access = self._launcher, access_for(request)
-        pickled = _dump_request(request)
+        discover = request.elastic and request.elastic.discover
+        discovery = Discovery(discover) if discover else None
+        pickled = dump_request(discovery.stand_in(request) if discovery else request)
         record = Record(
             id=request.job_id, command=request.mask(command), created=time.time(), access=access.to_dict()
         )
@@ -121,6 +130,8 @@ class Starter:
             connection.send("stop", job=record.id)
             connection.close() if is_sole else Job(tracker, owns_job=True).stop()
             raise
+        if discovery:
+            discovery.follow(tracker)
         return tracker
 
 
@@ -128,10 +139,13 @@ class Cluster:
     """Hosts that stay connected, and warm interpreters that stay loaded. Each job gets fresh ranks."""
 
     def __init__(self, launcher: Describer) -> None:
-        self._connection = Connection.to_new_controller(access_for(launcher._request(["true"])))
+        request = fitted(launcher._request(["true"]), os.uname().nodename)
+        self._launcher, self._access, self._owns_connection = launcher, access_for(request), True
+        self._connection = Connection.to_new_controller(self._access)
         self._starter = Starter(launcher, self._connection)
         try:
-            self._connection.ask("connect")
+            if request.elastic is None:  # An elastic job finds out for itself which hosts it can reach.
+                self._connection.ask("connect")
         except BaseException:
             self.close()
             raise
@@ -148,9 +162,37 @@ class Cluster:
         """As ``Launcher.call``."""
         return self._starter.call(fn, *args, **kwargs)
 
+    def session(self) -> Session:
+        """As ``Launcher.session``."""
+        from launchlib.runtime.session import Session  # That module builds on this one.
+
+        return Session(self._launcher, self._connection)
+
+    def replace(self, **changes: Any) -> Cluster:
+        """The same connections and warm interpreters, with some of the launcher's arguments changed.
+
+        The hosts may be fewer, or have other slots. Closing the copy does nothing.
+        """
+        launcher = self._launcher.replace(**changes)
+        request, access = fitted(launcher._request(["true"]), os.uname().nodename), self._access
+        logins = {(host.name, host.user, host.port) for host in access.hosts}
+        if strangers := [
+            host.name for host in request.hosts if (host.name, host.user, host.port) not in logins
+        ]:
+            raise SpecError(f"the cluster has no host {strangers[0]}, only {access.hosts}; connect anew")
+        if request.ssh != access.ssh or request.policy.lease != access.policy.lease:
+            raise SpecError(
+                "ssh and Policy.lease belong to a cluster's connections; to change them, connect anew"
+            )
+        view = copy.copy(self)
+        view._launcher, view._owns_connection = launcher, False
+        view._starter = Starter(launcher, self._connection)
+        return view
+
     def close(self) -> None:
         """Stop the jobs that still run, and leave the hosts."""
-        self._connection.close()
+        if self._owns_connection:
+            self._connection.close()
 
     def __enter__(self) -> Cluster:
         return self
@@ -165,10 +207,8 @@ def _describe(role: Role) -> str:
     return shlex.join(role.command.words) if isinstance(role.command, Argv) else role.command.text
 
 
-def _dump_request(request: Request) -> bytes:
+def dump_request(request: Request) -> bytes:
     """A user's backend or ``rank_env`` may come from a notebook cell, which only cloudpickle can send."""
-    if request.elastic and request.elastic.discover:
-        request = attrs.evolve(request, elastic=attrs.evolve(request.elastic, discover=None))
     is_ours = type(request.backend).__module__.startswith(("launchlib.", "builtins"))
     if is_ours and not any(role.rank_env for role in request.roles):
         return pickle.dumps(request)

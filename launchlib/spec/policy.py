@@ -8,6 +8,8 @@ import attrs
 
 from launchlib.errors import SpecError
 
+_LEAST_SECONDS = {"timeout": 0.001, "stall_timeout": 0.001, "join_timeout": 0.001, "grace": 0, "lease": 1}
+
 
 @attrs.frozen(kw_only=True)
 class Policy:
@@ -16,6 +18,7 @@ class Policy:
     ``timeout`` bounds the whole job, and ``stall_timeout`` the time without output from any rank.
     ``grace`` lies between SIGTERM and SIGKILL. ``lease`` is how long a host and the caller may be out
     of touch before each gives the other up. ``restarts`` is how often a failed job starts again.
+    ``join_timeout`` bounds the wait for the other hosts, where each one runs the program.
     """
 
     timeout: float | None = None
@@ -23,11 +26,12 @@ class Policy:
     grace: float = 10
     lease: float = 30
     restarts: int = 0
+    join_timeout: float = 900
 
     def __attrs_post_init__(self) -> None:
-        for name, least in (("timeout", 0.001), ("stall_timeout", 0.001), ("grace", 0), ("lease", 1)):
+        for name, least in _LEAST_SECONDS.items():
             value = getattr(self, name)
-            if value is None and name.endswith("timeout"):
+            if value is None and name in ("timeout", "stall_timeout"):
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
                 raise SpecError(f"Policy.{name} must be a number of seconds, at least {least}; got {value!r}")

@@ -32,6 +32,8 @@ class Fleet:
     def __init__(self, settings: LinkSettings) -> None:
         self.settings = settings
         self.cache: dict[object, Any] = {}
+        self.jobs = 0
+        self._leaving: set[asyncio.Task[None]] = set()
         self._links: dict[tuple[object, ...], tuple[Link, asyncio.Task[None]]] = {}
 
     async def link(self, host: Host) -> Link:
@@ -47,6 +49,14 @@ class Fleet:
             link.lose("it could not be reached")
             raise
         return link
+
+    def release(self, link: Link) -> None:
+        """A job has no more use for this host. Leave it, unless another job may have."""
+        if self.jobs <= 1 and self._links.get(_login(link.host), [None])[0] is link:
+            del self._links[_login(link.host)]
+            task = asyncio.ensure_future(link.close())
+            self._leaving.add(task)
+            task.add_done_callback(self._leaving.discard)
 
     async def adopt_all(self, links: Iterable[Link]) -> None:
         """Reach agents that are running already. A host that cannot be reached is lost, unless none can."""
@@ -65,7 +75,7 @@ class Fleet:
         for _, connecting in self._links.values():
             connecting.cancel()
         await asyncio.gather(*(task for _, task in self._links.values()), return_exceptions=True)
-        await asyncio.gather(*(link.close() for link, _ in self._links.values()))
+        await asyncio.gather(*self._leaving, *(link.close() for link, _ in self._links.values()))
         await asyncio.to_thread(self.settings.reach.close)
 
 

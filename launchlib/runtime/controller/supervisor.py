@@ -7,12 +7,13 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Awaitable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import attrs
 
 from launchlib import failure
+from launchlib.elastic.rules import GiveUp
 from launchlib.errors import HostError
 from launchlib.failure import Failure
 from launchlib.planning.plan import Plan
@@ -21,7 +22,7 @@ from launchlib.runtime.controller.attempt import Attempt
 from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
-from launchlib.runtime.controller.prepare import Preparer
+from launchlib.runtime.controller.prepare import Prepared, Preparer
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.events import Event
 from launchlib.spec.hosts import Host, Share
@@ -44,6 +45,13 @@ class Outcome:
     lost: dict[str, float] = attrs.Factory(dict)
     remarks: Sequence[str] = ()
 
+    def giving_up(self, verdict: GiveUp) -> Outcome:
+        """The job's outcome, when this attempt was its last."""
+        if verdict.short:
+            history = [f"  {ended}" for ended in verdict.history]
+            return Outcome(failures=[Failure(reason=verdict.reason)], remarks=history)
+        return attrs.evolve(self, remarks=[*self.remarks, str(verdict)])
+
 
 class Ended(Exception):
     """The job as a whole was stopped or ran out of time."""
@@ -55,16 +63,43 @@ class Strategy(Protocol):
     async def run(self) -> Outcome: ...
 
 
+def new_run() -> str:
+    return os.urandom(4).hex()
+
+
+@contextlib.contextmanager
+def in_background(work: Coroutine[Any, Any, T]) -> Iterator[asyncio.Task[T]]:
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+
+
+async def within(work: Awaitable[T], seconds: float, *unless: asyncio.Event) -> T | None:
+    """The work's result; or None, with the work cancelled, after so long or once an event is set."""
+    task = asyncio.ensure_future(work)
+    rivals: list[asyncio.Future[Any]] = [task, *(asyncio.ensure_future(event.wait()) for event in unless)]
+    timeout = None if seconds == math.inf else max(0.0, seconds)
+    try:
+        await asyncio.wait(rivals, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for rival in rivals:
+            rival.cancel()
+    await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
 class Supervisor:
     def __init__(self, fleet: Fleet, reporter: Reporter, policy: Policy, payload: bytes = b"") -> None:
         self.fleet, self.reporter, self.policy = fleet, reporter, policy
         self.current: Attempt | None = None
         self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
+        self.is_stopping = asyncio.Event()
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self._payload = payload
         self._replies = 0
-        self._stop = asyncio.Event()
-        self._stop_reason = ""
+        self._stop_reason = self._last_told = ""
         self._last = Outcome()
         self._deadline = (
             time.monotonic() + (policy.timeout or math.inf) - (time.time() - reporter.record.created)
@@ -72,10 +107,11 @@ class Supervisor:
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
-        self._stop.set()
+        self.is_stopping.set()
 
     async def see_through(self, strategy: Strategy) -> None:
         """Run the job and record its verdict. Raises only if no user code ran."""
+        self.fleet.jobs += 1
         try:
             outcome = await strategy.run()
         except Ended:
@@ -84,23 +120,33 @@ class Supervisor:
             if not self.has_begun.is_set():
                 raise
             outcome = Outcome(failures=[Failure(reason=str(error), traceback=_traceback_if_ours(error))])
+        finally:
+            self.fleet.jobs -= 1
         self._conclude(outcome)
 
-    async def unless_ended(self, work: Awaitable[T], seconds: float = math.inf) -> T | None:
-        """Await ``work`` for so long, or raise Ended if the job is stopped or runs out of time first."""
-        task, stop = asyncio.ensure_future(work), asyncio.ensure_future(self._stop.wait())
-        limit = min(seconds, self._deadline - time.monotonic())
-        timeout = None if limit == math.inf else max(0.0, limit)
-        await asyncio.wait([task, stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        stop.cancel()
-        if task.done():
-            return task.result()
-        task.cancel()
-        await asyncio.wait([task])
-        if self._stop.is_set() or time.monotonic() >= self._deadline:
+    def tell(self, line: str) -> None:
+        """Say how the job stands, unless that has just been said."""
+        if line and line != self._last_told:
+            self._last_told = line
+            self.reporter.notice(line)
+
+    def waiting(self, reason: str) -> None:
+        self.tell(reason)
+        self.reporter.record.timed_out = False
+        if self.reporter.record.state != "waiting":
+            self.reporter.set_state("waiting")
+
+    async def unless_ended(
+        self, work: Awaitable[T], seconds: float = math.inf, *unless: asyncio.Event
+    ) -> T | None:
+        """As ``within``, but raises Ended if the job is stopped or runs out of time first."""
+        result = await within(
+            work, min(seconds, self._deadline - time.monotonic()), self.is_stopping, *unless
+        )
+        if result is None and (self.is_stopping.is_set() or time.monotonic() >= self._deadline):
             self._last = Outcome()
             raise Ended
-        return None
+        return result
 
     async def attempt(
         self,
@@ -109,12 +155,32 @@ class Supervisor:
         number: int,
         hosts: Sequence[Host],
         share: Share | None = None,
+        *,
+        has_restart: bool = False,
+        called_off: asyncio.Event | None = None,
+        on_cause: Callable[[Failure], object] | None = None,
     ) -> Outcome:
-        """Make one attempt. Raises HostError if it cannot start. Set ``current.is_over`` to end it early."""
-        run = os.urandom(4).hex()
-        prepared = await self.unless_ended(preparer.prepare(run, number, hosts, share))
-        assert prepared
+        """Make one attempt. Raises HostError if it cannot start.
+
+        ``has_restart`` says that a failure will not be the last word, and needs no stacks. ``called_off``
+        ends the attempt early. ``on_cause`` hears of a failure that began here, before the ranks are stopped.
+        """
+        run, called_off = new_run(), called_off or asyncio.Event()
+        prepared = await self.unless_ended(preparer.prepare(run, number, hosts, share), math.inf, called_off)
+        if prepared is None:
+            return Outcome()
         attempt = self._begin(number, run, prepared.plan, prepared.links)
+
+        async def end_when_called_off() -> None:
+            await called_off.wait()
+            attempt.is_over.set()
+
+        with in_background(end_when_called_off()):
+            if not called_off.is_set():
+                await self._launch(request, attempt, prepared)
+            return await self._follow(attempt, has_restart, on_cause)
+
+    async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared) -> None:
         await attempt.launch(prepared.orders)
         if request.mode == "call":
             attempt.call(self._payload)
@@ -126,7 +192,6 @@ class Supervisor:
                 link.outlasts_silence = True
         self.reporter.set_state("running")
         self.has_begun.set()
-        return await self._follow(attempt)
 
     async def adopt(self, hosts: Sequence[Host]) -> Outcome:
         """Follow an attempt whose controller is gone. Its agents replay all that they have said."""
@@ -167,7 +232,9 @@ class Supervisor:
         self.current = Attempt(number, run, plan, links, self.policy, self)
         return self.current
 
-    async def _follow(self, attempt: Attempt) -> Outcome:
+    async def _follow(
+        self, attempt: Attempt, has_restart: bool = False, on_cause: Callable[[Failure], object] | None = None
+    ) -> Outcome:
         stall, is_ended = self.policy.stall_timeout or math.inf, False
         try:
             while not attempt.is_over.is_set() and not self._has_stalled(attempt):
@@ -177,14 +244,16 @@ class Supervisor:
         except Ended:
             is_ended = True
         evidence, record = attempt.evidence, self.reporter.record
-        record.timed_out = not attempt.is_over.is_set() and not self._stop.is_set()
+        record.timed_out = not attempt.is_over.is_set() and not self.is_stopping.is_set()
         if record.timed_out:
             evidence.add(time.monotonic(), self._timeout(is_ended))
         was_healthy = not evidence.has_failure
+        if on_cause and evidence.has_cause and not (is_ended or evidence.lost_hosts):
+            on_cause(evidence.failures(self.reporter.mask)[0])
         if not attempt.has_succeeded:
             self.reporter.set_state("stopping")
         has_succeeded = attempt.has_succeeded
-        stacks = await attempt.end(take_stacks=not was_healthy)
+        stacks = await attempt.end(take_stacks=not was_healthy and (is_ended or not has_restart))
         self.current, self.exceptions = None, evidence.exceptions
         early = evidence.left_early()
         remarks = (
@@ -192,7 +261,11 @@ class Supervisor:
             if early
             else []
         )
-        lost = {name: attempt.links[name].fenced_from for name in evidence.lost_hosts}
+        lost = {
+            name: link.fenced_from
+            for name, link in attempt.links.items()
+            if link.lost or name in evidence.lost_hosts
+        }
         failures = [] if was_healthy else evidence.failures(self.reporter.mask)
         self._last = Outcome(has_succeeded, failures, stacks, lost, remarks)
         if is_ended:
@@ -217,7 +290,7 @@ class Supervisor:
         if outcome.has_succeeded:
             reporter.conclude("succeeded", "", (), Stacks())
             return
-        is_stopped = self._stop.is_set() and not failures
+        is_stopped = self.is_stopping.is_set() and not failures
         if not failures:
             reporter.record.timed_out = not is_stopped
             failures = [
