@@ -16,6 +16,10 @@ from launchlib.spec.role import Role
 from launchlib.spec.via import Mpirun, Torchrun
 
 
+class Lack(str):
+    """A reason that says that the backend or the engine is missing."""
+
+
 def recipe(request: Request, role: Role, host: Host, is_local: bool) -> dict[str, Any]:
     """How the agent builds the role's environment, before the plan adds to it."""
     env = request.env_of(role, host)
@@ -99,7 +103,7 @@ def problem(
             "between equal versions. Set EnvSpec(python=...), or run a script"
         )
     if isinstance(via, Mpirun) and facts.mpi is None:
-        return f"{via.program} is not on PATH. Install Open MPI or MPICH, or set Mpirun(program=...)"
+        return Lack(f"{via.program} is not on PATH. Install Open MPI or MPICH, or set Mpirun(program=...)")
     if (
         facts.mpi
         and leader.mpi
@@ -111,11 +115,11 @@ def problem(
         if is_opaque(command):
             return None  # The shell text may bring an environment of which the probe has seen nothing.
         if isinstance(via, Torchrun):
-            return (
+            return Lack(
                 f"{facts.python} has no torch, which torchrun is a part of. Install it, "
                 "set EnvSpec(python=...) or activate=..., or use via='direct'"
             )
         if request.backend == "auto" and request.mode == "command":
             return None  # Nothing says that this program uses torch.
     why = backend.problem(facts, rank_count(role, host, facts)) if backend else None
-    return f"the backend {backend.name} cannot run here: {why}" if backend and why else None
+    return Lack(f"the backend {backend.name} cannot run here: {why}") if backend and why else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -54,7 +55,8 @@ class Bootstrap:
         marker = f"agent-{self._token}:"
         files = b"" if options["folder"] else _agent_files()
         payload = marshal.dumps((_boot_source(), {**options, "marker": marker}, files), 4)
-        stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
+        with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
+            stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
         rest = _skip_to(stream, marker.encode())
         while b"\n" not in rest and (more := stream.read()):
             rest += more

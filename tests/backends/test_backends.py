@@ -1,0 +1,113 @@
+"""The registry, plugins, and what a host must have. GPUs are stood in for by a script named nvidia-smi."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launchlib import Backend, EnvSpec, Host, HostError, Launcher, SpecError, backends
+
+
+@pytest.fixture(scope="module")
+def plugin_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(Path(__file__).with_name("plugin"), folder / "source")
+    options = ["--quiet", "--no-index", "--no-build-isolation", "--no-deps", "--target", folder / "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    return folder / "site"
+
+
+@pytest.fixture
+def gpu_host(tmp_path):
+    """Variables under which a host has four GPUs and a CUDA build of torch that must not be imported."""
+    (tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\nfor n in 0 1 2 3; do echo "GPU $n: (UUID: GPU-$n)"; done\n'
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise SystemExit('the probe imported torch')")
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'\ncuda: Optional[str] = '12.8'\n")
+    return {"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONPATH": str(tmp_path)}
+
+
+def direct(hosts="localhost", **options):
+    return Launcher(hosts, via="direct", echo=False, **options)
+
+
+def test_an_installed_plugin_is_found_and_prepares_each_rank(plugin_folder, monkeypatch):
+    monkeypatch.syspath_prepend(plugin_folder)
+    assert {"broken", "carrier", "gloo", "nccl", "smddp", "ucc"} <= set(backends.names())
+    code = (
+        "import os; import torch, torch.distributed as dist\n"
+        "dist.init_process_group(os.environ['LAUNCHLIB_BACKEND']); x = torch.ones(1); dist.all_reduce(x)\n"
+        "print(dist.get_backend(), x.item(), os.environ['CARRIER_HOSTS'], os.environ['CARRIER_MODE'])\n"
+        "dist.barrier(); dist.destroy_process_group()"
+    )
+    result = direct("localhost:2", backend="carrier", env={"CARRIER_MODE": "mine"}).run(
+        ["python", "-c", code]
+    )
+    assert result.stdout(1).splitlines()[-1] == "carrier 2.0 1 mine"
+    with pytest.raises(SpecError, match=r"'broken' failed to load.*DoesNotExist"):
+        backends.get("broken")
+
+
+def test_a_backend_defined_on_the_spot(monkeypatch):
+    class Picky(Backend):
+        name, modules, programs = "picky", (), ("no-such-tool",)
+
+    monkeypatch.setattr(backends.registry, "_registered", dict(backends.registry._registered))
+    backends.register(Picky)
+    with pytest.raises(SpecError, match="exists already"):
+        backends.register(Picky)
+    with pytest.raises(
+        HostError, match="localhost: the backend picky cannot run here: no-such-tool is not on"
+    ):
+        direct(backend="picky").run("hostname")
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"),
+    [
+        ("nccl", "no GPU is visible"),
+        ("smddp", "has no module smdistributed.dataparallel"),
+        (backends.Ucc(library="/nowhere"), "/nowhere/libucc.so.1 cannot be loaded"),
+    ],
+)
+def test_a_backend_that_cannot_run_is_refused(backend, reason):
+    with pytest.raises(HostError, match=f"localhost: the backend .*{reason}"):
+        direct(backend=backend, env={"CUDA_VISIBLE_DEVICES": ""}).run("hostname")
+
+
+@pytest.mark.parametrize(("visible", "ranks"), [(None, 4), ("3,1", 2), ("0,9,1", 1)])
+def test_slots_and_auto_follow_the_visible_gpus(gpu_host, visible, ranks):
+    env = EnvSpec({**gpu_host, **({"CUDA_VISIBLE_DEVICES": visible} if visible else {})}, unset=["CUDA_*"])
+    result = direct(env=env).run(["printenv", "LAUNCHLIB_BACKEND"])
+    assert (result.plan.world_size, result.stdout(0)) == (ranks, "nccl\n")
+
+
+def test_nccl_needs_a_gpu_per_rank_and_a_cuda_build(gpu_host, tmp_path):
+    env = EnvSpec(gpu_host, unset=["CUDA_*"])
+    with pytest.raises(HostError, match="5 ranks need a GPU each, and 4 are visible"):
+        direct("localhost:5", env=env).run("hostname")
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0+cpu'\ncuda: Optional[str] = None\n")
+    with pytest.raises(HostError, match=r"torch 2\.9\.0\+cpu is a CPU build"):
+        direct(env=env).run("hostname")
+
+
+def test_auto_is_gloo_unless_every_host_has_gpus(network, gpu_host):
+    hosts = [Host("node0", env=gpu_host), Host("node1", env={"CUDA_VISIBLE_DEVICES": ""})]
+    plan = direct(hosts, ssh=network.ssh).run("hostname").plan
+    assert (plan.backend, plan.world_size) == ("gloo", 5)
+    with pytest.raises(HostError) as refused:
+        direct(hosts, ssh=network.ssh, backend="nccl").run("hostname")
+    assert list(refused.value.hosts) == ["node1"]
+
+
+def test_torchrun_without_torch_says_what_to_do(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    launcher = Launcher("localhost", env=EnvSpec(python=tmp_path / "bin/python"), echo=False)
+    with pytest.raises(HostError, match=r"has no torch.*via='direct'"):
+        launcher.run("hostname")
+    assert launcher.replace(via="direct").run("hostname").ok
