@@ -33,6 +33,7 @@ _PER_JOB = (
     "OLDPWD",
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
+    "UCX_NET_DEVICES",
 )
 
 

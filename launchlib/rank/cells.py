@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import ast
-import itertools
-import linecache
 import sys
 from typing import Any, Callable
 
-_numbers = itertools.count(1)
+from .modules import remember_lines
 
 
-def execute(source: str, render: Callable[[Any], Any] | None) -> Any:
-    name = f"<cell {next(_numbers)}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+def execute(source: str, name: str, render: Callable[[Any], Any] | None) -> Any:
+    remember_lines(name, [f"{line}\n" for line in source.split("\n")])
     statements = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(statements, ast.Module)
     last = statements.body[-1] if statements.body else None
@@ -28,7 +25,7 @@ def execute(source: str, render: Callable[[Any], Any] | None) -> Any:
     return render(value) if render else value
 
 
-def assign(variables: dict[str, Any]) -> None:
+def assign(**variables: Any) -> None:
     _namespace().update(variables)
 
 

@@ -2,57 +2,20 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
-import importlib.machinery
 import io
-import linecache
 import pickle
 import sys
-from importlib.machinery import ModuleSpec
-from types import CodeType
-from typing import Any, Sequence
+from types import FunctionType
+from typing import Any
+
+from .modules import ShippedModules, remember_lines
 
 # The caller's own copy, so the host needs none, and one that it has is left alone.
 cloudpickle: Any = importlib.import_module(f"{__name__.partition('.')[0]}.cloudpickle")
 
-
-class _ShippedLoader(importlib.machinery.SourceFileLoader):
-    text = b""
-
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(self.text, self.path, "exec", dont_inherit=True)
-
-
-class _ShippedModules:
-    """Serves the caller's modules, ahead of any older copy on this host."""
-
-    def __init__(self) -> None:
-        self._sources: dict[str, Any] = {}
-
-    def update(self, sources: dict[str, Any]) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        is_changed = any(
-            name in sys.modules and self._sources.get(name) != new for name, new in sources.items()
-        )
-        self._sources.update(sources)
-        for name in self._sources if is_changed else ():
-            sys.modules.pop(name, None)  # All of them: one that imported from the changed one holds old code.
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._sources:
-            return None
-        file, folders, text = self._sources[name]
-        spec = ModuleSpec(name, None, origin=file)
-        spec.submodule_search_locations = folders
-        if file:
-            loader = spec.loader = _ShippedLoader(name, file)
-            loader.text, spec.has_location = text, True
-            _remember_lines(file, text.decode("utf-8-sig", "replace").splitlines(keepends=True))
-        return spec
-
-
-_shipped = _ShippedModules()
+_shipped = ShippedModules()
 _namespaces: dict[str, dict[str, Any]] = {}
 _captured: dict[tuple[int, str], Any] = {}
 
@@ -60,9 +23,11 @@ _captured: dict[tuple[int, str], Any] = {}
 def load_call(payload: bytes) -> Any:
     file = io.BytesIO(payload)
     sources, lines = pickle.load(file)
-    _shipped.update(sources)
+    if sources is not None:
+        _shipped.update(sources)
+    _shipped.renew([vars(sys.modules["__main__"]), *_namespaces.values(), _captured])
     for name, text in lines.items():
-        _remember_lines(name, text)
+        remember_lines(name, text)
     return _Unpickler(file).load()
 
 
@@ -72,15 +37,12 @@ def dump(value: object) -> bytes:
     return file.getvalue()
 
 
-def _remember_lines(file: str, lines: list[str]) -> None:
-    if lines:
-        linecache.cache[file] = (0, None, lines, file)  # With no time, the host's disk is never consulted.
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("launchlib.rank."):
             return super().find_class(f"_{module}", name)
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _load_storage
         if module.partition(".")[0] != "cloudpickle":
             return super().find_class(module, name)
         found = super().find_class(f"_launchlib.{module}", name)
@@ -91,6 +53,16 @@ class _Unpickler(pickle.Unpickler):
         if name == "subimport":
             return lambda wanted: found(f"_{wanted}" if wanted.startswith("launchlib.rank.") else wanted)
         return found
+
+
+def _load_storage(data: bytes) -> Any:
+    """What lay on one of the caller's GPUs goes to this rank's own, or stays in memory if it has none."""
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def _lasting(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -115,12 +87,22 @@ def _sparing_ranks_values(namespace: dict[str, Any], state: Any) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        # The caller may have no GPU. A Parameter reduces to its data, which then comes through here.
-        if (
-            torch
-            and type(value) is torch.Tensor
-            and (value.grad_fn or value.device.type not in ("cpu", "meta"))
-        ):
-            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        kind, torch = type(value), sys.modules.get("torch")
+        # A Parameter reduces to its data, which then comes through here.
+        if torch and kind is torch.Tensor:
+            return _portable(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        is_error = issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__
+        if is_error and isinstance(kind.__init__, FunctionType):
+            # Python would call __init__ with the message, which is seldom what it takes.
+            return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)
+
+
+def _portable(tensor: Any) -> Any:
+    """For a caller that may have no GPU. A slice leaves behind the rest of what it was cut from."""
+    if tensor.grad_fn or tensor.device.type not in ("cpu", "meta"):
+        tensor = tensor.detach().cpu()
+    is_plain = str(tensor.layout) == "torch.strided" and not (tensor.is_meta or tensor.is_nested)
+    if is_plain and tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size():
+        return tensor.detach().clone()
+    return tensor

@@ -20,7 +20,7 @@ from typing import Any, Mapping
 from ..agent.keeper import Keeper
 from ..agent.wire import frame, to_marshal
 from . import ending, forking, hook
-from .store import wait_for_store
+from .store import hasten_rendezvous, wait_for_store
 
 _READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG")
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -84,6 +84,7 @@ class Warmth:
             signal.signal(number, signal.SIG_IGN)
         if request["is_rank"]:
             _reseed()
+            hasten_rendezvous()
             hook.install()
         elif call["store"]:
             wait_for_store(*call["store"])

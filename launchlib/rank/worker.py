@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 from ..agent.wire import Decoder, frame, to_marshal
 from . import hook, shipment
-from .store import wait_for_store
+from .store import hasten_rendezvous
 
 _LINGER_SECONDS = 5.0
 
@@ -117,22 +117,29 @@ def _join_process_group() -> None:
 
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    if os.environ["RANK"] != "0" and "TORCHELASTIC_USE_AGENT_STORE" not in os.environ:
-        wait_for_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    hasten_rendezvous()
     dist.init_process_group(backend)
 
 
 def _leave_process_group() -> None:
     dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_initialized():
+    if dist and dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _count_collectives() -> dict[str, int]:
-    """How many this rank has begun in each group. Ranks that disagree would pair up the wrong ones next."""
+def _count_collectives() -> dict[str, int | None]:
+    """How many this rank has begun in each group; None where the backend does not count them.
+
+    Making a group is a collective too, of all the ranks.
+    """
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    counts = {}
-    for group, name in list(c10d._world.pg_names.items()) if c10d else ():
-        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            counts[name] = group._get_sequence_number_for_group()
+    if c10d is None or not c10d.is_initialized():
+        return {}
+    counts = {"groups": c10d._world.group_count}
+    for group, name in list(c10d._world.pg_names.items()):
+        key = f"{name} from {min(c10d._world.pg_group_ranks.get(group, ()), default=0)}"
+        try:
+            counts[key] = group._get_sequence_number_for_group()
+        except (RuntimeError, AttributeError):
+            counts[key] = None
     return counts

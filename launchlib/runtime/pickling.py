@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import linecache
 import pickle
+import sys
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -17,22 +20,33 @@ from launchlib.runtime import sources
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
+class Parcel:
+    """A pickled call. ``modules`` names those that it refers to."""
+
+    def __init__(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not callable(fn):
+            hint = "; run a command with run()" if isinstance(fn, str | list) else ""
+            raise SpecError(f"call() takes a function, not {type(fn).__name__}{hint}")
+        self._body = io.BytesIO()
+        pickler = _Pickler(self._body)
+        try:
+            pickler.dump((fn, args, kwargs))
+        except Exception as error:
+            raise SpecError(
+                f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
+                "Make it inside the function instead"
+            ) from error
+        self.modules = pickler.modules
+        self._lines = {name: linecache.getlines(name) for name in pickler.files}
+
+    def payload(self, modules: dict[str, sources.Source] | None) -> bytes:
+        """Two pickles: what a rank needs first, then the call. With None it keeps the modules that it has."""
+        return pickle.dumps((modules, self._lines)) + self._body.getbuffer()
+
+
 def dump_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    """Two pickles: the modules and source lines that a rank needs first, then the call."""
-    if not callable(fn):
-        hint = "; run a command with run()" if isinstance(fn, str | list) else ""
-        raise SpecError(f"call() takes a function, not {type(fn).__name__}{hint}")
-    body = io.BytesIO()
-    pickler = _Pickler(body)
-    try:
-        pickler.dump((fn, args, kwargs))
-    except Exception as error:
-        raise SpecError(
-            f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
-            "Make it inside the function instead"
-        ) from error
-    lines = {name: linecache.getlines(name) for name in pickler.files}
-    return pickle.dumps((sources.collect(pickler.modules), lines)) + body.getbuffer()
+    parcel = Parcel(fn, args, kwargs)
+    return parcel.payload(sources.collect(parcel.modules))
 
 
 def load_value(blob: bytes, rank: int) -> Any:
@@ -60,8 +74,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
         kind = type(value)
+        if issubclass(kind, (type, types.FunctionType)):
+            with _by_value_while_importing(getattr(value, "__module__", None)):
+                reduced = super().reducer_override(value)
+        else:
+            reduced = super().reducer_override(value)
         if kind is types.CodeType:
             self.files.add(value.co_filename)
             self.modules.update(sources.imported_by(value))
@@ -75,11 +93,33 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+@contextlib.contextmanager
+def _by_value_while_importing(name: object) -> Iterator[None]:
+    """A module that launches as it is imported would launch again on each rank that imported it."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    is_importing = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if not is_importing or name in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _load_storage(data: bytes) -> Any:
+    """A rank moves its tensors off the GPU. This covers those that a subclass pickles in its own way."""
+    return sys.modules["torch"].load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("_launchlib."):
             module = module.removeprefix("_launchlib.") if "cloudpickle" in module else module[1:]
         found = super().find_class(module, name)
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _load_storage
         if name == "_class_setstate" and module.startswith("cloudpickle"):
             # cloudpickle would replace the methods of the caller's own class with copies from the rank.
             return lambda cls, state: cls if cls in _sent_classes else found(cls, state)

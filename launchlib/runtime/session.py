@@ -2,74 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import signal
+import collections
+import os
 import threading
-import time
+import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import attrs
 
-from launchlib import failure
-from launchlib.errors import JobFailed, JobTimeout, SessionBroken, SpecError
-from launchlib.failure import Failure
+from launchlib import jupyter
+from launchlib.errors import SessionBroken, SpecError
 from launchlib.planning.plan import Plan
 from launchlib.rank import cells
-from launchlib.runtime import pickling
-from launchlib.runtime.cluster import Describer, Starter, access_for, function_request
-from launchlib.runtime.connection import TICK_SECONDS, Connection
-from launchlib.runtime.echo import Echo, Silence, Watcher
-from launchlib.runtime.events import Event, Notice, Output
-from launchlib.runtime.job import Job
-from launchlib.runtime.result import Result
-from launchlib.spec.role import DEFAULT_ROLE
-from launchlib.stacks import Stacks, name_ranks
+from launchlib.runtime import pickling, sources
+from launchlib.runtime.cluster import Describer, access_for, function_request
+from launchlib.runtime.connection import Connection
+from launchlib.runtime.crew import RESTART, Call, Crew
+from launchlib.runtime.echo import watcher_for_call
+from launchlib.runtime.events import Output
+from launchlib.stacks import Stacks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long,
-_INTERRUPT_SECONDS = 1.5  # and then have this long to heed an interrupt.
-_RESTART = "Call restart() on the session; the ranks' state is lost."
-
-
-class _Inbox:
-    """Hands what arrives to the thread that is in a call, so that output lands in that call's cell."""
-
-    def __init__(self, idle: Watcher) -> None:
-        self.items: queue.SimpleQueue[Event | tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
-        self.is_in_call = False
-        self._idle = idle
-
-    def show(self, event: Event) -> None:
-        if not self.is_in_call:
-            self._idle.show(event)
-        elif isinstance(event, Output | Notice):
-            while self.items.qsize() > 256 and self.is_in_call:
-                time.sleep(0.005)  # The controller spools meanwhile.
-            self.items.put(event)
-
-    def tick(self) -> None:
-        self._idle.tick()
-
-    def close(self) -> None:
-        self._idle.close()
-        self.items.put(None)
-
 
 class Session:
-    """One call at a time. The policy's timeouts apply to each call, and nothing restarts by itself."""
+    """One call at a time. The policy's timeouts apply to each call, and nothing restarts by itself.
 
-    def __init__(self, launcher: Describer) -> None:
-        self._launcher = launcher
+    A ``connection`` is a cluster's, and stays open.
+    """
+
+    def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
         request = function_request(launcher, "session")
-        self._policy, self._mask = request.policy, request.mask
-        self._connection = Connection.to_new_controller(access_for(request))
+        self._launcher, self._policy = launcher, request.policy
+        self._owns_connection = connection is None
+        self._connection = connection or Connection.to_new_controller(access_for(request))
         self._lock = threading.RLock()
-        self._job: Job | None = None
+        self._crew: Crew | None = None
+        self._is_closed = False
+        self._cells: collections.Counter[str | None] = collections.Counter()
+        self._modules: set[str] = set()
+        self._delivered: dict[int, dict[str, sources.Source]] = {}
+        self._on_collection: Any = None
         try:
             self.restart()
         except BaseException:
@@ -88,66 +64,78 @@ class Session:
     def is_usable(self) -> bool:
         """False if ``restart()`` is needed, or while a rank is still busy with an interrupted call."""
         with self._lock:
-            return self._why_unusable() is None
+            return self._crew is not None and self._crew.why_unusable() is None
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a function on every rank, and return its values by rank."""
-        return self._call(pickling.dump_call(fn, args, kwargs))
+        return self._call(fn, args, kwargs)
 
     def execute(
         self,
         source: str,
         ranks: Iterable[int] | None = None,
         *,
+        timeout: float | None = None,
         on_output: Callable[[Output], object] | None = None,
         render: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
         """Run source text on the ranks, all by default, and return its last expression's value on each.
 
-        ``on_output`` takes the output in place of the echo. ``render`` runs on each rank, and turns the value
-        into what comes back.
+        ``timeout`` stands in for the policy's. ``on_output`` takes the output in place of the echo.
+        ``render`` runs on each rank, and turns the value into what comes back.
         """
-        return self._call(pickling.dump_call(cells.execute, (source, render), {}), ranks, on_output)
+        if not isinstance(source, str):
+            raise SpecError(
+                f"execute() takes source text, not {type(source).__name__}; for a function, call()"
+            )
+        attrs.evolve(self._policy, timeout=timeout)  # Refuses a bad one.
+        arguments = (source, self._name_a_cell(), render)
+        return self._call(
+            cells.execute, arguments, {}, ranks, sources.imported_in(source), on_output, timeout
+        )
 
-    def push(self, **variables: Any) -> None:
+    def show(self, source: str, ranks: Iterable[int] | None = None) -> None:
+        """Run source text as ``%%ranks`` does: show its output, value and figures, equal ones once."""
+        from launchlib.runtime import cellview
+
+        cellview.show(self, source, ranks)
+
+    def push(self, /, **variables: Any) -> None:
         """Set variables on every rank."""
-        self.call(cells.assign, variables)
+        self._call(cells.assign, (), variables)
 
     def pull(self, name: str, ranks: Iterable[int] | None = None) -> list[Any]:
         """A variable's value on each rank."""
-        return self._call(pickling.dump_call(cells.look_up, (name,), {}), ranks)
+        return self._call(cells.look_up, (name,), {}, ranks)
 
     def stacks(self) -> Stacks:
         """Where each rank is. Another thread may ask during a call."""
-        return self._job.stacks() if self._job else Stacks()
+        crew = self._crew
+        return crew.job.stacks() if crew else Stacks()
 
     def restart(self) -> None:
         """Replace the ranks with fresh ones."""
+        self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
         with self._lock:
-            self._stop_ranks()
+            self._require_open()
+            self._dismiss()
             request = function_request(self._launcher, "session")
-            policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
-            inbox = self._inbox = _Inbox(self._new_watcher())
-            self._tracker = Starter(self._launcher, self._connection).launch(
-                attrs.evolve(request, policy=policy, elastic=None),
-                "session",
-                replied=lambda message, blob: inbox.items.put((message, blob)),
-                watcher=inbox,
-            )
-            self._job = Job(self._tracker, owns_job=True)
-            self._plan = self._job.plan
-            ours = [
-                process for process in self._plan.processes if process.host in self._tracker.record.agents
-            ]
-            self._hosts = {rank: process.host for process in ours for rank in process.ranks}
-            self._busy: set[int] = set()
-            self._counts: dict[int, dict[str, int]] = {}
-            self._damage: str | None = None
-            self.call(int)  # Returns once the process group is ready.
+            crew = self._crew = Crew(self._launcher, request, self._connection)
+            self._plan, self._modules, self._delivered = crew.plan, set(), {}
+            farewell = {"op": "close"} if self._owns_connection else {"op": "stop", "job": crew.job.id}
+            self._on_collection = weakref.finalize(self, _send_later, self._connection, farewell, os.getpid())
+            self._on_collection.atexit = False
+            # It is answered once the process group is ready.
+            call = Call(watcher_for_call(self._launcher.echo))
+            crew.run(call, pickling.dump_call(int, (), {}), list(crew.hosts))
 
     def close(self) -> None:
-        self._stop_ranks()
-        self._connection.close()
+        self._is_closed = True
+        try:
+            self._dismiss()
+        finally:
+            if self._owns_connection:
+                self._connection.close()
 
     def __enter__(self) -> Session:
         return self
@@ -157,157 +145,76 @@ class Session:
     ) -> None:
         self.close()
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a session cannot be pickled")
+
     def __repr__(self) -> str:
-        return f"<Session of {self.world_size} ranks>" if self._job else "<Session, closed>"
+        return "<Session, closed>" if self._is_closed else f"<Session of {self.world_size} ranks>"
 
-    def _new_watcher(self) -> Watcher:
-        return Echo() if self._launcher.echo else Silence()
+    def _dismiss(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            self._on_collection.detach()
+            crew.stop()
 
-    def _stop_ranks(self) -> None:
-        job, self._job = self._job, None
-        if job:
-            if not self._busy:
-                self._connection.send("call", job=job.id, ranks=None)  # Lets them run their exit hooks.
-                with contextlib.suppress(TimeoutError):
-                    job.wait(self._policy.grace, check=False)
-            job.stop()
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise SessionBroken("The session is closed. Start another with launcher.session().")
+
+    def _name_a_cell(self) -> str:
+        """Named here, so that the ranks agree even if some have run fewer."""
+        cell = jupyter.running_cell()
+        self._cells[cell] += 1
+        number = self._cells[cell]
+        return f"<cell {number}>" if cell is None else cell if number == 1 else f"{cell}#{number}"
 
     def _call(
         self,
-        payload: bytes,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         ranks: Iterable[int] | None = None,
+        imports: Iterable[str] = (),
         on_output: Callable[[Output], object] | None = None,
+        timeout: float | None = None,
     ) -> list[Any]:
+        parcel = pickling.Parcel(fn, args, kwargs)
         with self._lock:
-            if why := self._why_unusable():
+            self._require_open()
+            crew = self._crew
+            if crew is None:
+                raise SessionBroken(f"The session has no ranks, since its last restart failed. {RESTART}")
+            if why := crew.why_unusable():
                 raise SessionBroken(why)
-            assert self._job
-            chosen = list(self._hosts if ranks is None else dict.fromkeys(ranks))
-            if not chosen or not self._hosts.keys() >= set(chosen):
-                raise SpecError(f"ranks must be some of 0 to {self.world_size - 1}, not {chosen}")
-            call = _Call(self._new_watcher(), on_output)
-            self._inbox.is_in_call = True
+            chosen = _choose(ranks, list(crew.hosts))
+            # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
+            modules = sources.collect([*self._modules, *parcel.modules, *imports])
+            self._modules.update(modules)
+            is_known = all(self._delivered.get(rank) == modules for rank in chosen)
+            limits = timeout or self._policy.timeout, self._policy.stall_timeout
+            call = Call(watcher_for_call(self._launcher.echo), on_output, *limits)
             try:
-                self._busy = set(chosen)
-                self._connection.send("call", payload, job=self._job.id, ranks=chosen)
-                self._await_replies(call)
-            except KeyboardInterrupt:
-                self._interrupt(call)
-                if why := self._why_unusable():
-                    Echo().show(Notice(why))
+                crew.run(call, parcel.payload(None if is_known else modules), chosen)
+            except BaseException:
+                self._delivered.clear()  # Some rank may have been stopped before it took them in.
                 raise
-            finally:
-                self._inbox.is_in_call = False
-                call.watcher.close()
-            if why := self._why_unusable():
-                raise SessionBroken(why)
-            return [pickling.load_value(call.values[rank], rank) for rank in chosen]
-
-    def _await_replies(self, call: _Call) -> None:
-        assert self._job
-        began, timeout, stall = time.monotonic(), self._policy.timeout, self._policy.stall_timeout
-        kind = JobFailed
-        while self._busy and not call.failures and not self._tracker.is_done:
-            self._receive(call, TICK_SECONDS)
-            if timeout and time.monotonic() - began > timeout:
-                call.failures.append(
-                    Failure(reason=f"the call did not end within {timeout:g} s (Policy.timeout)")
-                )
-                kind = JobTimeout
-            elif stall and time.monotonic() - call.last_output > stall:
-                call.failures.append(
-                    Failure(reason=f"no rank printed anything for {stall:g} s (Policy.stall_timeout)")
-                )
-                kind = JobTimeout
-        if not self._busy and not call.failures:
-            return
-        self._receive_for(call, _FINISH_SECONDS)
-        if self._tracker.record.state != "running":  # A rank died, and the job's own verdict is the true one.
-            result = self._job.wait(check=False)
-            self._receive_for(call, 0)
-            if error := result.error():
-                raise JobFailed(f"{error}\n{_RESTART}", error.cause, error.others, error.stacks, result)
-        failures = failure.in_order(list(enumerate(call.failures)))
-        stacks = Stacks(tuple(s for s in self._job.stacks() if s.rank in self._busy) if self._busy else ())
-        self._interrupt(call)
-        if not failures:
-            raise SessionBroken(f"the ranks exited during the call. {_RESTART}")
-        message = (
-            f"{failure.explain(failures, stacks)}\n{self._why_unusable() or 'The session is still usable.'}"
-        )
-        raise kind(
-            message, failures[0], failures[1:], stacks, Result(self._tracker.record, self._tracker.folder)
-        )
-
-    def _interrupt(self, call: _Call) -> None:
-        if self._busy and self._job:
-            self._job.signal(signal.SIGINT, self._busy)
-            self._receive_for(call, _INTERRUPT_SECONDS)
-
-    def _receive_for(self, call: _Call, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._receive(call, 0) and self._busy and time.monotonic() < deadline + 1:
-            pass
-        while self._busy and not self._tracker.is_done and (left := deadline - time.monotonic()) > 0:
-            self._receive(call, min(left, TICK_SECONDS))
-
-    def _receive(self, call: _Call, seconds: float) -> bool:
-        try:
-            item = self._inbox.items.get(timeout=seconds)
-        except queue.Empty:
-            call.watcher.tick()
-            return False
-        if isinstance(item, tuple):
-            self._take_reply(call, item[0]["rank"], item[0]["reply"], item[1])
-        elif item is not None:
-            call.show(item)
-        return True
-
-    def _take_reply(self, call: _Call, rank: int, reply: dict[str, Any], blob: bytes) -> None:
-        self._busy.discard(rank)
-        self._counts[rank] = reply["collectives"]
-        if reply["traceback"] is None:
-            call.values[rank] = blob
-            return
-        found = failure.raised(self._hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
-        call.failures.append(attrs.evolve(found, exit_code=None, exception=pickling.load_exception(blob)))
-        if found.is_consequence or reply["is_backend_error"]:
-            self._damage = f"A collective failed on rank {rank}, so the process group cannot be trusted."
-
-    def _why_unusable(self) -> str | None:
-        if self._job is None:
-            return "The session is closed."
-        if self._busy:
-            self._receive_for(
-                _Call(self._new_watcher(), None), 0
-            )  # An interrupted call may have ended since.
-        if self._tracker.is_done or self._tracker.record.state != "running":
-            headline = self._tracker.record.message.partition("\n")[0]
-            return f"The session's ranks have ended: {headline}\n{_RESTART}"
-        if self._busy:
-            stuck = name_ranks(DEFAULT_ROLE, self._busy)
-            return f"The session must be restarted: {stuck} did not come back. {_RESTART}"
-        seen: dict[str, int] = {}
-        for counts in self._counts.values():
-            if any(seen.setdefault(group, count) != count for group, count in counts.items()):
-                self._damage = (
-                    "The ranks have begun different numbers of collectives, so the next would not match."
-                )
-        return self._damage and f"The session must be restarted. {self._damage} {_RESTART}"
+            self._delivered.update(dict.fromkeys(chosen, modules))
+        return [pickling.load_value(call.values.pop(rank), rank) for rank in chosen]
 
 
-@attrs.define
-class _Call:
-    watcher: Watcher
-    on_output: Callable[[Output], object] | None
-    values: dict[int, bytes] = attrs.Factory(dict)
-    failures: list[Failure] = attrs.Factory(list)
-    last_output: float = attrs.Factory(time.monotonic)
+def _choose(ranks: Iterable[int] | None, everyone: list[int]) -> list[int]:
+    if ranks is None:
+        return everyone
+    chosen = list(ranks) if isinstance(ranks, Iterable) else []
+    if not chosen or not all(rank in everyone for rank in chosen):
+        raise SpecError(f"ranks must list some of {everyone[0]} to {everyone[-1]}, not {chosen or ranks!r}")
+    return list(dict.fromkeys(map(int, chosen)))
 
-    def show(self, event: Event) -> None:
-        self.last_output = time.monotonic()
-        if self.on_output and isinstance(event, Output):
-            self.on_output(event)
-        else:
-            self.watcher.show(event)
-            self.watcher.tick()
+
+def _send_later(connection: Connection, message: dict[str, Any], owner: int) -> None:
+    """For a session that was dropped unclosed, as when its cell is run again.
+
+    In a thread, since the collector may strike in the middle of another send.
+    """
+    if os.getpid() == owner:
+        threading.Thread(target=connection.send, kwargs=message, name="launchlib-send", daemon=True).start()

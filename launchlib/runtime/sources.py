@@ -19,7 +19,8 @@ Source = tuple[str | None, list[str] | None, bytes]  # Its file, its folders if 
 
 _MOST_BYTES = 50 << 20
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
-_never_shipped = {"__main__", "launchlib", "cloudpickle", *sys.stdlib_module_names}
+_NEVER_SHIPPED = ("", "__main__", "launchlib", "_launchlib", "cloudpickle")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def imported_by(code: CodeType) -> Iterator[str]:
@@ -34,32 +35,43 @@ def imported_by(code: CodeType) -> Iterator[str]:
             yield f"{module}.{instruction.argval}"
 
 
+def imported_in(source: str) -> list[str]:
+    """The modules that a cell's text imports."""
+    return _imports(source.encode(errors="replace"), "") if "import" in source else []
+
+
 def collect(names: Iterable[str]) -> dict[str, Source]:
     """These modules and all that they import, leaving out what is installed."""
     found: dict[str, Source] = {}
-    seen: set[str] = set()
+    seen = set(_NEVER_SHIPPED)
     pending = list(names)
-    while pending:
-        name = pending.pop()
-        if name in seen or name.partition(".")[0] in _never_shipped:
-            continue
+
+    def visit(name: str) -> None:
+        parent = name.rpartition(".")[0]
+        if name in seen:
+            return
         seen.add(name)
-        spec = _find(name)
+        if parent:
+            visit(parent)
+        spec = _find(name) if parent in found or not parent else None
         if spec is None or not _is_own(spec):
-            continue
+            return
         folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
         text = _read(spec.origin) if spec.origin else b""
         found[name] = (spec.origin, folders, text)
-        pending += _imports(text, name if folders is not None else name.rpartition(".")[0])
-        if "." in name:
-            pending.append(name.rpartition(".")[0])
-        elif folders is not None:  # What is loaded may have been imported by a computed name.
-            pending += [loaded for loaded in list(sys.modules) if loaded.startswith(f"{name}.")]
+        pending.extend(_imports(text, parent if folders is None else name))
+        if folders is not None and not parent:  # What is loaded may have been imported by a computed name.
+            pending.extend(loaded for loaded in list(sys.modules) if loaded.startswith(f"{name}."))
+
+    while pending:
+        visit(pending.pop())
     if sum(len(source[2]) for source in found.values()) > _MOST_BYTES:
         raise SpecError(
             f"the function needs over {_MOST_BYTES >> 20} MB of local modules; install them on the hosts"
         )
-    return found
+    # Any folder imports as a package. One without code, such as wandb/, must not hide the host's real one.
+    with_code = {name.partition(".")[0] for name, source in found.items() if source[0]}
+    return {name: source for name, source in found.items() if name.partition(".")[0] in with_code}
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -69,7 +81,7 @@ def _find(name: str) -> ModuleSpec | None:
         return spec
     parent, _, last = name.rpartition(".")
     if not parent:
-        return importlib.util.find_spec(name) if name else None
+        return importlib.util.find_spec(name)
     above = _find(parent)
     for folder in (above.submodule_search_locations or ()) if above else ():
         path = os.path.join(folder, last)
@@ -84,13 +96,14 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _is_own(spec: ModuleSpec) -> bool:
-    top = spec.name.partition(".")[0]
     places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
-    is_installed = any("/site-packages/" in place or "/dist-packages/" in place for place in places)
-    if is_installed or (spec.name == top and _has_compiled_parts(top)):
-        _never_shipped.add(top)
+    if any(
+        p.startswith(_STANDARD_LIBRARY) or "/site-packages/" in p or "/dist-packages/" in p for p in places
+    ):
         return False
-    return spec.origin is None or (spec.origin.endswith(".py") and os.path.isfile(spec.origin))
+    if spec.origin and not (spec.origin.endswith(".py") and os.path.isfile(spec.origin)):
+        return False
+    return "." in spec.name or spec.submodule_search_locations is None or not _has_compiled_parts(spec.name)
 
 
 def _has_compiled_parts(top: str) -> bool:
@@ -112,7 +125,7 @@ def _read(path: str) -> bytes:
 def _imports(text: bytes, package: str) -> list[str]:
     try:
         tree = ast.parse(text)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return []  # The rank that imports it will say so.
     names = []
     for node in ast.walk(tree):

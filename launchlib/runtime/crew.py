@@ -1,0 +1,237 @@
+"""One set of a session's ranks: hands them a call, and sees it to its end whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from launchlib import failure
+from launchlib.errors import JobFailed, JobTimeout, SessionBroken
+from launchlib.failure import Failure
+from launchlib.planning.request import Request
+from launchlib.runtime import pickling
+from launchlib.runtime.cluster import Describer, Starter
+from launchlib.runtime.connection import TICK_SECONDS, Connection
+from launchlib.runtime.echo import Echo, Silence, Watcher
+from launchlib.runtime.events import Event, Notice, Output, RankExited
+from launchlib.runtime.job import Job
+from launchlib.runtime.lockstep import Lockstep
+from launchlib.runtime.result import Result
+from launchlib.spec.role import DEFAULT_ROLE
+from launchlib.stacks import Stacks, name_ranks
+
+RESTART = "Call restart() on the session; the ranks' state is lost."
+_FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
+# A rank heeds one interrupt a call, and none while the call is still on its way to it.
+_INTERRUPTS, _INTERRUPT_SECONDS = 3, 0.5
+_MOST_WAITING = 256
+
+
+@attrs.define
+class Call:
+    """One call's limits in seconds, where its output goes, and what has come back so far."""
+
+    watcher: Watcher
+    on_output: Callable[[Output], object] | None = None
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    values: dict[int, bytes] = attrs.Factory(dict)
+    failures: list[Failure] = attrs.Factory(list)
+    _began: float = attrs.Factory(time.monotonic)
+    _last_output: float = attrs.Factory(time.monotonic)
+
+    def show(self, event: Event) -> None:
+        self._last_output = time.monotonic()
+        if self.on_output and isinstance(event, Output):
+            self.on_output(event)
+        else:
+            self.watcher.show(event)
+            self.watcher.tick()
+
+    def why_overdue(self) -> str | None:
+        if self.timeout and time.monotonic() - self._began > self.timeout:
+            return f"the call did not end within its timeout of {self.timeout:g} s"
+        if self.stall_timeout and time.monotonic() - self._last_output > self.stall_timeout:
+            return f"no rank printed anything for {self.stall_timeout:g} s (Policy.stall_timeout)"
+        return None
+
+
+class _Inbox:
+    """Hands what arrives to the thread that is in a call, so that output lands in that call's cell."""
+
+    def __init__(self, idle: Watcher) -> None:
+        self.items: queue.SimpleQueue[Event | tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
+        self._idle = idle
+        self.exited: set[int] = set()
+        self.is_in_call = False
+        # Holding the connection's thread back is only safe while the calling thread asks it nothing.
+        self.may_hold_back = False
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, RankExited):
+            if event.exit_code == 0:  # Any other end fails the job, which then gives its own verdict.
+                self.exited.add(event.rank)
+        elif not self.is_in_call:
+            self._idle.show(event)
+        elif isinstance(event, Output | Notice):
+            while self.items.qsize() > _MOST_WAITING and self.may_hold_back:
+                time.sleep(0.005)  # The controller spools meanwhile.
+            self.items.put(event)
+
+    def tick(self) -> None:
+        self._idle.tick()
+
+    def close(self) -> None:
+        self._idle.close()
+        self.items.put(None)
+
+
+class Crew:
+    """``hosts`` gives each rank's host. Only ``stop`` and ``job`` are for other threads during a call."""
+
+    def __init__(self, launcher: Describer, request: Request, connection: Connection) -> None:
+        self._connection, self._mask, self._grace = connection, request.mask, request.policy.grace
+        inbox = self._inbox = _Inbox(Echo() if launcher.echo else Silence())
+        policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
+        self._tracker = Starter(launcher, connection).launch(
+            attrs.evolve(request, policy=policy, elastic=None),
+            "session",
+            replied=lambda message, blob: inbox.items.put((message, blob)),
+            watcher=inbox,
+        )
+        self.job = Job(self._tracker, owns_job=True)
+        self.plan = self.job.plan
+        ours = [process for process in self.plan.processes if process.host in self._tracker.record.agents]
+        self.hosts = {rank: process.host for process in ours for rank in process.ranks}
+        self._busy: set[int] = set()
+        self._lockstep = Lockstep()
+
+    def run(self, call: Call, payload: bytes, ranks: Sequence[int]) -> None:
+        """Fills ``call.values``, or raises. Ask ``why_unusable`` first."""
+        self._inbox.is_in_call = True
+        try:
+            self._busy = set(ranks)
+            self._connection.send("call", payload, job=self.job.id, ranks=ranks)
+            overdue = self._follow(call)
+            if self._busy or call.failures:
+                raise self._wind_up(call, overdue)
+        except (JobFailed, SessionBroken):
+            raise
+        except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
+            call.on_output = call.on_output if isinstance(error, KeyboardInterrupt) else None
+            self._interrupt(call)
+            if why := self.why_unusable():
+                Echo().show(Notice(why))
+            raise
+        finally:
+            self._inbox.is_in_call = False
+            call.watcher.close()
+        if why := self.why_unusable():
+            raise SessionBroken(why)
+
+    def why_unusable(self) -> str | None:
+        if self._busy:  # An interrupted call may have ended since.
+            self._receive_for(Call(Silence()), 0)
+        if self._has_ended:
+            headline = self._tracker.record.message.partition("\n")[0] or "one of them failed"
+            return f"The session's ranks have ended: {headline}\n{RESTART}"
+        if exited := set(self._inbox.exited):
+            return f"The session must be restarted: {name_ranks(DEFAULT_ROLE, exited)} exited. {RESTART}"
+        if self._busy:
+            stuck = name_ranks(DEFAULT_ROLE, self._busy)
+            return f"The session must be restarted: {stuck} did not come back. {RESTART}"
+        self._lockstep.compare()
+        why = self._lockstep.why_lost
+        return why and f"The session must be restarted. {why} {RESTART}"
+
+    def stop(self) -> None:
+        try:
+            if not self._busy and not self._lockstep.why_lost:
+                self._connection.send("call", job=self.job.id, ranks=None)  # Lets them run their exit hooks.
+                with contextlib.suppress(TimeoutError):
+                    self.job.wait(self._grace, check=False)
+        finally:
+            self.job.stop()
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._tracker.is_done or self._tracker.record.state != "running"
+
+    def _follow(self, call: Call) -> str | None:
+        """Until all have answered or something is amiss. Gives the reason if time ran out."""
+        self._inbox.may_hold_back = True
+        try:
+            while self._busy and not (call.failures or self._has_ended or self._inbox.exited):
+                if overdue := call.why_overdue():
+                    return overdue
+                self._receive(call, TICK_SECONDS)
+        finally:
+            self._inbox.may_hold_back = False
+        return None
+
+    def _wind_up(self, call: Call, overdue: str | None) -> JobFailed | SessionBroken:
+        self._receive_for(call, 0 if overdue else _FINISH_SECONDS)
+        if self._has_ended:  # A rank died, and the job's own verdict is the true one.
+            result = self.job.wait(check=False)
+            self._receive_for(call, 0)
+            if result.state == "failed" and (error := result.error()):
+                return JobFailed(f"{error}\n{RESTART}", error.cause, error.others, error.stacks, result)
+            return SessionBroken(f"The session's ranks ended during the call. {RESTART}")
+        left = [
+            Failure(
+                reason="exited with code 0", rank=rank, host=self.hosts[rank], role=DEFAULT_ROLE, exit_code=0
+            )
+            for rank in sorted(set(self._inbox.exited))
+        ]
+        late = [Failure(reason=overdue)] if overdue else []
+        failures = failure.in_order(list(enumerate([*late, *left, *call.failures])))
+        self._busy -= set(self._inbox.exited)
+        stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
+        self._interrupt(call)
+        message = (
+            f"{failure.explain(failures, stacks)}\n{self.why_unusable() or 'The session is still usable.'}"
+        )
+        result = Result(self._tracker.record, self._tracker.folder)
+        return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
+
+    def _interrupt(self, call: Call) -> None:
+        for _ in range(_INTERRUPTS):
+            if self._busy and not self._has_ended:
+                self.job.signal(signal.SIGINT, self._busy)
+                self._receive_for(call, _INTERRUPT_SECONDS)
+
+    def _receive_for(self, call: Call, seconds: float) -> None:
+        """Or until no rank is busy. What has arrived by then is taken in any case."""
+        deadline = time.monotonic() + seconds
+        while self._busy and not self._tracker.is_done and (left := deadline - time.monotonic()) > 0:
+            self._receive(call, min(left, TICK_SECONDS))
+        for _ in range(self._inbox.items.qsize()):
+            self._receive(call, 0)
+
+    def _receive(self, call: Call, seconds: float) -> None:
+        try:
+            item = self._inbox.items.get(timeout=seconds)
+        except queue.Empty:
+            call.watcher.tick()
+            return
+        if isinstance(item, tuple):
+            self._take_reply(call, item[0]["rank"], item[0]["reply"], item[1])
+        elif item is not None:
+            call.show(item)
+
+    def _take_reply(self, call: Call, rank: int, reply: dict[str, Any], blob: bytes) -> None:
+        self._lockstep.record(rank, reply["collectives"], reply["traceback"])
+        if reply["traceback"] is None:
+            call.values[rank] = blob
+        else:
+            found = failure.raised(self.hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
+            if found.is_consequence or reply["is_backend_error"]:
+                self._lockstep.collective_failed(rank)
+            call.failures.append(attrs.evolve(found, exit_code=None, exception=pickling.load_exception(blob)))
+        self._busy.discard(rank)
