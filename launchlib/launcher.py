@@ -9,12 +9,13 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import attrs
 
-from launchlib import backends
+from launchlib import backends, jupyter
 from launchlib.backends import Backend
 from launchlib.errors import SpecError
 from launchlib.planning import planner
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Caller, Request
+from launchlib.report import Report
 from launchlib.runtime import records
 from launchlib.runtime.cluster import Cluster, Starter
 from launchlib.runtime.job import Job
@@ -117,10 +118,20 @@ class Launcher:
         """Start ranks that keep their state between calls."""
         return Session(self)
 
+    def check(self, command: Work | None = None, *, timeout: float = 120) -> Report:
+        """Examine every host, then run one all_reduce. A bad host is reported, and raises nothing.
+
+        With a ``command``, see too that the hosts have its program or script; it is not run.
+        ``timeout`` is the seconds allowed for examining a host, and again for the all_reduce.
+        """
+        from launchlib.runtime.preflight import check
+
+        return check(self, command, timeout)
+
     def _request(self, work: Work, **changes: Any) -> Request:
         version = ".".join(map(str, sys.version_info[:3]))
         try:
-            caller = Caller(sys.executable, version, os.getcwd(), FrozenMap(os.environ))
+            caller = Caller(sys.executable, version, os.getcwd(), FrozenMap(jupyter.environment()))
         except FileNotFoundError:
             raise SpecError("this process's working folder has been deleted; change to another") from None
         own = {

@@ -28,6 +28,8 @@ def _find(name: str) -> str | None:
     for part in rest:
         folders = list(spec.submodule_search_locations or ()) if spec else []
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
+    if name == "torch" and spec and not spec.origin:
+        return None  # A bare folder, such as an uninstall leaves behind.
     return (spec.origin or "") if spec else None
 
 

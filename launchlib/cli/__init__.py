@@ -8,40 +8,50 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 from launchlib import JobFailed, LaunchError, SpecError
-from launchlib.cli import launch
-from launchlib.cli.signals import Interrupted, interruptible
+from launchlib.cli import jobs, launch
+from launchlib.cli.signals import Interrupted, die_by, interruptible
+from launchlib.cli.streams import BAD_ARGUMENTS, COULD_NOT_RUN, drop_unwritable_output, say
 
-_BAD_ARGUMENTS = 2
-_COULD_NOT_RUN = 125  # As timeout(1) and env(1) have it.
+__all__ = ["exit_code_of", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    args = make_parser().parse_args(argv)
+    args = _make_parser().parse_args(argv)
+    return exit_code_of(lambda: args.handler(args))
+
+
+def exit_code_of(action: Callable[[], int]) -> int:
+    """Run the body of a command: errors become a message and an exit code, and signals stop its jobs."""
     try:
-        with interruptible():
-            code: int = args.handler(args)
-            sys.stdout.flush()
+        with interruptible(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(str(message).removeprefix("launchlib: "))
+            code = action()
+            if sys.stdout:
+                sys.stdout.flush()
             return code
     except Interrupted as interrupt:
-        return 128 + interrupt.number
+        drop_unwritable_output()
+        return die_by(interrupt.number)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except JobFailed as error:
-        return _fail(error, error.result.returncode)
-    except LaunchError as error:
-        return _fail(error, _BAD_ARGUMENTS if isinstance(error, SpecError) else _COULD_NOT_RUN)
+        say(error)
+        return error.result.returncode
+    except (LaunchError, OSError) as error:
+        say(error)
+        return BAD_ARGUMENTS if isinstance(error, SpecError) else COULD_NOT_RUN
     finally:
-        _drop_unwritable_output()
+        drop_unwritable_output()
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     # With abbreviations, argparse would find fault with flags that belong to the user's command.
     exact = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
     parser = exact(prog="launchlib", description="Launch distributed training, and look after the jobs.")
@@ -50,24 +60,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="COMMAND",
         parser_class=exact,  # type: ignore[call-overload]
     )
-    for module in (launch,):
+    for module in (launch, jobs):
         module.add_commands(subparsers)
     return parser
-
-
-def _fail(error: LaunchError, code: int) -> int:
-    try:
-        print(f"launchlib: {error}", file=sys.stderr)
-    except OSError:
-        pass  # The exit code still tells.
-    return code
-
-
-def _drop_unwritable_output() -> None:
-    """Python would try again at exit, and replace the exit code with 120."""
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), stream.fileno())

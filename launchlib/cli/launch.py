@@ -1,4 +1,4 @@
-"""``run`` and ``plan``."""
+"""``run``, ``plan`` and ``check``."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from launchlib import SpecError
 from launchlib.cli.options import add_launcher_options, launcher_from
 from launchlib.cli.signals import forwarding_to
+from launchlib.cli.streams import drop_unwritable_output, say
 
 if TYPE_CHECKING:
     from launchlib.cli.options import Subparsers
@@ -27,40 +28,56 @@ def add_commands(subparsers: Subparsers) -> None:
     plan.add_argument("--json", action="store_true", help="print data in place of shell text")
     plan.set_defaults(handler=_plan)
 
-
-def command_from(args: argparse.Namespace) -> str | list[str]:
-    words: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not words:
-        raise SpecError(
-            "there is no command; write one after the flags, as in: launchlib run python train.py"
-        )
-    return words[0] if len(words) == 1 else words
+    check = _add_parser(subparsers, "check", "examine the hosts, and run one all_reduce", is_optional=True)
+    check.add_argument("--json", action="store_true", help="print data in place of a table")
+    check.set_defaults(handler=_check)
 
 
-def _add_parser(subparsers: Subparsers, name: str, summary: str) -> argparse.ArgumentParser:
-    usage = "%(prog)s [FLAGS] COMMAND [ARGUMENTS]"
+def _add_parser(
+    subparsers: Subparsers, name: str, summary: str, is_optional: bool = False
+) -> argparse.ArgumentParser:
+    usage = "%(prog)s [FLAGS] " + ("[COMMAND [ARGUMENTS]]" if is_optional else "COMMAND [ARGUMENTS]")
     parser = subparsers.add_parser(name, help=summary, description=summary, usage=usage)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=_COMMAND)
     add_launcher_options(parser)
     return parser
 
 
+def _command(args: argparse.Namespace) -> str | list[str]:
+    words: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not words:
+        raise SpecError("there is no command; write one after the flags: launchlib run python train.py")
+    return words[0] if len(words) == 1 else words
+
+
 def _run(args: argparse.Namespace) -> int:
-    with launcher_from(args).start(command_from(args), detach=args.detach) as job:
-        if args.detach:
-            print(job.id)
-            return 0
+    launcher, command = launcher_from(args), _command(args)
+    if args.detach:
+        # A script takes the id from stdout, so the ranks' first output must not land there.
+        with contextlib.redirect_stdout(sys.stderr):
+            job = launcher.start(command, detach=True)
+            job.close()
+        print(job.id)
+        return 0
+    with launcher.start(command) as job:
         try:
             with forwarding_to(job):
-                result = job.wait()
+                job.wait()
         except KeyboardInterrupt:
-            with contextlib.suppress(OSError):
-                print(f"[launchlib] stopping job {job.id}; its logs are in {job.log_dir}", file=sys.stderr)
+            say(f"stopping job {job.id}; its logs are in {job.log_dir}")
             raise
-    return result.returncode
+    drop_unwritable_output()  # The exit code is the job's, also if nobody read its output to the end.
+    return 0
 
 
 def _plan(args: argparse.Namespace) -> int:
-    plan = launcher_from(args).plan(command_from(args))
+    plan = launcher_from(args).plan(_command(args))
     print(json.dumps(plan.to_dict(), indent=2) if args.json else plan)
     return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    limit = {} if args.timeout is None else {"timeout": args.timeout}
+    report = launcher_from(args).check(_command(args) if args.command else None, **limit)
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    return 0 if report.ok else 1

@@ -26,6 +26,13 @@ def interruptible() -> AbstractContextManager[None]:
     return _handling(interrupt, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def die_by(number: int) -> int:
+    """An exit code alone would let a shell's loop go on to its next job after Ctrl-C."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    return 128 + number  # The first process of a container survives that.
+
+
 def forwarding_to(job: Job) -> AbstractContextManager[None]:
     """Schedulers announce the end of an allocation with SIGUSR1 or SIGUSR2, so that ranks can checkpoint."""
 

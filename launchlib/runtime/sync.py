@@ -3,22 +3,83 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import LaunchError
+from ..report import describe_bytes
+from ..spec.ranges import fold_names
 from .snapshot import Snapshot, scan
 
-__all__ = ["Ask", "Snapshot", "discard", "scan", "ship"]
+__all__ = ["Ask", "Shipper", "Snapshot", "discard", "scan", "ship"]
 
 Ask = Callable[[str, dict[str, Any], bytes], Awaitable[tuple[dict[str, Any], bytes]]]
 
 BATCH_BYTES = 4_000_000
 BATCH_FILES = 250  # each costs a few round trips where the home is on NFS
 _RESENDS = 3
+_PROGRESS_SECONDS = 1.0
+_TAKE_BACK_SECONDS = 10.0
 
 T = TypeVar("T")
+
+
+class Shipper:
+    """Gives every host of one job the same snapshot of ``folder``, and tells ``notice`` how far they are."""
+
+    def __init__(self, folder: str, job_id: str, notice: Callable[[str], None]) -> None:
+        self._folder, self._job_id, self._notice = folder, job_id, notice
+        self._scan: asyncio.Future[Snapshot] | None = None
+        self._served: dict[str, Ask] = {}
+        self._progress: dict[str, tuple[int, int]] = {}
+        self._under_way = 0
+        self._told = 0.0
+
+    async def snapshot(self) -> Snapshot:
+        """The first call reads the folder. Raises SpecError if it cannot be shipped."""
+        self._scan = self._scan or asyncio.ensure_future(asyncio.to_thread(scan, self._folder))
+        return await asyncio.shield(self._scan)
+
+    async def ship_to(self, host: str, ask: Ask) -> str:
+        """Returns the job's working folder on the host."""
+        snapshot = await self.snapshot()
+        self._served[host] = ask
+        self._under_way += 1
+        try:
+            folder = await ship(snapshot, ask, self._job_id, lambda *counts: self._advance(host, *counts))
+        except BaseException:
+            self._progress.pop(host, None)
+            raise
+        finally:
+            self._under_way -= 1
+        if self._progress and not self._under_way:
+            self._notice(f"sent {describe_bytes(self._totals()[0])} to {fold_names(sorted(self._progress))}")
+            self._progress.clear()
+        return folder
+
+    async def take_back(self) -> None:
+        """For a job that never began: it keeps no record, by which its copies could be found later."""
+        removals = (_remove(ask, {"job": self._job_id}) for ask in self._served.values())
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*removals, return_exceptions=True), _TAKE_BACK_SECONDS)
+
+    def close(self) -> None:
+        if self._scan and self._scan.done() and not self._scan.exception():
+            self._scan.result().close()
+
+    def _advance(self, host: str, sent: int, total: int) -> None:
+        self._progress[host] = sent, total
+        sent, total = self._totals()
+        if sent < total and time.monotonic() - self._told >= _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            self._notice(f"sending {self._folder}: {describe_bytes(sent)} of {describe_bytes(total)}")
+
+    def _totals(self) -> tuple[int, int]:
+        counts = self._progress.values()
+        return sum(sent for sent, _ in counts), sum(total for _, total in counts)
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], limit: int = BATCH_BYTES) -> Iterator[list[T]]:

@@ -12,13 +12,14 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from launchlib.errors import HostError, LaunchError, SpecError
 from launchlib.planning.request import Request
+from launchlib.report import HostReport
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.controller import strategies
@@ -54,6 +55,7 @@ class Controller:
         self._clients: set[Client] = set()
         self._jobs: dict[str, Supervisor] = {}
         self._strategies: dict[str, Strategy] = {}
+        self._surveyors: list[Preparer] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._serves_one_job = False
         self._is_released = False
@@ -76,6 +78,8 @@ class Controller:
         while self._jobs or not self._is_released:
             await self._changed.wait()
             self._changed.clear()
+        for preparer in self._surveyors:
+            await _take_back(preparer)
         if hasattr(self, "_fleet"):
             await self._fleet.close()
         await asyncio.gather(*(client.drain() for client in self._clients))
@@ -113,11 +117,9 @@ class Controller:
         preparer = Preparer(request, self._fleet, reporter.notice)
         reporter.set_state("starting")
         try:
-            await self._supervise(
-                supervisor, strategies.choose(supervisor, request, preparer), preparer.close
-            )
+            await self._supervise(supervisor, strategies.choose(supervisor, request, preparer), preparer)
         except HostError as error:
-            raise HostError({name: request.mask(why) for name, why in error.hosts.items()}) from None
+            raise type(error)({name: request.mask(why) for name, why in error.hosts.items()}) from None
 
     async def on_adopt(self, client: Client, folder: Path) -> None:
         reporter = Reporter(Record.read(folder), folder)
@@ -152,20 +154,34 @@ class Controller:
         if job in self._strategies:
             strategies.change_hosts(self._strategies[job], change, hosts)
 
-    async def on_download(self, client: Client, folders: dict[str, str], pattern: str, to: str) -> list[Path]:
-        from launchlib.runtime.download import download
+    async def on_survey(self, client: Client, pickled: bytes, timeout: float) -> list[HostReport]:
+        from launchlib.runtime.controller.survey import Survey
 
-        links = await on_all(self._fleet.link(host) for host in self._access.hosts if host.name in folders)
-        by_name = {link.host.name: link.ask_about_files for link in links}
-        return await download(
-            {name: by_name[name] for name in folders if name in by_name}, folders, pattern, to
-        )
+        request = _load_request(pickled)
+        preparer = Preparer(request, self._fleet, lambda notice: None)
+        self._surveyors.append(preparer)
+        return await Survey(request, self._fleet, preparer, timeout).run()
+
+    async def on_download(self, client: Client, folders: dict[str, str], pattern: str, to: str) -> list[Path]:
+        from launchlib.runtime.controller import errands
+
+        return await errands.download_from(self._fleet, self._named(folders), folders, pattern, to)
+
+    async def on_discard(self, client: Client, job: str, names: list[str]) -> None:
+        from launchlib.runtime.controller import errands
+
+        await errands.discard_on(self._fleet, self._named(names), job)
 
     async def on_close(self, client: Client) -> None:
         self._release("because its connection was closed", False)
 
+    def _named(self, names: Iterable[str]) -> list[Host]:
+        """An elastic job may have run on hosts that its launcher never had."""
+        known = {host.name: host for host in self._access.hosts}
+        return [known.get(name) or Host(name) for name in names]
+
     async def _supervise(
-        self, supervisor: Supervisor, strategy: Strategy, clean_up: Callable[[], object] = lambda: None
+        self, supervisor: Supervisor, strategy: Strategy, preparer: Preparer | None = None
     ) -> None:
         """Returns once the job has begun, and leaves it running."""
         reporter, job = supervisor.reporter, supervisor.reporter.record.id
@@ -178,8 +194,13 @@ class Controller:
                     await self._fleet.close()  # Whoever hears of the end may rely on clean hosts.
                 reporter.tell("end", exceptions=supervisor.exceptions)
                 self._is_released |= self._serves_one_job
+            except Exception:
+                if preparer and not supervisor.has_begun.is_set():
+                    await _take_back(preparer)
+                raise
             finally:
-                clean_up()
+                if preparer:
+                    preparer.close()
                 reporter.logs.close()
                 del self._jobs[job], self._strategies[job]
                 self._changed.set()
@@ -251,11 +272,19 @@ class Controller:
             self._release("because the process that started it ended", False)
 
     def _release(self, reason: str, detached_too: bool) -> None:
+        attempts = [supervisor.current for supervisor in self._jobs.values() if supervisor.current]
+        if detached_too and any(all(link.outlasts_silence for link in a.links.values()) for a in attempts):
+            os._exit(0)  # This machine is shutting down. The job runs on, and Job.attach takes it up again.
         for supervisor in self._jobs.values():
             if detached_too or not (supervisor.reporter.record.detach and supervisor.has_begun.is_set()):
                 supervisor.stop(reason)
         self._is_released = True
         self._changed.set()
+
+
+async def _take_back(preparer: Preparer) -> None:
+    if shipper := getattr(preparer, "shipper", None):
+        await shipper.take_back()
 
 
 def _lock(descriptor: int, folder: Path) -> None:
