@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from launchlib.backends.base import Backend
-from launchlib.backends.builtin import Gloo, Nccl, Smddp, Ucc
+from launchlib.backends.builtin import Gloo, Nccl, Smddp
+from launchlib.backends.ucc import Ucc
 from launchlib.errors import SpecError
 
 if TYPE_CHECKING:

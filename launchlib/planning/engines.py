@@ -12,6 +12,7 @@ from launchlib.planning.plan import Process
 from launchlib.planning.program import BASH, Program
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts, Mpi
+from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.via import Mpirun, Torchrun
 
 RANK_VARIABLES = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
@@ -76,6 +77,8 @@ def with_mpirun(
 ) -> list[Process]:
     """Only the first host runs mpirun. ``options`` are the backend's and the user's."""
     assert leader.mpi
+    if exported := _exported(options):  # Else a host's own value, or a default of ours, would win.
+        processes = [attrs.evolve(p, env=FrozenMap({**p.env, **exported})) for p in processes]
     first, mpi = processes[0], leader.mpi
     names = ["localhost"] if len(processes) == 1 else [process.address for process in processes]
     hosts = ",".join(f"{name}:{len(p.ranks)}" for name, p in zip(names, processes, strict=True))
@@ -97,6 +100,16 @@ def with_mpirun(
     argv = (*BASH, f"{first.shell[0]}{shlex.join(words)} {first.shell[1]}") if first.shell else words
     launched = (*engine, "-genvnone") if mpi.flavor == "mpich" else engine
     return [attrs.evolve(first, argv=argv, engine=launched), *processes[1:]]
+
+
+def _exported(options: Sequence[str]) -> dict[str, str]:
+    """The variables that Open MPI's ``-x NAME=VALUE`` and MPICH's ``-genv NAME VALUE`` set."""
+    exported = {}
+    for flag, first, second in zip(options, options[1:], [*options[2:], ""], strict=False):
+        name, equals, value = first.partition("=")
+        if name.isidentifier() and (flag == "-genv" or (flag == "-x" and equals)):
+            exported[name] = value if equals else second
+    return exported
 
 
 def remote_shell_option(mpi: Mpi) -> list[str]:

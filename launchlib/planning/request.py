@@ -61,10 +61,17 @@ class Request:
             ):
                 raise SpecError(command.problem)
             if via == "mpirun" and self.hosts.share and len(self.hosts) > 1:
-                raise SpecError(
-                    "every host runs this program and starts its own ranks, which mpirun cannot do; "
-                    "use via='torchrun', or run the program on the first host alone"
-                )
+                self._require_that_one_host_can_lead()
+
+    def _require_that_one_host_can_lead(self) -> None:
+        """Every host runs the program, but under mpirun the first starts all ranks and the others wait."""
+        if self.hosts[-1].name.endswith(".invalid"):
+            raise SpecError("mpirun needs every host's name, and a pod is told only one; use via='torchrun'")
+        if self.mode != "command":
+            raise SpecError(
+                "under mpirun all hosts but the first only wait, so they cannot call functions; "
+                "run a script, or use via='torchrun'"
+            )
 
     def via_of(self, role: Role) -> Via:
         return Direct() if role.service else role.via or self.via

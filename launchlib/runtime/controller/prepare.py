@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
-from launchlib.errors import HostError
+from launchlib import backends
+from launchlib.errors import HostError, Unavailable
 from launchlib.planning import engines, needs, network, planner, warmth
 from launchlib.planning.network import Route
 from launchlib.planning.plan import Plan, Process
@@ -26,7 +25,7 @@ from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share
 
 if TYPE_CHECKING:
-    from launchlib.runtime.snapshot import Snapshot
+    from launchlib.runtime.sync import Shipper
 
 _IMPORT_SECONDS = 700.0
 
@@ -55,22 +54,21 @@ class Preparer:
     def __init__(self, request: Request, fleet: Fleet, notice: Callable[[str], None]) -> None:
         self._request, self._fleet, self._notice = request, fleet, notice
         self._lead = next(role for role in request.roles if not role.service)
-        self._snapshot: asyncio.Future[Snapshot] | None = None
-        self._progress: dict[str, tuple[int, int]] = {}
-        self._progress_shown = 0.0
+        self.shipper: Shipper | None = None
+        if request.env.sync:
+            from launchlib.runtime import sync
+
+            folder = os.path.normpath(os.path.join(request.caller.cwd, os.path.expanduser(request.env.sync)))
+            self.shipper = sync.Shipper(folder, request.job_id, notice)
         self._told: set[str] = set()
 
     async def examine(self, host: Host) -> Member:
         """Connect, ship the project, and learn the host's facts. Raises HostError."""
         request = self._request
-        if request.env.sync and not self._snapshot:
-            from launchlib.runtime.snapshot import scan
-
-            folder = os.path.join(request.caller.cwd, os.path.expanduser(request.env.sync))
-            self._snapshot = asyncio.ensure_future(asyncio.to_thread(scan, folder))
-        snapshot = await asyncio.shield(self._snapshot) if self._snapshot else None
+        if self.shipper:
+            await self.shipper.snapshot()  # A folder that cannot be shipped is refused before any login.
         link = await self._fleet.link(host)
-        shipped = await self._ship(snapshot, link) if snapshot else None
+        shipped = await self.shipper.ship_to(host.name, link.ask_about_files) if self.shipper else None
         facts = {}
         for role in request.roles:
             question = needs.question(request, role, host, link.is_local, shipped)
@@ -109,8 +107,19 @@ class Preparer:
         found = [members[host.name] for host in hosts if host.name in members]
         reasons.update(self.problems(found))
         if reasons:
-            raise HostError({host.name: reasons[host.name] for host in hosts if host.name in reasons})
+            kind = Unavailable if all(isinstance(why, needs.Lack) for why in reasons.values()) else HostError
+            raise kind({host.name: reasons[host.name] for host in hosts if host.name in reasons})
         return found
+
+    async def count_gpus(self, host: Host) -> int:
+        """Raises HostError if the host cannot run the job."""
+        return (await self.examine_all([host]))[0].facts[self._lead.name].gpus
+
+    def fall_in(self, job_id: str, gpus: Sequence[int]) -> None:
+        """Plan as the other hosts do, each of which runs the program and has so many GPUs."""
+        is_mixed = self._request.backend == "auto" and any(gpus) and not all(gpus)
+        backend = backends.get("gloo") if is_mixed else self._request.backend
+        self._request = attrs.evolve(self._request, job_id=job_id, backend=backend)
 
     async def prepare(self, run: str, attempt: int, hosts: Sequence[Host], share: Share | None) -> Prepared:
         """Open ``run`` on the hosts; with a ``share``, on this one alone. Whoever calls this closes it."""
@@ -144,20 +153,8 @@ class Preparer:
         return found
 
     def close(self) -> None:
-        if self._snapshot and self._snapshot.done() and not self._snapshot.exception():
-            self._snapshot.result().close()
-
-    async def _ship(self, snapshot: Snapshot, link: Link) -> str:
-        from launchlib.runtime.sync import ship
-
-        def progress(sent: int, total: int) -> None:
-            self._progress[link.host.name] = sent, total
-            sent, total = map(sum, zip(*self._progress.values(), strict=True))
-            if sent == total or time.monotonic() - self._progress_shown > 1:
-                self._progress_shown = time.monotonic()
-                self._notice(f"sending {self._request.env.sync}: {sent / 1e6:.1f} of {total / 1e6:.1f} MB")
-
-        return await ship(snapshot, link.ask_about_files, self._request.job_id, progress)
+        if self.shipper:
+            self.shipper.close()
 
     async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
         request = self._request
@@ -183,12 +180,16 @@ class Preparer:
         ]
 
     async def _reserve(self, run: str, member: Member, is_first: bool) -> dict[str, list[int]]:
-        ports: dict[str, list[int]] = {}
+        """Only a store's port stays held: a role's own program may bind without SO_REUSEADDR."""
+        link, briefly = member.link, f"{run}-roles"
+        ports: dict[str, list[int]] = {role.name: [] for role in self._request.roles}
         for role in self._request.roles:
-            count = planner.ports_needed(role, member.host, member.facts[role.name], is_first)
-            ports[role.name] = (
-                (await member.link.ask("ports", token=run, count=count))["ports"] if count else []
-            )
+            own = planner.ports_needed(role, member.host, member.facts[role.name], False)
+            for token, count in ((run, int(is_first)), (briefly, own)):
+                if count:
+                    ports[role.name] += (await link.ask("ports", token=token, count=count))["ports"]
+        if any(role.ports for role in self._request.roles):
+            link.send("let_go", token=briefly)
         return ports
 
     async def _shared_sites(self, hosts: Sequence[Host], share: Share, own: Member) -> list[Site]:

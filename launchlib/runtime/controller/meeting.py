@@ -1,0 +1,147 @@
+"""Connects the hosts of a job in which each one runs the program: the others dial the first.
+
+They meet on the job's own port, which is the only one that a platform is sure to let through. The first
+host stops listening before torch's store needs the port, and the connections stay. Only JSON travels.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import socket
+
+from launchlib.runtime.controller.line import Message
+
+_GREETING = {"op": "launchlib-meeting", "version": 1}
+_LONGEST_MESSAGE = 1 << 24
+_ANSWER_SECONDS = 5.0
+_DIAL_SECONDS = 30.0
+_LONGEST_PAUSE = 1.0
+
+
+class Peer:
+    """A connection to another host's controller. The kernel ends it after ``lease`` seconds of silence."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, lease: float) -> None:
+        self._reader, self._writer = reader, writer
+        line = writer.get_extra_info("socket")
+        self.own_address: str = line.getsockname()[0].removeprefix("::ffff:")
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            line.setsockopt(socket.IPPROTO_TCP, option, max(1, min(60, int(lease / 10))))
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(lease, 1e6) * 1000))
+
+    @property
+    def has_left(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(json.dumps(message).encode() + b"\n")
+
+    async def receive(self, within: float | None = None) -> Message:
+        """Empty if the connection has ended, or carries something else."""
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            message = json.loads(await asyncio.wait_for(self._reader.readline(), within))
+            return message if isinstance(message, dict) else {}
+        return {}
+
+    async def close(self) -> None:
+        self._writer.close()
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            await asyncio.wait_for(self._writer.wait_closed(), _ANSWER_SECONDS)
+
+
+class Reception:
+    """The first host's side. ``guests`` holds each other host's connection and introduction, by node rank."""
+
+    def __init__(self, nodes: int, lease: float) -> None:
+        self.guests: dict[int, tuple[Peer, Message]] = {}
+        self._nodes, self._lease = nodes, lease
+        self._arrived = asyncio.Event()
+        self._is_open = True
+
+    @property
+    def missing(self) -> list[int]:
+        present = {node for node, (peer, _) in self.guests.items() if not peer.has_left}
+        return [node for node in range(1, self._nodes) if node not in present]
+
+    async def admit(self, port: int) -> None:
+        """Returns when all are here. Raises OSError if the port is taken."""
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server(("", port), family=family, dualstack_ipv6=both)
+        server = await asyncio.start_server(self._greet, sock=listener, limit=_LONGEST_MESSAGE, backlog=4096)
+        try:
+            while self.missing:
+                await self._arrived.wait()
+                self._arrived.clear()
+        finally:
+            self._is_open = False
+            server.close()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = Peer(reader, writer, self._lease)
+        peer.send(_GREETING)
+        hello = await peer.receive(self._lease)
+        node, nodes = hello.get("node"), hello.get("nodes")
+        if not (self._is_open and hello.get("op") == "hello"):
+            pass  # A health check, perhaps.
+        elif nodes != self._nodes:
+            peer.send({"op": "refused", "why": f"its job has {self._nodes} hosts, and this one has {nodes}"})
+        elif node not in self.missing:
+            peer.send({"op": "refused", "why": f"another process has joined it as node {node} already"})
+        else:
+            earlier = self.guests.get(node)
+            self.guests[node] = peer, hello
+            self._arrived.set()
+            if not earlier:
+                return
+            peer = earlier[0]
+        await peer.close()
+
+
+class Visitor:
+    """The other hosts' side. ``setback`` says why the last try came to nothing."""
+
+    def __init__(self, address: str, port: int, lease: float) -> None:
+        self.setback = "it cannot be reached"
+        self._address, self._port, self._lease = address, port, lease
+
+    async def join(self, hello: Message) -> tuple[Peer, Message]:
+        """Dial until the first host has answered ``hello``."""
+        pause = 0.02
+        while True:
+            if peer := await self._dial():
+                answer: Message = {}
+                try:
+                    answer = await self._introduce(peer, hello)
+                finally:
+                    if not answer:
+                        await peer.close()
+                if answer:
+                    return peer, answer
+            await asyncio.sleep(pause)
+            pause = min(_LONGEST_PAUSE, pause * 1.2)
+
+    async def _dial(self) -> Peer | None:
+        opening = asyncio.open_connection(self._address, self._port, limit=_LONGEST_MESSAGE)
+        try:
+            return Peer(*await asyncio.wait_for(opening, _DIAL_SECONDS), self._lease)
+        except socket.gaierror:
+            self.setback = "its name does not resolve"
+        except ConnectionError:
+            self.setback = "nothing listens there"
+        except (OSError, asyncio.TimeoutError):
+            self.setback = "it cannot be reached"
+        return None
+
+    async def _introduce(self, peer: Peer, hello: Message) -> Message:
+        # Speak second: the store of the job before may still be there.
+        self.setback = "some other program listens there"
+        if await peer.receive(_ANSWER_SECONDS) != _GREETING:
+            return {}
+        self.setback = "it was waiting for other hosts"
+        peer.send({**hello, "op": "hello", "address": peer.own_address})
+        return await peer.receive()
