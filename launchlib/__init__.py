@@ -1,13 +1,25 @@
 """Launch distributed training from Python."""
 
+from typing import Any
+
 from launchlib import backends
 from launchlib.backends import Backend
-from launchlib.errors import HostError, JobFailed, JobTimeout, LaunchError, SessionBroken, SpecError
+from launchlib.errors import (
+    HostError,
+    JobFailed,
+    JobTimeout,
+    LaunchError,
+    SessionBroken,
+    SpecError,
+    Unavailable,
+)
 from launchlib.failure import Failure
 from launchlib.launcher import Launcher
 from launchlib.planning.plan import Plan, Process
+from launchlib.report import Finding, HostReport, Report
 from launchlib.runtime.cluster import Cluster
 from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.runtime.history import JobInfo
 from launchlib.runtime.job import Job
 from launchlib.runtime.result import Result
 from launchlib.runtime.session import Session
@@ -29,11 +41,14 @@ __all__ = [
     "Etcd",
     "Event",
     "Failure",
+    "Finding",
     "Host",
     "HostError",
+    "HostReport",
     "HostSet",
     "Job",
     "JobFailed",
+    "JobInfo",
     "JobTimeout",
     "LaunchError",
     "Launcher",
@@ -46,6 +61,7 @@ __all__ = [
     "Process",
     "RankExited",
     "RankStarted",
+    "Report",
     "Result",
     "Role",
     "Session",
@@ -56,5 +72,13 @@ __all__ = [
     "Stacks",
     "StateChanged",
     "Torchrun",
+    "Unavailable",
     "backends",
 ]
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """``%load_ext launchlib`` adds the ``%%ranks`` cell magic."""
+    from launchlib.notebook.magic import register
+
+    register(ipython)

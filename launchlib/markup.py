@@ -5,8 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from launchlib import jupyter
+
 _MOST_ROWS = 40
 _MOST_CHARACTERS = 20_000
+_WIDEST_LABEL = 24
+_CLASSES = "launchlib tex2jax_ignore mathjax_ignore"  # These keep MathJax away from dollar signs.
+_CODE = "font-family:var(--jp-code-font-family,monospace)"
+_BOX = f"{_CODE};font-size:90%;margin:4px 0;padding:6px 8px;white-space:pre-wrap;overflow-wrap:anywhere"
+_SHADE = "background:rgba(128,128,128,.1)"
 _MUTED = "opacity:.7"
 _RULE = "1px solid rgba(128,128,128,.35)"
 _TONES = {"plain": "rgba(128,128,128,.6)", "good": "#2e9e5b", "bad": "#e5534b", "busy": "#3b8eea"}
@@ -14,25 +21,39 @@ _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;",
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 
 
+def readable(text: object) -> str:
+    """Without terminal codes or broken characters, and with cells under the names that the user sees."""
+    return jupyter.name_cells(_TERMINAL_CODES.sub("", str(text)).encode(errors="replace").decode())
+
+
 def escape(text: object) -> str:
-    readable = _TERMINAL_CODES.sub("", str(text)).encode(errors="replace").decode()
-    return readable.translate(_ESCAPES)
+    return readable(text).translate(_ESCAPES)
 
 
-def panel(title: str, *parts: str, tone: str = "plain") -> str:
+def panel(title: str, *parts: str, tone: str = "plain", aside: str = "") -> str:
     """``parts`` are HTML made by this module."""
     style = f"border-left:3px solid {_TONES[tone]};padding:2px 0 2px 10px;margin:4px 0"
-    # The classes keep MathJax away from dollar signs in the user's text.
-    head = f'<div class="launchlib tex2jax_ignore mathjax_ignore" style="{style}">'
-    return f'{head}<div style="font-weight:600">{escape(title)}</div>{"".join(parts)}</div>'
+    head = f'<span style="font-weight:600">{escape(title)}</span>'
+    if aside:
+        head += f' <span style="{_MUTED};font-size:90%;margin-left:8px">{escape(aside)}</span>'
+    return f'<div class="{_CLASSES}" style="{style}"><div>{head}</div>{"".join(parts)}</div>'
 
 
-def table(head: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
-    def line(cells: Iterable[object], tag: str) -> str:
+def table(head: Sequence[str], rows: Sequence[Iterable[object]], verbatim: str = "") -> str:
+    """The column headed ``verbatim`` holds a program's output."""
+
+    def cell(value: object, tag: str, is_verbatim: bool) -> str:
         style = f"text-align:left;padding:2px 14px 2px 0;border-bottom:{_RULE}"
-        inner = "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells)
+        style += f";{_CODE};white-space:pre-wrap" if is_verbatim else ";white-space:nowrap"
+        return f'<{tag} style="{style}">{escape(value)}</{tag}>'
+
+    def line(cells: Iterable[object], tag: str) -> str:
+        inner = "".join(
+            cell(value, tag, tag == "td" and index == column) for index, value in enumerate(cells)
+        )
         return f'<tr style="background:none">{inner}</tr>'
 
+    column = head.index(verbatim) if verbatim and verbatim in head else None
     body = line(head, "th") + "".join(line(row, "td") for row in rows[:_MOST_ROWS])
     more = note(f"and {len(rows) - _MOST_ROWS} more") if len(rows) > _MOST_ROWS else ""
     return f'<table style="border-collapse:collapse;margin:4px 0">{body}</table>{more}'
@@ -40,13 +61,36 @@ def table(head: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
 
 def pre(text: str) -> str:
     shown = text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\n..."
-    style = "margin:4px 0;padding:6px 8px;background:rgba(128,128,128,.1);white-space:pre-wrap"
-    return f'<pre style="{style}">{escape(shown)}</pre>'
+    return f'<pre style="{_BOX};{_SHADE}">{escape(shown)}</pre>'
+
+
+def output(lines: Sequence[tuple[str, str]], is_shaded: bool = True) -> str:
+    """Lines of text, each behind its label."""
+    body = "\n".join(
+        f'<span style="{_MUTED}">{escape(label)}</span>{escape(text)}' for label, text in _aligned(lines)
+    )
+    style = f"{_BOX};max-height:40em;overflow:auto" + (f";{_SHADE}" if is_shaded else "")
+    return f'<pre class="{_CLASSES}" style="{style}">{body}</pre>'
+
+
+def plain(lines: Sequence[tuple[str, str]]) -> str:
+    """The same as ``output``, for where HTML cannot be shown."""
+    return readable("\n".join(label + text for label, text in _aligned(lines)))
+
+
+def _aligned(lines: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    width = min(max((len(label) for label, _ in lines), default=0), _WIDEST_LABEL)
+    return [(f"{label:{width}}  ", text) for label, text in lines]
 
 
 def details(summary: str, text: str) -> str:
-    return f'<details><summary style="cursor:pointer">{escape(summary)}</summary>{pre(text)}</details>'
+    return fold(summary, pre(text))
+
+
+def fold(summary: str, part: str) -> str:
+    """``part`` is HTML made by this module."""
+    return f'<details><summary style="cursor:pointer">{escape(summary)}</summary>{part}</details>'
 
 
 def note(text: str) -> str:
-    return f'<div style="{_MUTED}">{escape(text)}</div>'
+    return f'<div class="{_CLASSES}" style="{_MUTED};white-space:pre-wrap">{escape(text)}</div>'

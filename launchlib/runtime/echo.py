@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import re
+import os
 import sys
 import time
 import warnings
 from typing import Protocol, TextIO
 
+from launchlib import jupyter
 from launchlib.runtime.events import Event, Notice, Output
-from launchlib.stacks import name_ranks
+from launchlib.runtime.live import JobView, OutputView, speaker
 
-_HOLD_SECONDS = (
-    0.25  # An unfinished line waits this long for its end, so that ranks do not cut into each other.
-)
+# An unfinished line waits this long for its end, so that ranks do not cut into each other.
+_HOLD_SECONDS = 0.25
 _HOLD_CHARACTERS = 1 << 16
 
 
@@ -42,32 +42,38 @@ class Silence:
 
 
 def watcher_for(echo: bool, job_id: str) -> Watcher:
-    return Echo() if echo else Silence()
+    """Call it in the thread that starts the job, which tells a notebook's cell."""
+    return Silence() if not echo else JobView(job_id) if jupyter.is_live() else Echo()
 
 
-def label(event: Output) -> str:
-    return f"[{event.host if event.rank is None else name_ranks(event.role, [event.rank])}] "
+def watcher_for_call(echo: bool) -> Watcher:
+    """For one call of a session, whose events are shown by the calling thread."""
+    return Silence() if not echo else OutputView() if jupyter.is_live() else Echo()
 
 
 class _Source:
     def __init__(self, event: Output) -> None:
-        self.label, self.stream = label(event), event.stream
+        self.label = f"[{speaker(event)}] "
+        self.stream = "stdout" if event.stream == "stdout" else "stderr"
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.held, self.since = "", 0.0
-        self.is_bar = False
+        self.is_mid_line = self.is_bar = False
 
 
 class Echo:
-    """Writes to whatever ``sys.stdout`` and ``sys.stderr`` are at the time."""
+    """Writes to whatever ``sys.stdout`` and ``sys.stderr`` are at the time.
+
+    It works on whole pieces: a loop over lines would make it the slowest part of a job that floods.
+    """
 
     def __init__(self) -> None:
         self._sources: dict[object, _Source] = {}
-        self._open_lines: dict[str, _Source] = {}
+        self._open_lines: dict[object, _Source] = {}
         self._broken: set[str] = set()
 
     def show(self, event: Event) -> None:
         if isinstance(event, Notice):
-            self._end_line("stderr")
+            self._end_line(_place("stderr"))
             self._write("stderr", f"[launchlib] {event.text}\n")
         if not isinstance(event, Output):
             return
@@ -93,31 +99,40 @@ class Echo:
             source.held += source.decoder.decode(b"", final=True)
             if source.held:
                 self._release(source)
-        for stream in list(self._open_lines):
-            self._end_line(stream)
+        for place in list(self._open_lines):
+            self._end_line(place)
 
     def _release(self, source: _Source) -> None:
         text, source.held = source.held, ""
         self._put(source, text)
 
     def _put(self, source: _Source, text: str) -> None:
-        owner = self._open_lines.pop(source.stream, None)
+        place = _place(source.stream)
+        is_continued = self._open_lines.get(place) is source
+        if source.is_mid_line and not is_continued and text.startswith(("\n", "\r\n")):
+            text = text.partition("\n")[2]  # Whoever cut in has ended that line already.
+            source.is_mid_line = False
+            if not text:
+                return
+        owner = self._open_lines.pop(place, None)
         if text.startswith("\r") and not text.startswith("\r\n"):
-            start = "" if owner is source or owner is None or owner.is_bar else "\n"  # Bars share one line.
+            start = "" if is_continued or owner is None or owner.is_bar else "\n"  # Bars share one line.
         else:
-            start = "" if owner is source else source.label if owner is None else f"\n{source.label}"
-        body, end = (text[:-1], "\n") if text.endswith("\n") else (text, "")
-        body = body.replace("\n", f"\n{source.label}")
+            start = "" if is_continued else source.label if owner is None else f"\n{source.label}"
+        source.is_mid_line = not text.endswith("\n")
+        if source.is_mid_line:
+            _, newline, last = text.rpartition("\n")
+            # A return at the very end may be half of a CRLF.
+            source.is_bar = "\r" in last[:-1] or (source.is_bar and is_continued and not newline)
+            self._open_lines[place] = source
         if "\r" in text:
-            body = re.sub(r"\r(?!\n)", lambda _: f"\r{source.label}", body + end)[: -1 if end else None]
-        source.is_bar = "\r" in text
-        if not end:
-            self._open_lines[source.stream] = source
-        self._write(source.stream, start + body + end)
+            text = text.replace("\r", f"\r{source.label}").replace(f"\r{source.label}\n", "\r\n")
+        body, end = (text, "") if source.is_mid_line else (text[:-1], "\n")
+        self._write(source.stream, start + body.replace("\n", f"\n{source.label}") + end)
 
-    def _end_line(self, stream: str) -> None:
-        if self._open_lines.pop(stream, None):
-            self._write(stream, "\n")
+    def _end_line(self, place: object) -> None:
+        if owner := self._open_lines.pop(place, None):
+            self._write(owner.stream, "\n")
 
     def _write(self, stream: str, text: str) -> None:
         file: TextIO | None = getattr(sys, stream)
@@ -132,6 +147,15 @@ class Echo:
         except (OSError, ValueError) as error:
             self._broken.add(stream)
             _warn(f"cannot write to {stream} ({error}). The job goes on, and its output is in the logs")
+
+
+def _place(stream: str) -> object:
+    """On a terminal, or after ``2>&1``, both streams write on the same line."""
+    try:
+        status = os.fstat(getattr(sys, stream).fileno())
+        return status.st_dev, status.st_ino
+    except (AttributeError, OSError, ValueError):
+        return stream
 
 
 def _warn(text: str) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import overload
 
 import attrs
 
+from launchlib import markup
 from launchlib.errors import SpecError
 from launchlib.spec.detect import detect
 from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
+from launchlib.spec.ranges import fold_names
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
 
@@ -126,3 +129,24 @@ class HostSet(Sequence[Host]):
         hosts = list(self.hosts) if any(host.env for host in self.hosts) else str(self)
         reach = f", share={self.share!r}" if self.share else ", srun=True" if self.srun else ""
         return f"HostSet({hosts!r}{reach})"
+
+    def _repr_html_(self) -> str:
+        """Neighbours that differ only in name share a row. The values of variables may be secrets."""
+        rows = []
+        for fields, alike in itertools.groupby(self.hosts, _shown_fields):
+            rows.append([fold_names([host.name for host in alike]), *fields])
+        head = ["host", "slots", "user", "port", "address", "interface", "variables"]
+        used = [index for index in range(len(head)) if any(row[index] for row in rows)]
+        table = markup.table([head[i] for i in used], [[row[i] or "" for i in used] for row in rows])
+        slots = [host.slots or 0 for host in self.hosts]
+        title = _count(len(self), "host") + (f", {_count(sum(slots), 'slot')}" if all(slots) else "")
+        reach = f"this is node {self.share.node_rank}" if self.share else "through srun" if self.srun else ""
+        return markup.panel(title, table, aside=reach)
+
+
+def _shown_fields(host: Host) -> tuple[object, ...]:
+    return host.slots or "auto", host.user, host.port, host.address, host.interface, ", ".join(host.env)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""The ``%%ranks`` cell magic, which ``%load_ext launchlib`` adds."""
