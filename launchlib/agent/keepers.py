@@ -24,6 +24,7 @@ _PER_JOB = (
     "MASTER_",
     "LAUNCHLIB_JOB_ID",
     "LAUNCHLIB_ATTEMPT",
+    "LAUNCHLIB_BACKEND",
     "NODE_RANK",
     "GROUP_",
     "PYTEST_CURRENT_TEST",
@@ -158,11 +159,13 @@ class Keepers:
         descriptor = link.far_end.fileno()
         script = os.path.join(self._folder, "_launchlib", "rank", "enter.py")
         argv = [*wish["argv"], script, "warm", str(descriptor), *wish["modules"]]
+        # A pipe, as a rank has: Python looks at what its streams are only once, as it starts.
+        unheard, output = os.pipe()
+        self.loop.on_readable(unheard, lambda: self._discard_output(unheard))
         try:
-            with link.far_end:
-                process = subprocess.Popen(
-                    argv, env=env, cwd=wish["cwd"], pass_fds=[descriptor], start_new_session=True
-                )
+            with link.far_end, open(output, "wb"):
+                options: Message = {"env": env, "cwd": wish["cwd"], "stdout": output, "stderr": output}
+                process = subprocess.Popen(argv, pass_fds=[descriptor], start_new_session=True, **options)
         except OSError as error:
             link.refusal = str(error)
             link.discard()
@@ -170,3 +173,8 @@ class Keepers:
             link.pid, process.returncode = process.pid, 0  # reap() waits for it, not Popen.
             self._children.add(process.pid)
         return link
+
+    def _discard_output(self, descriptor: int) -> None:
+        if not os.read(descriptor, 1 << 16):
+            self.loop.on_readable(descriptor, None)
+            os.close(descriptor)

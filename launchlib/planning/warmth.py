@@ -8,8 +8,11 @@ from launchlib.planning.plan import Process
 from launchlib.planning.request import Request
 from launchlib.spec.command import python_call
 
-# DDP and every optimizer import torch._dynamo, which takes as long as torch itself.
-_TORCH = ("torch", "torch.distributed", "torch.nn.parallel", "torch.optim", "torch._dynamo")
+_TORCH = (
+    *("torch", "torch.distributed", "torch.distributed.run", "torch.nn.parallel", "torch.optim"),
+    "torch._dynamo",  # DDP and every optimizer import it, and it takes as long as torch itself.
+    "torch.profiler._cupti_monitor",  # An optimizer's first step imports it.
+)
 
 
 @attrs.frozen
@@ -33,8 +36,7 @@ def decide(request: Request, process: Process, has_torch: bool) -> Warmth:
         return Warmth(why_cold="the job has several roles")
     if call is None:
         return Warmth(why_cold="the command is not a plain Python call")
-    modules = [*_TORCH] if uses_torch else []
-    modules += ["torch.distributed.run"] if process.via == "torchrun" else []
-    modules += ["_launchlib.rank.worker"] if is_function else []
+    # The same for commands and functions, with torchrun or without, so that one interpreter serves them all.
+    modules = [*(_TORCH if uses_torch else ()), "_launchlib.rank.worker"]
     modules += request.warm if isinstance(request.warm, tuple) else []
     return Warmth((process.program[0], *call.options), tuple(modules))

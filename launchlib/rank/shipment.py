@@ -5,9 +5,10 @@ from __future__ import annotations
 import copyreg
 import importlib
 import io
+import marshal
 import pickle
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from .modules import ShippedModules, remember_lines
@@ -88,6 +89,8 @@ def _sparing_ranks_values(namespace: dict[str, Any], state: Any) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind, torch = type(value), sys.modules.get("torch")
+        if kind is CodeType:
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle 3.1.3 would drop the file's name.
         # A Parameter reduces to its data, which then comes through here.
         if torch and kind is torch.Tensor:
             return _portable(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)

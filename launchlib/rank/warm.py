@@ -19,7 +19,8 @@ from typing import Any, Mapping
 
 from ..agent.keeper import Keeper
 from ..agent.wire import frame, to_marshal
-from . import ending, forking, hook
+from . import forking, hook
+from .ending import Ending
 from .store import hasten_rendezvous, wait_for_store
 
 _READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG")
@@ -45,16 +46,20 @@ class Warmth:
         with open("/proc/self/environ", "rb") as file:  # As it was given, before Python chose a locale.
             self._given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        ending.prepare()
+        self._ending = Ending()
         # Lets a library ask whether there is a GPU without initialising CUDA.
         os.environ.setdefault(_NVML_CHECK, "1")
         gc.disable()  # Nothing made here is garbage, and looking takes a tenth of the time.
         ours = [name for name in modules if name.partition(".")[0] in ("torch", "_launchlib")]
-        _import_all(ours)
-        ending.spare(sys.modules)
+        for name in ours:
+            _import_if_present(name)
+        self._ending.spare_what_is_loaded()
         known_threads = forking.lasting_threads()
-        _import_all([name for name in modules if name not in ours])
-        gc.freeze()  # Collections in the forks then leave these pages shared.
+        for name in modules:
+            if name not in ours:
+                importlib.import_module(name)
+        importlib.invalidate_caches()  # Each fork then lists a folder afresh when it first looks there.
+        self._ending.settle()
         gc.enable()
         if _NVML_CHECK.encode() not in self._given:
             del os.environ[_NVML_CHECK]
@@ -90,10 +95,9 @@ class Warmth:
             wait_for_store(*call["store"])
         if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
             sys.path.insert(0, first_path)
-        importlib.invalidate_caches()
         if hasattr(sys, "orig_argv"):
             sys.orig_argv = [*map(_as_read, request["argv"])]
-        ending.leave(_run_main(call))
+        self._ending.leave(_run_main(call))
 
     def _why_not_these_variables(self, env: Mapping[bytes, bytes]) -> str | None:
         """A rank may have variables of its own, which this interpreter did not start with."""
@@ -117,11 +121,13 @@ class Warmth:
         return [os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in self._watched]
 
 
-def _import_all(names: list[str]) -> None:
-    for name in names:
+def _import_if_present(name: str) -> None:
+    """Not every release of torch has every part."""
+    try:
         importlib.import_module(name)
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()  # Or every fork would print it.
+    except ModuleNotFoundError as error:
+        if error.name != name or "." not in name:
+            raise
 
 
 def _watched_paths() -> list[str]:
@@ -191,13 +197,24 @@ def _run_main(call: dict[str, Any]) -> int:
             vars(module).update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
     except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return (request.code or 0) & 0xFF
-        print(request.code, file=sys.stderr)
-        return 1
+        return _exit_code(request)
     except BaseException as error:
         frames = error.__traceback__ = hook.user_frames(error.__traceback__)
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
-        sys.excepthook(type(error), error, frames)
+        try:
+            sys.excepthook(type(error), error, frames)
+        except SystemExit as request:
+            return _exit_code(request)
+        except BaseException as broken:
+            broken.__context__ = None
+            for title, shown in (("Error in sys.excepthook:", broken), ("\nOriginal exception was:", error)):
+                print(title, hook.describe(shown), sep="\n", end="", file=sys.stderr)
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _exit_code(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return (request.code or 0) & 0xFF
+    print(request.code, file=sys.stderr)
+    return 1

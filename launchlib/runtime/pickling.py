@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -83,7 +84,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType:
             self.files.add(value.co_filename)
             self.modules.update(sources.imported_by(value))
-        elif issubclass(kind, types.ModuleType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle 3.1.3 would drop the file's name.
+        if issubclass(kind, types.ModuleType):
             self.modules.add(value.__name__)
         elif reduced is not NotImplemented:
             if issubclass(kind, type):

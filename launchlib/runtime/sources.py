@@ -25,6 +25,9 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 def imported_by(code: CodeType) -> Iterator[str]:
     """The modules that a function imports when it runs."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from imported_by(inner)
     if _IMPORT_NAME not in code.co_code[::2]:
         return
     module = ""
