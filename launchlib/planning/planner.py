@@ -47,6 +47,9 @@ def make_plan(request: Request, sites: Sequence[Site], attempt: int = 0) -> Plan
         backend = needs.choose_backend(request, role, [site.facts[role.name] for site in sites])
         processes += _RolePlanner(request, role, backend, sites, attempt).processes()
         names += [backend.name] if backend else []
+    stores = [p.env["MASTER_PORT"] for p in processes if p.via == "torchrun" and p.ranks.start == 0]
+    if len(set(stores)) < len(stores):
+        raise SpecError("two roles have the same MASTER_PORT; leave it out, or set it in each role's env")
     return Plan(tuple(processes), next(iter(names), None))
 
 
@@ -72,7 +75,8 @@ def preview(request: Request) -> Plan:
     """The plan with defaults in place of what only the hosts can tell."""
     hosts = request.hosts
     facts = {role.name: _assumed_facts(request, role) for role in request.roles}
-    routes = [Route(host.address or host.name) for host in hosts] if len(hosts) > 1 else [network.LOOPBACK]
+    stays_inside = len(hosts) == 1 and not hosts[0].address
+    routes = [network.LOOPBACK] if stays_inside else [Route(host.address or host.name) for host in hosts]
     sites = alike_sites(
         request, hosts, facts, routes, hosts.share.master_port if hosts.share else _USUAL_PORT
     )
@@ -110,6 +114,18 @@ def _inherited(request: Request, env: EnvSpec) -> list[str]:
     return [name for name in request.caller.environ if not matches(name, env.unset)]
 
 
+def _endpoint(address: str, port: int | str) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def _endpoints(role: Role, sites: Sequence[Site]) -> tuple[str, ...]:
+    return tuple(
+        _endpoint(site.route.address, port)
+        for index, site in enumerate(sites)
+        for port in site.ports[role.name][index == 0 :]
+    )
+
+
 class _RolePlanner:
     def __init__(
         self, request: Request, role: Role, backend: Backend | None, sites: Sequence[Site], attempt: int
@@ -120,11 +136,8 @@ class _RolePlanner:
         counts = [needs.rank_count(role, s.host, f) for s, f in zip(sites, self._facts, strict=True)]
         self._ranks = [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(counts)])]
         self._addresses = tuple(site.route.address for site in sites)
-        self._endpoints = tuple(
-            f"{site.route.address}:{port}"
-            for index, site in enumerate(sites)
-            for port in site.ports[role.name][index == 0 :]
-        )
+        self._endpoints = {one.name: _endpoints(one, sites) for one in request.roles if one.ports}
+        self._has_gpus = all(facts.gpus for facts in self._facts)
         self._search_paths = needs.search_paths(request, role)
         self._env = request.env_of(role)
         self._shared = self._user_variables(None)
@@ -226,13 +239,24 @@ class _RolePlanner:
 
     def _rank_env(self, index: int, rank: int) -> FrozenMap:
         assert self._role.rank_env
-        local_rank, host = rank - self._ranks[index].start, self._sites[index].host.name
-        place = Place(rank, local_rank, index, self._ranks[-1].stop, host, self._addresses, self._endpoints)
+        place = Place(
+            rank=rank,
+            local_rank=rank - self._ranks[index].start,
+            node_rank=index,
+            world_size=self._ranks[-1].stop,
+            local_world_size=len(self._ranks[index]),
+            host=self._sites[index].host.name,
+            addresses=self._addresses,
+            endpoints=self._endpoints,
+            master=_endpoint(self._master["MASTER_ADDR"], self._master["MASTER_PORT"]),
+            has_gpus=self._has_gpus,
+        )
         try:
-            given = self._role.rank_env(place)
+            variables = to_variables(self._role.rank_env(place))
+        except SpecError as error:
+            raise SpecError(f"rank_env of role {self._role.name}: {error}") from None
         except Exception as error:
             raise SpecError(f"rank_env of role {self._role.name} raised {error!r} for rank {rank}") from error
-        variables = to_variables(given)
         if secret := next(filter(self._env.is_secret, variables), None):
             raise SpecError(
                 f"{secret} is a secret, and rank_env's values are part of the plan; put it in env"

@@ -15,21 +15,25 @@ from launchlib.spec.via import Via, to_via
 DEFAULT_ROLE = "worker"
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Place:
     """Where one process of a role stands in an attempt.
 
-    ``addresses`` holds each host's, by node rank. ``endpoints`` holds an ``address:port`` for each of the
-    role's processes, by rank, if the role asked for ports.
+    ``addresses`` holds each host's, by node rank. ``endpoints`` maps each of the job's roles that asked
+    for ports to its processes' ``address:port``, by rank. ``master`` is this role's ``MASTER_ADDR``
+    and ``MASTER_PORT``, in that form. ``has_gpus`` says that every host has some.
     """
 
     rank: int
     local_rank: int
     node_rank: int
     world_size: int
+    local_world_size: int
     host: str
     addresses: tuple[str, ...]
-    endpoints: tuple[str, ...]
+    endpoints: Mapping[str, tuple[str, ...]] = attrs.field(hash=False)
+    master: str
+    has_gpus: bool
 
 
 def _to_command(given: Command | Argv | ShellText) -> Argv | ShellText:
@@ -69,6 +73,9 @@ class Role:
             raise SpecError(f"per_host of role {self.name} must be 1 or more, not {self.per_host!r}")
         if self.rank_env is not None and not callable(self.rank_env):
             raise SpecError(f"rank_env of role {self.name} must be a function of a Place")
+        for name, value in (("service", self.service), ("ports", self.ports)):
+            if not isinstance(value, bool):
+                raise SpecError(f"{name} of role {self.name} must be True or False, not {value!r}")
         if self.service and self.via is not None and self.via.name != "direct":
             raise SpecError(f"the service {self.name} needs no engine; leave via out")
         if self.env.sync:

@@ -1,0 +1,72 @@
+"""Paddle's workers as a role."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+
+from launchlib import Backend, Launcher, Place, Result, Role, SpecError
+from launchlib.paddle.logs import ROLE, Folder, make_folder, write_worker_logs
+from launchlib.paddle.settings import launcher_from_environ
+
+Command = str | Sequence[str]
+BACKENDS = ("auto", "gloo", "nccl")
+
+
+@attrs.frozen
+class _Variables:
+    backend: str
+
+    def __call__(self, place: Place) -> dict[str, str | int]:
+        if unusable := next((address for address in place.addresses if ":" in address), None):
+            raise SpecError(f"Paddle cannot use the IPv6 address {unusable}; set an IPv4 Host(address=...)")
+        backend = ("nccl" if place.has_gpus else "gloo") if self.backend == "auto" else self.backend
+        endpoints = ",".join(place.endpoints[ROLE])
+        return {
+            "PADDLE_TRAINER_ID": place.rank,
+            "PADDLE_TRAINERS_NUM": place.world_size,
+            "PADDLE_TRAINERS": ",".join(place.addresses),
+            "PADDLE_CURRENT_ENDPOINT": place.endpoints[ROLE][place.rank],
+            "PADDLE_TRAINER_ENDPOINTS": endpoints,
+            "DISTRIBUTED_TRAINER_ENDPOINTS": endpoints,
+            "PADDLE_MASTER": place.master,
+            "PADDLE_DISTRI_BACKEND": backend,
+            "PADDLE_RANK_IN_NODE": place.local_rank,
+            "PADDLE_GLOBAL_RANK": place.rank,
+            "PADDLE_GLOBAL_SIZE": place.world_size,
+            "PADDLE_LOCAL_RANK": place.local_rank,
+            "PADDLE_LOCAL_SIZE": place.local_world_size,
+            "PADDLE_NNODES": len(place.addresses),
+            "POD_IP": place.addresses[place.node_rank],
+            **({"FLAGS_selected_gpus": place.local_rank} if backend == "nccl" else {}),
+        }
+
+
+def role(command: Command, *, backend: str = "auto") -> Role:
+    """Paddle workers, for a launcher with ``backend=None``. ``auto`` is nccl where every host has GPUs."""
+    if backend not in BACKENDS:
+        raise SpecError(f"Paddle's backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    # No engine: Paddle's rank 0 listens on the master port itself, where torchrun would be in its way.
+    return Role(ROLE, command, via="direct", ports=True, rank_env=_Variables(backend))
+
+
+def run(
+    command: Command, launcher: Launcher | None = None, *, worker_logs: Folder = "log", check: bool = True
+) -> Result:
+    """Run Paddle workers and wait. With no ``launcher``, Paddle's variables describe the job."""
+    launcher = launcher_from_environ() if launcher is None else launcher
+    if not isinstance(launcher, Launcher):
+        raise SpecError(f"launcher must be a Launcher, not {type(launcher).__name__}")
+    workers = role(
+        command, backend=launcher.backend.name if isinstance(launcher.backend, Backend) else "auto"
+    )
+    is_one_node = bool(launcher.hosts.share or (launcher.elastic and launcher.elastic.etcd))
+    folder = make_folder(worker_logs)
+    # In a thread, so that what the workers print after Ctrl-C is written too.
+    with ThreadPoolExecutor(1) as pool, launcher.replace(backend=None).start(workers) as job:
+        copying = pool.submit(write_worker_logs, job, folder, by_local_rank=is_one_node)
+        result = job.wait(check=check)
+        copying.result()
+        return result

@@ -1,0 +1,45 @@
+"""launchlib's readers of commands and files, for launchers that are built on it."""
+
+from __future__ import annotations
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.command import locate_training
+from launchlib.spec.detect import SageMakerResources, read_sagemaker
+from launchlib.spec.hostfiles import read_dgl
+from launchlib.spec.programs import PythonCall, wrapped_python_call
+from launchlib.spec.shell import scan
+from launchlib.spec.textfile import read_text
+
+__all__ = [
+    "Interpreter",
+    "PythonCall",
+    "SageMakerResources",
+    "locate_interpreter",
+    "read_dgl",
+    "read_sagemaker",
+    "read_text",
+]
+
+
+@attrs.frozen
+class Interpreter:
+    """``text[start:end]`` names the Python that runs ``call``."""
+
+    start: int
+    end: int
+    call: PythonCall
+
+
+def locate_interpreter(text: str) -> Interpreter:
+    """The Python that runs the training command of shell text, even behind a wrapper such as numactl."""
+    training = locate_training(text)
+    call = wrapped_python_call(training.words)
+    if call and call.interpreter:
+        for token in scan(text).tokens:
+            if token.start >= training.start and token.text in training.words and "=" not in token.text:
+                alone = wrapped_python_call([token.text, "-m", "module"])
+                if alone and alone.interpreter:
+                    return Interpreter(token.start, token.end, call)
+    raise SpecError("the command starts no Python; write it as 'python3 train.py ...'")
