@@ -6,7 +6,9 @@ import copy
 import os
 import pickle
 import shlex
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
@@ -53,11 +55,32 @@ def function_request(launcher: Describer, mode: str) -> Request:
     )
 
 
+def send_when_dropped(owner: object, connection: Connection, **message: Any) -> weakref.finalize[[], object]:
+    """For a handle that is dropped unclosed, as when its notebook cell is run again."""
+    pid = os.getpid()
+
+    def send() -> None:
+        if os.getpid() == pid:  # In a thread, since the collector may strike in the middle of another send.
+            threading.Thread(
+                target=connection.send, kwargs=message, name="launchlib-send", daemon=True
+            ).start()
+
+    finalizer = weakref.finalize(owner, send)
+    finalizer.atexit = False
+    return finalizer
+
+
+class _Hold:
+    """A cluster stays connected while it, a copy of it, a running job or a session refers to this."""
+
+
 class Starter:
     """With no ``connection``, each job gets a controller of its own."""
 
-    def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
-        self._launcher, self._connection = launcher, connection
+    def __init__(
+        self, launcher: Describer, connection: Connection | None = None, hold: _Hold | None = None
+    ) -> None:
+        self._launcher, self._connection, self._hold = launcher, connection, hold
 
     def run(self, command: Work, *, check: bool = True) -> Result:
         """Run a command on every rank and wait for it. Ctrl-C stops it."""
@@ -130,6 +153,8 @@ class Starter:
             connection.send("stop", job=record.id)
             connection.close() if is_sole else Job(tracker, owns_job=True).stop()
             raise
+        if not is_sole:
+            tracker.when_done(lambda: self._hold)
         if discovery:
             discovery.follow(tracker)
         return tracker
@@ -142,7 +167,9 @@ class Cluster:
         request = fitted(launcher._request(["true"]), os.uname().nodename)
         self._launcher, self._access, self._owns_connection = launcher, access_for(request), True
         self._connection = Connection.to_new_controller(self._access)
-        self._starter = Starter(launcher, self._connection)
+        self._hold = _Hold()
+        self._when_dropped = send_when_dropped(self._hold, self._connection, op="close")
+        self._starter = Starter(launcher, self._connection, self._hold)
         try:
             if request.elastic is None:  # An elastic job finds out for itself which hosts it can reach.
                 self._connection.ask("connect")
@@ -166,7 +193,9 @@ class Cluster:
         """As ``Launcher.session``."""
         from launchlib.runtime.session import Session  # That module builds on this one.
 
-        return Session(self._launcher, self._connection)
+        session = Session(self._launcher, self._connection)
+        weakref.finalize(session, lambda hold: None, self._hold)
+        return session
 
     def replace(self, **changes: Any) -> Cluster:
         """The same connections and warm interpreters, with some of the launcher's arguments changed.
@@ -186,12 +215,13 @@ class Cluster:
             )
         view = copy.copy(self)
         view._launcher, view._owns_connection = launcher, False
-        view._starter = Starter(launcher, self._connection)
+        view._starter = Starter(launcher, self._connection, self._hold)
         return view
 
     def close(self) -> None:
         """Stop the jobs that still run, and leave the hosts."""
         if self._owns_connection:
+            self._when_dropped.detach()
             self._connection.close()
 
     def __enter__(self) -> Cluster:

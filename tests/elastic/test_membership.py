@@ -177,7 +177,7 @@ def test_the_next_round_waits_for_every_acknowledgement(job):
     job.trains(a, b, attempt=0)
     b.may_stop.clear()
     b.membership.leave()
-    spare.says("hosts ['b'] are stopping")
+    spare.says("stopping: hosts ['b'] left")
     b.may_stop.set()
     job.trains(a, spare, attempt=1)
 

@@ -52,6 +52,15 @@ class Ledger:
         assert attempts == sorted(attempts), "an attempt wrote after the next had begun"
 
 
+def notices(job):
+    return [event.text for event in job.events(follow=False) if isinstance(event, Notice)]
+
+
+def said(job, text):
+    """Wait for notices with this text in them."""
+    return wait_until(lambda: [line for line in notices(job) if text in line], 90, repr(text))
+
+
 def seats(ranks):
     return [entry["host"] for entry in ranks]
 
@@ -106,7 +115,7 @@ class OneCaller(_Mode):
             self.job = Launcher(names, **self._options).start(self.ledger.command)
 
     def log(self, host):
-        return [event.text for event in self.job.events(follow=False) if isinstance(event, Notice)]
+        return notices(self.job)
 
     def log_dir(self, host):
         return self.job.log_dir

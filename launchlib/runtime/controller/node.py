@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +46,7 @@ class EtcdNode:
             slots=self._own.slots or gpus or 1,
             gpus=gpus,
             name=self._own.name,
-            log=functools.partial(self._loop.call_soon_threadsafe, supervisor.tell),
+            log=lambda line: self._loop.call_soon_threadsafe(supervisor.tell, line),
         )
         try:
             with in_background(self._leave_when_stopped()):

@@ -25,6 +25,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 @attrs.define(eq=False)
 class _Candidate:
     host: Host
+    added: float = attrs.Factory(time.monotonic)
     link: Link | None = None
     is_usable: bool = False
     trouble: str = ""  # Why it is left out. Empty until it has been.
@@ -65,15 +66,14 @@ class Pool:
         self.changed.set()
 
     async def first_look(self, login_seconds: float) -> None:
-        """Until each host is usable or left out. One that does not even answer holds nobody up for long."""
-        deadline = time.monotonic() + login_seconds
-        while undecided := [
-            each for each in self._candidates.values() if not (each.is_usable or each.trouble)
-        ]:
+        """Until each new host is usable or left out. One that does not answer holds nobody up for long."""
+        while undecided := [c for c in self._candidates.values() if not (c.is_usable or c.trouble)]:
             self.changed.clear()
             if any(each.link for each in undecided):
                 await self.changed.wait()
-            elif not await within(self.changed.wait(), deadline - time.monotonic()):
+            elif (left := max(each.added for each in undecided) + login_seconds - time.monotonic()) > 0:
+                await within(self.changed.wait(), left)
+            else:
                 return
 
     def drop(self, name: str, why: str, unfit: Exception | None = None) -> None:
@@ -100,12 +100,12 @@ class Pool:
             link.listeners.pop(self._request.job_id, None)
 
     def _leave_out(self, candidate: _Candidate, why: str, unfit: Exception | None = None) -> None:
+        unfit = unfit if candidate.link and not candidate.link.lost else None
         # A host that is away gives another reason at every turn. One is enough.
         if not candidate.trouble or (unfit and why != candidate.trouble):
             reporter = self._supervisor.reporter
             reporter.publish(Notice(reporter.mask(f"leaving out {candidate.host.name}: {why}"), warning=True))
-        is_reached = candidate.link is not None and not candidate.link.lost
-        candidate.is_usable, candidate.trouble, candidate.unfit = False, why, unfit if is_reached else None
+        candidate.is_usable, candidate.trouble, candidate.unfit = False, why, unfit
         candidate.dropped.set()
         self.changed.set()
 
@@ -117,7 +117,7 @@ class Pool:
             except Exception as error:
                 name = candidate.host.name
                 why = error.hosts.get(name, str(error)) if isinstance(error, HostError) else str(error)
-                self._leave_out(candidate, why, error if candidate.link and not candidate.link.lost else None)
+                self._leave_out(candidate, why, error)
             else:
                 candidate.is_usable, candidate.trouble, candidate.unfit = True, "", None
                 candidate.dropped.clear()

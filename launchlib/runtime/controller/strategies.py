@@ -14,12 +14,13 @@ from launchlib.errors import HostError, SpecError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
 from launchlib.runtime.access import Access
+from launchlib.runtime.controller import shares
 from launchlib.runtime.controller.pool import Pool
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor, in_background, within
 from launchlib.spec.hosts import Host, HostSet
 
-_FIRST_LOGIN_SECONDS = 5.0
+_LOGIN_SECONDS = 5.0
 
 
 def choose(supervisor: Supervisor, request: Request, preparer: Preparer) -> Strategy:
@@ -62,12 +63,12 @@ class FixedHosts:
                 continue
             assert isinstance(decision, Start)
             try:
-                outcome = await supervisor.attempt(
+                outcome = await shares.attempt(
+                    supervisor,
                     self.request,
                     self.preparer,
                     decision.attempt,
                     hosts,
-                    hosts.share,
                     has_restart=state.failures < rules.restarts,
                 )
             except HostError as error:
@@ -115,8 +116,10 @@ class ChangingHosts:
         supervisor, pool, outcome = self._supervisor, self._pool, Outcome()
         self._update_pool()
         try:
-            await supervisor.unless_ended(pool.first_look(max(self._rules.settle, _FIRST_LOGIN_SECONDS)))
             while not outcome.has_succeeded:
+                if pool.usable.keys().isdisjoint(self._state.members):
+                    # From a standstill, do not start on the quickest host only to grow a moment later.
+                    await supervisor.unless_ended(pool.first_look(max(self._rules.settle, _LOGIN_SECONDS)))
                 before = self._state
                 decision = self._decide()
                 if isinstance(decision, GiveUp):
@@ -205,7 +208,7 @@ class ChangingHosts:
             # Hosts are measured against the first one. If none can work with it, it is the odd one out.
             self._could_not_follow.setdefault(leader, set()).update(others)
             if len(self._could_not_follow[leader]) > 1:
-                del self._could_not_follow[leader]
+                self._update_pool(retry=[*self._could_not_follow.pop(leader)])
                 reasons = {leader: f"no host can work with it. {error}"}
         for name, why in reasons.items():
             self._pool.drop(name, why, HostError({name: why}))
