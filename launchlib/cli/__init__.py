@@ -14,11 +14,12 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from launchlib import JobFailed, LaunchError, SpecError
-from launchlib.cli import jobs, launch
+from launchlib.cli import collectives, jobs, launch
+from launchlib.cli.options import add_launcher_options, launcher_from
 from launchlib.cli.signals import Interrupted, die_by, interruptible
 from launchlib.cli.streams import BAD_ARGUMENTS, COULD_NOT_RUN, drop_unwritable_output, say
 
-__all__ = ["exit_code_of", "main"]
+__all__ = ["add_launcher_options", "exit_code_of", "launcher_from", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +61,6 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="COMMAND",
         parser_class=exact,  # type: ignore[call-overload]
     )
-    for module in (launch, jobs):
+    for module in (launch, jobs, collectives):
         module.add_commands(subparsers)
     return parser

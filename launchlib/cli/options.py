@@ -71,6 +71,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--stall-timeout", **time, help="without output from any rank")
     add("--grace", **time, help="between SIGTERM and SIGKILL (default: 10)")
     add("--lease", **time, help="a host may be out of touch for so long (default: 30)")
+    add("--join-timeout", **time, help="for the other hosts, where each runs this command (default: 900)")
     add("--restarts", type=int, metavar="N", help="how often a failed job starts again")
 
     add = group("elastic jobs")
@@ -92,7 +93,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
 
 def launcher_from(args: argparse.Namespace) -> Launcher:
     """Raises SpecError for flags that are wrong or do not go together."""
-    policy = _given(args, "timeout", "stall_timeout", "grace", "lease", "restarts")
+    policy = _given(args, "timeout", "stall_timeout", "grace", "lease", "join_timeout", "restarts")
     ssh = {"config_file": args.ssh_config, "user": args.ssh_user, "key": args.ssh_key}
     ssh.update(host_keys=args.ssh_host_keys, connect_timeout=args.ssh_timeout)
     return Launcher(

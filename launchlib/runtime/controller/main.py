@@ -283,8 +283,8 @@ class Controller:
 
 
 async def _take_back(preparer: Preparer) -> None:
-    if shipper := getattr(preparer, "shipper", None):
-        await shipper.take_back()
+    if preparer.shipper:
+        await preparer.shipper.take_back()
 
 
 def _lock(descriptor: int, folder: Path) -> None:
