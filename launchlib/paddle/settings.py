@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 from collections.abc import Mapping
 
 from launchlib import Elastic, Host, HostSet, Launcher, Policy, Share, SpecError
@@ -82,6 +83,8 @@ def _trainers(given: Mapping[str, str]) -> HostSet:
         node_rank = addresses.index(given["POD_IP"])
     elif len(addresses) == 1:
         node_rank = 0
+    elif len(own := [address for address in addresses if _is_own(address)]) == 1:
+        node_rank = addresses.index(own[0])
     elif (stated := _number(given, "PADDLE_TRAINER_ID")) is not None and stated < len(addresses):
         node_rank = stated
     else:
@@ -91,6 +94,16 @@ def _trainers(given: Mapping[str, str]) -> HostSet:
         )
     port = _number(given, "PADDLE_PORT", least=1) or _number(given, "FLAGS_START_PORT", least=1)
     return HostSet(map(Host, addresses), share=Share(node_rank, port or _FIRST_PORT))
+
+
+def _is_own(address: str) -> bool:
+    try:
+        socket.inet_aton(address)  # A name would need a look-up, which may hang.
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _number(given: Mapping[str, str], name: str, least: int = 0) -> int | None:

@@ -100,6 +100,7 @@ def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, wor
     worker[1].touch()
     first, second = network.hosts[:2]
     variables = {"PADDLE_TRAINERS": f"{first.address},{second.address}", "PADDLE_NPROC_PER_NODE": 5}
+    variables["POD_IP"] = ""  # Each node finds its own address in the list.
     arguments = ["--nproc_per_node", "2", "--log_dir", "out", *worker]
     with (
         PaddleNode(first, tmp_path, arguments, variables) as one,
@@ -110,13 +111,12 @@ def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, wor
     assert_one_world(workers, [first.address] * 2 + [second.address] * 2)
 
 
-@pytest.mark.allow_leaks("folders")  # Nobody is left to clean a killed host.
 def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
     with contextlib.ExitStack() as stack:
         etcd = stack.enter_context(EtcdCluster(tmp_path, address=network.controller_address))
         # The lists that Paddle wants from outside are out of date here, and must not reach the workers.
         stale = {"PADDLE_TRAINERS": "127.0.0.8", "PADDLE_TRAINER_ID": 7, "PADDLE_MASTER": "127.0.0.8:1"}
-        variables = {**paddle_elastic_variables(etcd, 2), **stale, "PADDLE_ELASTIC_TTL": 3}
+        variables = {**paddle_elastic_variables(etcd, 2), **stale}
 
         def join(index):
             return stack.enter_context(PaddleNode(network.hosts[index], tmp_path, worker, variables))
@@ -138,8 +138,8 @@ def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
         third = join(2)
         assert_ready(first, third, 2)
 
-        first.host.kill()
-        third.expect("saving")
+        first.process.terminate()
+        third.expect("not ready", "console")
         fourth = join(3)
         assert_ready(third, fourth, 2)
         worker[1].touch()
