@@ -121,6 +121,11 @@ class State:
         """The node's old ranks are known to be gone. That it can be reached again is no proof of that."""
         return attrs.evolve(self, fences=tuple(fence for fence in self.fences if fence[0] != node))
 
+    def vacate(self, node: str) -> State:
+        """Between attempts: the node was lost. Should it return, it is a newcomer and no survivor."""
+        members = tuple(f"{name}#lost" if name == node else name for name in self.members)
+        return attrs.evolve(self, members=members)
+
     def forgive(self, node: str) -> State:
         """Forget the node's failures, as when the user adds it again."""
         return attrs.evolve(self, strikes=tuple(name for name in self.strikes if name != node))

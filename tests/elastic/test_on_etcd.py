@@ -67,12 +67,12 @@ def test_a_spare_stands_in_and_a_finished_id_and_a_wrong_count_are_refused(etcd,
 
 
 def test_each_node_gets_its_own_ranks_values_and_ids_never_mix(etcd):
-    def work(job_id):
-        return job_id, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    def work():
+        return os.environ["LAUNCHLIB_JOB_ID"], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     calls = [("one", 1), ("one", 2), ("one/nodes", 1), ("one/nodes", 1)]
     with ThreadPoolExecutor(4) as pool:
-        values = list(pool.map(lambda call: node(etcd, call[0], slots=call[1]).call(work, call[0]), calls))
+        values = list(pool.map(lambda call: node(etcd, call[0], slots=call[1]).call(work), calls))
     assert list(map(len, values)) == [1, 2, 1, 1]
     assert sorted(values[0] + values[1]) == [("one", rank, 3) for rank in range(3)]
     assert sorted(values[2] + values[3]) == [("one/nodes", rank, 2) for rank in range(2)]

@@ -115,6 +115,15 @@ def test_spares_stand_in_for_a_removed_and_a_lost_host(via, launcher, network, l
         assert job.wait().attempts == 3
 
 
+def test_a_first_host_that_returns_gives_rank_0_to_the_survivor(launcher, network, ledger):
+    pair = network.hosts[:2]
+    with launcher("node[0-1]", 2).start(ledger.command):
+        ledger.next_attempt(*pair)
+        terminate(pair[0])
+        pair[0].revive()
+        assert seats(ledger.next_attempt(*pair)) == ["box1", "box0"]
+
+
 def test_a_host_that_keeps_failing_is_set_aside_until_it_is_added_again(launcher, network, ledger):
     a, b = network.hosts[:2]
     with launcher("node[0-1]", "1:2", restarts=2).start(ledger.command) as job:
@@ -141,6 +150,20 @@ def test_a_first_host_that_nobody_reaches_is_the_one_left_out(launcher, network,
     with elastic.start(ledger.command) as job:
         assert ledger.next_attempt(*network.hosts[1:3])[0]["attempt"] == 0
         assert "no host can work with it" in said(job, "leaving out node0")[0]
+
+
+def test_a_host_whose_job_network_breaks_is_found_out_after_failures(launcher, network, ledger):
+    a, b, c = network.hosts[:3]
+    with launcher("node[0-2]", 2, restarts=2).replace(backend="auto").start(ledger.command) as job:
+        os.kill(ledger.next_attempt(a, b)[0]["pid"], signal.SIGKILL)
+        second = ledger.next_attempt(a, b)[1]
+        b.run(f"ip route add unreachable {a.address}")
+        try:
+            os.kill(second["pid"], signal.SIGKILL)
+            assert ledger.next_attempt(a, c)[0]["attempt"] == 2
+            assert "cannot reach node0" in said(job, "leaving out node1")[0]
+        finally:
+            b.run(f"ip route del unreachable {a.address}")
 
 
 def test_a_mistake_fails_the_launch_instead_of_waiting(launcher):

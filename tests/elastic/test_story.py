@@ -1,4 +1,4 @@
-"""Nodes come and go on real hosts. Every test runs from one caller, and with no caller on etcd."""
+"""Nodes come and go on real hosts. The tests run from one caller, and with no caller on etcd."""
 
 import contextlib
 import os
@@ -20,7 +20,6 @@ def make_job(request, network, ledger, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def make(nodes, **options):
-            options = {"lease": 3, "grace": 1, **options}
             if request.param == "one caller":
                 job = OneCaller(network, ledger, nodes, **options)
             else:
@@ -39,7 +38,7 @@ def ready(job, *hosts):
 @pytest.mark.allow_leaks("folders")  # Nobody is left to clean a killed host.
 def test_both_nodes_are_replaced_and_no_restart_is_used(make_job, network, ledger):
     first, second, third, fourth = network.hosts[:4]
-    job = make_job(2)
+    job = make_job(2, lease=4, grace=0)
     job.join(first)
     job.expect(first, "not ready")
     assert not ledger.entries()
@@ -73,6 +72,20 @@ def test_both_nodes_are_replaced_and_no_restart_is_used(make_job, network, ledge
         assert log.read_text() == f"attempt {entry['attempt']} on {host.hostname}\n"
 
 
+@pytest.mark.parametrize("make_job", ["etcd"], indirect=True)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_launching_process_alone_takes_its_node_out(number, make_job, network, ledger):
+    staying, going = network.hosts[:2]
+    job = make_job("1:2", lease=600)  # It must leave in order: the test would not outlast this lease.
+    job.join(staying, going)
+    ledger.next_attempt(staying, going)
+    job.processes[going].send_signal(number)
+    ledger.next_attempt(staying)
+    wait_until(lambda: not going.pids())
+    ledger.finish()
+    assert job.returncode(staying) == 0
+
+
 def test_a_range_grows_shrinks_waits_and_recovers(make_job, network, ledger):
     hosts = {host.hostname: host for host in network.hosts}
     job = make_job("2:4", settle=0.5)
@@ -100,7 +113,7 @@ def test_a_range_grows_shrinks_waits_and_recovers(make_job, network, ledger):
 def test_a_cut_off_node_stops_before_the_next_attempt_and_comes_back(make_job, network, ledger):
     pair = network.hosts[:2]
     ledger.path.with_suffix(".stubborn").touch()
-    job = make_job("1:2", grace=2)
+    job = make_job("1:2", lease=4, grace=2)
     job.join(*pair)
     leader = ledger.next_attempt(*pair)[0]
     cut, survivor = pair if leader["host"] == "box0" else reversed(pair)

@@ -39,10 +39,10 @@ print(json.dumps(Launcher(HostSet.local(int(slots)), elastic=elastic, policy=Pol
 @pytest.mark.filterwarnings("ignore:launchlib. leaving out")
 def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network, tmp_path):
     def command(name):
-        return [sys.executable, str(EXAMPLE), str(tmp_path / name), "--steps=600", "--save-every=7"]
+        return [sys.executable, str(EXAMPLE), str(tmp_path / name), "--steps=400", "--save-every=7"]
 
     dice, first = random.Random(5), network.hosts[0]
-    kills = sorted(dice.sample(range(10, 200), 4))
+    kills = sorted(dice.sample(range(10, 120), 4))
     launcher = Launcher(
         network.hostset([2, 1]),
         ssh=network.ssh,

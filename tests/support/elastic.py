@@ -1,6 +1,7 @@
 """Stand-ins for a trainer, and the two ways of running an elastic job on test hosts."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -66,10 +67,11 @@ def seats(ranks):
 
 
 def terminate(host):
-    """As when a machine shuts down."""
-    for pid in [host.sshd.pid, *host.pids()]:
+    """As when a machine shuts down: every process gets SIGTERM at the same moment."""
+    pids = [host.sshd.pid, *host.pids()]
+    for number, pid in itertools.product([signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT], pids):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, number)
     host.sshd.wait()
 
 

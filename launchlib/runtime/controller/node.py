@@ -29,17 +29,17 @@ _CAUSE_SECONDS = 2.0  # For the node whose rank failed first to say so, before o
 class EtcdNode:
     def __init__(self, supervisor: Supervisor, request: Request, preparer: Preparer) -> None:
         self._supervisor, self._request, self._preparer = supervisor, request, preparer
-        self._own = request.hosts[0]
+        assert request.elastic and request.elastic.job_id
+        self._own, self._elastic, self._job_id = request.hosts[0], request.elastic, request.elastic.job_id
         self._membership: Membership
         self._threads = ThreadPoolExecutor(3)  # Its calls block for hours, so not the loop's own few threads.
         self._loop = asyncio.get_running_loop()
 
     async def run(self) -> Outcome:
-        supervisor, request, policy = self._supervisor, self._request, self._request.policy
-        assert request.elastic
+        supervisor, policy = self._supervisor, self._request.policy
         gpus = await supervisor.unless_ended(self._get_ready()) or 0
         self._membership = membership = Membership(
-            request.elastic,
+            self._elastic,
             lease=policy.lease,
             grace=policy.grace,
             restarts=policy.restarts,
@@ -62,8 +62,7 @@ class EtcdNode:
     async def _get_ready(self) -> int:
         """A node joins only once it is sure to start, and to start quickly. Gives its number of GPUs."""
         await rehearse(self._request, self._preparer, [self._own])
-        member = await self._preparer.examine(self._own)
-        return next(member.facts[role.name].gpus for role in self._request.roles if not role.service)
+        return await self._preparer.count_gpus(self._own)
 
     async def _take_part(self) -> Outcome:
         supervisor, outcome = self._supervisor, Outcome()
@@ -83,7 +82,7 @@ class EtcdNode:
     async def _play(self, current: Round) -> Outcome:
         supervisor, membership, called_off = self._supervisor, self._membership, asyncio.Event()
         share = Share(current.rank_of(membership.id), current.master_port)
-        self._require_same_backend(current, share.node_rank)
+        self._preparer.fall_in(self._job_id, [node.gpus for node in current.members])
         with in_background(self._watch(called_off)), in_background(self._keep_the_deadline()):
             try:
                 outcome = await supervisor.attempt(
@@ -137,13 +136,6 @@ class EtcdNode:
                 taken.add(name)
                 hosts.append(Host(name, node.slots, address=node.address))
         return hosts
-
-    def _require_same_backend(self, current: Round, own_rank: int) -> None:
-        """Each node chooses "auto" by its own GPUs."""
-        with_gpus = [node.name for node in current.members if node.gpus]
-        if self._request.backend == "auto" and with_gpus and not current.members[own_rank].gpus:
-            why = f"it has no GPU and {with_gpus[0]} has; to mix them, give every node backend='gloo'"
-            raise HostError({self._own.name: why})
 
     def _blocking(self, function: Callable[[], T]) -> asyncio.Future[T]:
         return self._loop.run_in_executor(self._threads, function)

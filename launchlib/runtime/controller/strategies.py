@@ -186,6 +186,8 @@ class ChangingHosts:
             aside = self._state.set_aside
             why_stopped = watch.result() if watch.done() else ""
             self._state = _after(supervisor, self._rules, self._state, outcome, why_stopped)
+            for name in outcome.lost:
+                self._state = self._state.vacate(name)
             for name in self._state.set_aside:
                 if name not in aside:
                     supervisor.tell(f"setting {name} aside, as it keeps failing; add_hosts takes it back")
@@ -229,6 +231,8 @@ def _after(
         blame=cause.host if cause else None,
         lost=bool(outcome.lost),
     )
+    if cause and (cause.host is None or state.failures > 1):
+        supervisor.fleet.cache.clear()  # A stall, or one failure after another: try the network again.
     if state.phase != "failed":
         supervisor.tell(f"starting again after {state.history[-1]}")
     return state
