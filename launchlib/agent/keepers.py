@@ -28,6 +28,7 @@ _PER_JOB = (
     "NODE_RANK",
     "GROUP_",
     "PYTEST_CURRENT_TEST",
+    "XDG_STATE_HOME",
     "WORLD_SIZE",
     "LOCAL_WORLD_SIZE",
     "PWD",

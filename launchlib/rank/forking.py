@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
 import warnings
+from typing import Any, Iterator
 
 from ..agent.processes import read_text
 
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # Open once CUDA or ROCm is initialised, by whatever library.
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
+_OF_A_RANK = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+)
+
+
+@contextlib.contextmanager
+def noting_rank_variables() -> Iterator[list[str]]:
+    """Those that get looked up meanwhile. A module that keeps the answer would have it wrong in the forks."""
+    kind: Any = type(os.environ)
+    look_up, asked = kind.__getitem__, []
+
+    def noting(environ: object, name: str) -> Any:
+        if name in _OF_A_RANK:
+            asked.append(name)
+        return look_up(environ, name)
+
+    kind.__getitem__ = noting
+    try:
+        yield asked
+    finally:
+        kind.__getitem__ = look_up
 
 
 def lasting_threads() -> set[str]:
@@ -24,7 +48,9 @@ def lasting_threads() -> set[str]:
     }
 
 
-def why_unsafe(known_threads: set[str]) -> str | None:
+def why_unsafe(known_threads: set[str], rank_variables: list[str]) -> str | None:
+    if rank_variables:
+        return f"an import read {rank_variables[0]}, which is not known until a rank starts"
     cuda = sys.modules.get("torch.cuda")
     open_files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     if any(path in _DRIVER_FILES for path in open_files) or (

@@ -55,15 +55,16 @@ class Warmth:
             _import_if_present(name)
         self._ending.spare_what_is_loaded()
         known_threads = forking.lasting_threads()
-        for name in modules:
-            if name not in ours:
-                importlib.import_module(name)
+        with forking.noting_rank_variables() as rank_variables:
+            for name in modules:
+                if name not in ours:
+                    importlib.import_module(name)
         importlib.invalidate_caches()  # Each fork then lists a folder afresh when it first looks there.
         self._ending.settle()
         gc.enable()
         if _NVML_CHECK.encode() not in self._given:
             del os.environ[_NVML_CHECK]
-        self.why_unsafe = forking.why_unsafe(known_threads)
+        self.why_unsafe = forking.why_unsafe(known_threads, rank_variables)
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         self._handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
         self._watched = _watched_paths()

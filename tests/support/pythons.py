@@ -1,0 +1,38 @@
+"""Interpreters that differ from the one that runs the tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from . import require
+
+
+def bare_python(folder, *, with_packages=False):
+    """This Python without launchlib and cloudpickle, and unless asked without any other package."""
+    venv.create(folder, symlinks=True)
+    packages = next(Path(folder).glob("lib/*/site-packages"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir() if with_packages else ():
+        if not any(word in entry.name for word in ("launchlib", "cloudpickle", ".pth")):
+            (packages / entry.name).symlink_to(entry)
+    return str(Path(folder, "bin", "python"))
+
+
+def other_pythons():
+    """The supported versions besides this one that PATH or pyenv has, oldest first, each with its path."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = {}
+    for version in (f"3.{minor}" for minor in range(8, 16) if minor != sys.version_info.minor):
+        for path in filter(
+            None, [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+        ):
+            # pyenv's shims are on PATH, and fail for a version that is not selected.
+            if (
+                version not in found
+                and not subprocess.run([path, "-S", "-c", ""], capture_output=True).returncode
+            ):
+                found[version] = str(path)
+    return require(found, "needs a second version of Python, 3.8 or newer, on PATH or in pyenv")
