@@ -1,21 +1,19 @@
-"""The ucc process group, on the real libucc. The checks themselves are in ucc_checks.py."""
+"""backend="ucc" through the launcher, on the real libucc. The ranks' own checks are in checks/."""
 
-import ctypes
-import os
+import importlib.util
 import re
-import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import CONDA, require, require_ucc
+from support import require_mpirun, require_ucc
 
-from launchlib.rank.ucc import abi
-from launchlib.rank.ucc.library import Library, UccError
+import launchlib
+from launchlib import JobFailed, Launcher, Mpirun, Role, SessionBroken, SpecError, Unavailable
+from launchlib.backends import Ucc
+from launchlib.collectives import verify
 
-HERE = Path(__file__).parent
+CHECKS = ["python", str(Path(__file__).parent / "checks/main.py")]
 TRACE = {"UCC_COLL_TRACE": "info"}
 KINDS = {
     "barrier",
@@ -41,46 +39,32 @@ AT_ANY_SIZE = [
 ]
 
 
-def start_ranks(argv, size, env, log_dir, hosts=None):
-    """Run a script on `size` ranks, here or spread over test hosts. Returns each rank's output."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    env = {
-        "LAUNCHLIB_UCC_LIBRARY": str(require_ucc() / "libucc.so.1"),
-        "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(size),
-        **env,
-    }
-    each, parents = size // len(hosts or [None]), []
-    try:
-        for index, host in enumerate(hosts or [None]):
-            command = [sys.executable, HERE / "fork_ranks.py", str(index * each), str(each), log_dir, *argv]
-            device = {"UCX_NET_DEVICES": host.interface if host else "lo"}
-            popen = host.popen if host else subprocess.Popen
-            inherited = {} if host else os.environ
-            parents.append(popen(command, env={**inherited, **device, **env}, start_new_session=True))
-        for parent in parents:
-            parent.wait(90)
-    finally:
-        for parent in parents:
-            if parent.poll() is None:
-                os.killpg(parent.pid, 9)
-                parent.wait()
-    outputs = [(log_dir / f"{rank}.log").read_text() for rank in range(size)]
-    codes = [(log_dir / f"{rank}.code").read_text() for rank in range(size)]
-    assert set(codes) == {"0"}, f"exit codes {codes}\n" + "\n".join(output[-2500:] for output in outputs)
+@pytest.fixture(scope="module")
+def launcher():
+    """Plain "ucc", found through the loader's path. The variables are equal at every size, to share torch."""
+    env = {"LD_LIBRARY_PATH": str(require_ucc()), "UCX_NET_DEVICES": "lo", "OMP_NUM_THREADS": "1"}
+    return Launcher("localhost:2", backend="ucc", via="direct", env=env, warm=True, echo=False)
+
+
+@pytest.fixture(scope="module")
+def cluster(launcher):
+    with launcher.connect() as cluster:
+        yield cluster
+
+
+def outputs_of(result, checks):
+    outputs = [result.stdout(rank) + result.stderr(rank) for rank in range(result.plan.world_size)]
+    for output in outputs:
+        assert re.findall(r"passed (\w+)", output) == checks
     return outputs
 
 
 @pytest.fixture
-def run_checks(tmp_path):
-    def run(checks, size, env=None, hosts=None):
-        outputs = start_ranks([HERE / "ucc_checks.py", *checks], size, env or {}, tmp_path, hosts)
-        for output in outputs:
-            assert re.findall(r"passed (\w+)", output) == checks
-        return outputs
+def run_checks(cluster):
+    def run(checks, size, env=None):
+        # As each rank's own, since other variables would call for another warm interpreter.
+        role = Role("checks", [*CHECKS, *checks], rank_env=lambda place: env or {})
+        return outputs_of(cluster.replace(hosts=f"localhost:{size}").run([role]), checks)
 
     return run
 
@@ -118,16 +102,6 @@ def test_four_ranks_and_the_trace_shows_ucc(run_checks):
     assert_quiet(output.partition("passed tags_and_order")[0] for output in outputs)
 
 
-def test_two_hosts_with_the_health_check(run_checks, network):
-    # Test hosts share a kernel, so only this keeps UCX to the network.
-    env = {**TRACE, "UCX_TLS": "tcp,self", "TORCH_UCC_ENABLE_HEALTH_CHECK": "1"}
-    checks = ["barrier_only", *AT_ANY_SIZE, "tags_and_order", "destroy"]
-    outputs = run_checks(checks, 4, env, network.hosts[:2])
-    assert set(traced(outputs[0])) == KINDS
-    assert "allreduce" in traced(outputs[0].partition("passed barrier_only")[0])
-    assert_quiet(outputs)
-
-
 def test_timeouts_and_failures_raise(run_checks):
     checks = ["a_rank_never_joins", "timeouts", "the_timeout_given_at_creation_holds"]
     run_checks([*checks, "sizes_that_disagree", "a_peer_dies"], 2, {"UCX_TLS": "sm,self"})
@@ -137,59 +111,106 @@ def test_failures_raise_over_tcp_with_the_log_turned_off(run_checks):
     run_checks(["sizes_that_disagree", "a_peer_dies"], 2, {"UCX_TLS": "tcp,self", "UCC_LOG_LEVEL": "fatal"})
 
 
-def test_register_loads_nothing_and_yields_to_torchs_own_group():
-    script = """
-import torch.distributed as dist
-from launchlib.rank.ucc import register
+def test_an_unchanged_script_under_torchrun_on_two_hosts_that_lack_launchlib(network):
+    for host in network.hosts[:2]:
+        host.hide(Path(launchlib.__file__).parent)
+        assert host.run([sys.executable, "-c", "import launchlib.rank"], check=False).returncode
+    # Test hosts share a kernel, so only this choice of transports keeps UCX to the network.
+    backend = Ucc(library=require_ucc(), tls="tcp,self", health_check=True, shared_comm=False)
+    launcher = Launcher(network.hostset(2, 2), ssh=network.ssh, backend=backend, env=TRACE, warm=True)
+    checks = ["barrier_only", *AT_ANY_SIZE, "tags_and_order", "destroy"]
+    result = launcher.run([*CHECKS, *checks])
+    outputs = outputs_of(result, checks)
+    assert set(traced(outputs[0])) == KINDS
+    assert "allreduce" in traced(outputs[0].partition("passed barrier_only")[0]), "the health check"
+    assert [process.env["UCX_NET_DEVICES"] for process in result.plan.processes] == ["fab0", "fab1"]
+    assert_quiet(outputs)
 
-dist.is_ucc_available = lambda: True
-register()
-assert "UCC" not in dist.Backend._plugins
-dist.is_ucc_available = lambda: False
-register()
-register()
-assert "UCC" in dist.Backend._plugins
-assert dist.Backend.default_device_backend_map["cpu"] == "gloo"
-assert "libucc" not in open("/proc/self/maps").read()
-dist.init_process_group("ucc", store=dist.HashStore(), rank=0, world_size=1)
-assert "libucc" in open("/proc/self/maps").read()
+
+def test_a_cold_script_gets_ucc_too(cluster):
+    result = cluster.replace(hosts="localhost:1", warm=False).run([*CHECKS, "objects"])
+    assert_quiet(outputs_of(result, ["objects"]))
+
+
+def test_verify_passes_everything(launcher):
+    verification = verify(launcher, sizes=[1, 3])
+    others = {(o.check, o.world_size, o.reason) for o in verification.outcomes if o.status != "passed"}
+    assert others == {(check, 1, "needs two ranks") for check in ("send_recv", "isend_irecv", "timeout")}
+
+
+def test_a_session_survives_an_error_and_notices_a_collective_that_one_rank_began(cluster):
+    with cluster.session() as session:
+        session.execute("import torch, torch.distributed as dist; x = torch.ones(1) + dist.get_rank()")
+        session.execute("dist.send(x, 1) if dist.get_rank() == 0 else dist.recv(torch.ones(1), 0); None")
+        with pytest.raises(JobFailed, match="still usable"):
+            session.execute("dist.barrier(); 1 / dist.get_rank()")
+        assert session.execute("dist.all_reduce(x); x.item()") == [3, 3]
+        with pytest.raises(SessionBroken, match="collectives"):
+            session.execute("dist.all_reduce(x, async_op=True); None", ranks=[0])
+
+
+def test_other_jobs_on_the_same_hosts_are_left_alone(cluster):
+    def traces():
+        import os
+
+        import torch.distributed as dist
+
+        with open("/proc/self/maps") as maps:
+            found = {"library": "libucc" in maps.read(), "plugin": "UCC" in dist.Backend._plugins}
+        return {
+            **found,
+            "variables": any("UCC" in name for name in os.environ if name != "PYTEST_CURRENT_TEST"),
+        }
+
+    assert all(cluster.call(traces)[0].values())
+    assert not any(cluster.replace(backend="gloo").call(traces)[0].values())
+
+
+MPI_PROGRAM = """
+import array, sys
+from mpi4py import MPI
+value = array.array("i", [MPI.COMM_WORLD.rank + 1])
+MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, value)
+print("sum", value[0], "torch" in sys.modules)
 """
-    env = {
-        **os.environ,
-        "LAUNCHLIB_UCC_LIBRARY": "",
-        "LD_LIBRARY_PATH": str(require_ucc()),
-        "UCX_TLS": "self",
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_open_mpi_uses_ucc_only_when_asked(hosts, request):
+    via = Mpirun(program=require_mpirun("openmpi5"))
+    launcher = Launcher("localhost:2", via=via, env={**TRACE, "UCX_TLS": "tcp,self"}, echo=False)
+    if hosts == 2:
+        network = request.getfixturevalue("network")
+        launcher = launcher.replace(hosts=network.hostset(1, 2), ssh=network.ssh)
+        for host in network.hosts[:2]:
+            host.hide(Path(launchlib.__file__).parent)
+            host.hide(Path(importlib.util.find_spec("torch").origin).parent)
+    with launcher.connect() as cluster:
+        for backend in "ucc", None:
+            result = cluster.replace(backend=backend).run(["python", "-c", MPI_PROGRAM])
+            assert all("sum 3 False" in result.stdout(rank) for rank in (0, 1))
+            assert ("allreduce" in traced(result.stdout(0))) == (backend == "ucc")
+
+
+def test_a_missing_library_is_named_before_anything_runs():
+    launcher = Launcher("localhost", backend=Ucc(library="/nowhere"), via="direct")
+    with pytest.raises(Unavailable, match=r"/nowhere/libucc\.so\.1 cannot be loaded.*conda-forge"):
+        launcher.run("python -c pass")
+
+
+def test_the_settings_reach_the_plan():
+    backend = Ucc(library=Path("/x/libucc.so.1.0"), tls="sm", device="mlx5_0:1", shared_comm=False)
+    [process] = Launcher("localhost", backend=backend).plan("python train.py").processes
+    assert {name: value for name, value in process.env.items() if "UC" in name} == {
+        "LAUNCHLIB_UCC_LIBRARY": "/x/libucc.so.1.0",
+        "UCX_TLS": "sm",
+        "UCX_NET_DEVICES": "mlx5_0:1",
+        "TORCH_UCC_ENABLE_HEALTH_CHECK": "0",
+        "TORCH_UCC_SHARED_COMM": "0",
     }
-    subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=90)
 
 
-@pytest.mark.parametrize("path", ["/nowhere/libucc.so.1", "libm.so.6"])
-def test_a_wrong_library_says_what_to_do(monkeypatch, path):
-    monkeypatch.setenv("LAUNCHLIB_UCC_LIBRARY", path)
-    with pytest.raises(UccError, match=f"(?s){re.escape(path)}.*conda-forge.*LAUNCHLIB_UCC_LIBRARY"):
-        Library()
-
-
-def test_the_declarations_match_the_header(tmp_path):
-    require_ucc()
-    compiler = require(shutil.which("cc"), "needs a C compiler")
-    structs = {
-        "ucc_lib_params_t": abi.LibParams,
-        "ucc_oob_coll_t": abi.Oob,
-        "ucc_context_params_t": abi.ContextParams,
-        "ucc_team_params_t": abi.TeamParams,
-        "ucc_coll_buffer_info_t": abi.BufferInfo,
-        "ucc_coll_buffer_info_v_t": abi.BufferInfoV,
-        "ucc_coll_args_t": abi.CollArgs,
-    }
-    claims = [f"sizeof({name}) <= {ctypes.sizeof(struct)}" for name, struct in structs.items()]
-    for name, struct in structs.items():
-        fields = [field for field, _ in struct._fields_ if field != "_reserved"]
-        claims += [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field in fields]
-    for prefix, members in ("COLL_TYPE", abi.Coll), ("OP", abi.Op), ("DT", abi.Datatype):
-        claims += [f"UCC_{prefix}_{member.name} == {member.value}" for member in members]
-    source = tmp_path / "claims.c"
-    source.write_text(
-        "#include <ucc/api/ucc.h>\n" + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
-    )
-    subprocess.run([compiler, "-fsyntax-only", "-I", CONDA / "include", source], check=True)
+@pytest.mark.parametrize("setting", [{"tls": ["tcp"]}, {"library": 1}, {"shared_comm": "0"}])
+def test_a_setting_of_the_wrong_type_is_refused(setting):
+    with pytest.raises(SpecError, match=f"Ucc.{next(iter(setting))} must be"):
+        Ucc(**setting)

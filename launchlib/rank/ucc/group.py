@@ -55,6 +55,7 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
         health_check = _switch("TORCH_UCC_ENABLE_HEALTH_CHECK", default=False)
         self._rank, self._size, self._timeout = rank, size, timeout.total_seconds()
         self._store, self._name, self._description = store, "", ""
+        self._collectives = 0
         self._engine = get_engine()
         self._team = self._engine.create_team(Rendezvous(store, rank, size, self._timeout), shared)
         try:
@@ -90,6 +91,7 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
         # As in gloo, a receive may be posted any time ahead: its clock starts when someone waits for it.
         if not operation.is_point_to_point:
             task.start_clock()
+            self._collectives += 1
         self._engine.post(task, in_background=getattr(opts, "asyncOp", True))
         return UccWork(self._engine, task)
 
@@ -193,6 +195,10 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
+
+    def _get_sequence_number_for_group(self) -> int:
+        """A session compares it between ranks, to learn whether they are still in step."""
+        return self._collectives
 
     def get_group_store(self) -> Any:
         return self._store
