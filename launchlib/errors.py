@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from launchlib import markup
+from launchlib import jupyter, markup
 
 if TYPE_CHECKING:
     from launchlib.failure import Failure
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 class LaunchError(Exception):
     """The base of every error that launchlib raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of launchlib's own frames."""
+        return jupyter.short_traceback(self)
 
 
 class SpecError(LaunchError, ValueError):

@@ -103,6 +103,8 @@ def blames_a_peer(traceback: str | None, tail: str) -> bool:
     """Judged by the exception if there is one: C++ threads abort, and leave only their output."""
     if traceback and not traceback.startswith("Fatal Python error"):
         return bool(_PEER_IS_GONE.search(exception_text(traceback)[:2000]))
+    if "write_line error; fd=" in tail:  # MPICH, once its mpirun has gone.
+        return True
     return "terminate called" in tail and bool(_PEER_IS_GONE.search(tail))
 
 

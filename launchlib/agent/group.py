@@ -68,7 +68,7 @@ class Group:
         self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
 
     def emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
-        if self._secrets and op in ("raised", "exited", "broke"):
+        if self._secrets and op in ("raised", "stuck", "exited", "broke"):
             # A controller that adopts the job knows no secrets. It learns those that it is about to quote.
             said = [str(fields.get("traceback")), *(pipe.recent_text for pipe in self._pipes)]
             fields["exposed"] = [secret for secret in self._secrets if any(secret in text for text in said)]
@@ -249,6 +249,8 @@ class Group:
 
     def _engine_exited(self, what: str, code: int) -> None:
         name = "mpirun's daemon" if what == "daemon" else self.spec["via"]
+        if what == "daemon" and code - 128 in (signal.SIGKILL, signal.SIGTERM):
+            code = 128 - code  # It runs under a shell.
         if code and not self._is_released:
             self._break(name, code)
         elif what == "engine" and not all(rank.is_started for rank in self.ranks.values()):

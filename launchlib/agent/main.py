@@ -17,7 +17,7 @@ from .environment import HostProblem
 from .keepers import Keepers
 from .loop import Loop, Peer, close_all
 from .memory import MemoryWatch
-from .run import Run, keeper_was_killed
+from .run import Run, keeper_was_killed, shared_memory_of
 from .uplink import Uplink
 
 TYPE_CHECKING = False
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from .wire import Message
 
-_JOURNAL = "journal"
+_JOURNAL = "journal"  # It gets this name once it is whole; boot.py then starts an agent to replay it.
 
 
 def main(folder: str, options: Message) -> NoReturn:
@@ -36,6 +36,9 @@ def main(folder: str, options: Message) -> NoReturn:
     os.dup2(null, 0)
     os.dup2(null, 1)
     os.chdir("/")
+    # The caller's own choices are inherited, and either would hide the end of a child.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     processes.adopt_orphans()
     agent = os.fork()
     if agent == 0:
@@ -47,9 +50,11 @@ def main(folder: str, options: Message) -> NoReturn:
     if state := os.waitpid(agent, 0)[1]:
         if os.WIFSIGNALED(state):
             with contextlib.suppress(OSError):
-                os.write(2, b"launchlib's agent was killed by signal %d\n" % os.WTERMSIG(state))
+                os.write(2, b"it was killed by signal %d\n" % os.WTERMSIG(state))
         processes.wait_for_children(time.monotonic() + options["grace"] + 1)  # The keepers give the grace.
         processes.sweep(0)
+        for run in os.listdir(folder) if os.path.isdir(folder) else ():
+            processes.remove_tree(shared_memory_of(folder, run))
         processes.remove_tree(folder)
     os._exit(0)
 
@@ -65,7 +70,8 @@ class Agent:
         self._lease: float = options["lease"] + self._allowance
         self._beat: float = options["beat"]
         self._is_detached = False  # Until the launch is complete, even a detached job needs its controller.
-        journal = os.path.join(folder, _JOURNAL) if options["journal"] else None
+        self._journal = os.path.join(folder, _JOURNAL if options["folder"] else f"{_JOURNAL}.part")
+        journal = self._journal if options["journal"] else None
         self.uplink = Uplink(self.loop, self._beat, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon] = {}
@@ -90,10 +96,9 @@ class Agent:
         while self._runs or not self._is_leaving:
             self.loop.step()
         self.keepers.close()
-        self._server.close()
         processes.sweep(time.monotonic() + 0.2)
-        if self._keeps_journal:
-            self.uplink.channel.outbox.save()
+        if self._keeps_journal and self.uplink.channel.save():
+            os.rename(self._journal, os.path.join(self.folder, _JOURNAL))
         else:
             processes.remove_tree(self.folder)
         os._exit(0)
@@ -173,7 +178,7 @@ class Agent:
         def introduce(message: Message, _: bytes) -> None:
             if message["op"] in ("resume", "adopt"):
                 if message["op"] == "adopt":
-                    self.uplink.channel.meet_new_peer(0)
+                    self.uplink.start_over()
                 self.uplink.connect(message["fds"][0], message["fds"][1], peer)
                 close_all(message["fds"][2:])
             elif message["token"] in self.listeners:
@@ -199,7 +204,8 @@ class Agent:
         self.loop.later(lease_left if 0 < lease_left < 1 else 1, self._tick)
 
     def _hung_up(self) -> None:
-        if not self._is_detached:
+        if not (self._is_detached or self._is_leaving):
+            self.uplink.send({"op": "terminated", "why": "its connection was closed"})
             self._leave(orphaned=True)
 
     def _terminated(self) -> None:

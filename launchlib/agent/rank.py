@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .wire import Message
 
 _LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
-_WRAPPED_SECONDS = 5.0
+_STUCK_SECONDS = 5.0
 _STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the hook.
 
 
@@ -35,6 +35,7 @@ class Rank:
         self._calls: list[bytes] = []
         self._leaving_since: float | None = None
         self._traceback: str | None = None
+        self._raised_at = 0.0
         self._signalled: list[int] | None = None
         self._dumping: int | None = None
         group.run.agent.listeners[self.token] = self._hear
@@ -143,6 +144,11 @@ class Rank:
                     return dump[dump.index("Fatal Python error") :]
         return None
 
+    def _exception_behind(self, code: int) -> str | None:
+        """A wrapper script may have carried on after it, and failed for another reason."""
+        is_recent = time.monotonic() - self._raised_at < _STUCK_SECONDS
+        return self._traceback if is_recent and 0 < code < 128 else None
+
     def _emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
         for pipe in self._pipes:
             pipe.drain()
@@ -160,7 +166,7 @@ class Rank:
             code=code,
             at=self._leaving_since or time.monotonic(),
             stopped=self._signalled is not None,
-            traceback=(self._traceback or self._crash()) if code else None,
+            traceback=(self._crash() or self._exception_behind(code)) if code else None,
             out_of_memory=self.group.run.agent.memory.recent_kill() if is_foreign_kill else None,
         )
         self.group.rank_exited(self)
@@ -175,18 +181,21 @@ class Rank:
         is_own, now = message["pid"] == self.pid, time.monotonic()
         if is_own and self._leaving_since is None:
             self._leaving_since = now
+
+        def report(op: str, blob: bytes, **fields: object) -> None:
+            if self.is_running and (is_own or processes.is_alive(message["pid"])):
+                self._emit(op, blob, at=now, stopped=self._signalled is not None, **fields)
+                self.group.run.failed_here()
+
+        later = self.group.run.agent.loop.later
+        traceback = self._traceback = message.get("traceback")
         if message["op"] == "raised":
-            self._traceback = message["traceback"]
-
-            def report() -> None:
-                if self.is_running and (is_own or processes.is_alive(message["pid"])):
-                    fields = {"traceback": message["traceback"], "stopped": self._signalled is not None}
-                    self._emit("raised", message["exception"], at=now, **fields)
-                    self.group.run.failed_here()
-
+            self._raised_at = now
             if is_own:
-                report()
+                report("raised", message["exception"], traceback=traceback)
             else:
                 # A wrapper script may tolerate one failed Python command, but not one stuck in its exit.
-                self.group.run.agent.loop.later(_WRAPPED_SECONDS, report)
+                later(_STUCK_SECONDS, lambda: report("raised", message["exception"], traceback=traceback))
+        elif message["code"]:
+            later(_STUCK_SECONDS, lambda: report("stuck", b"", code=message["code"]))
         peer.close()  # The hook waits for this, so its report always comes before its exit.

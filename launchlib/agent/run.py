@@ -32,6 +32,10 @@ def keeper_was_killed(run: str, at: float) -> Message:
     return {**report, "code": None, "detail": "was killed", "at": at}
 
 
+def shared_memory_of(agent_folder: str, run: str) -> str:
+    return f"/dev/shm/{os.path.basename(agent_folder)}-{run}"
+
+
 class Run:
     """Methods named ``on_*`` are the controller's orders."""
 
@@ -46,7 +50,7 @@ class Run:
         self._orphan_grace: float = order["orphan_grace"]
         self._deadline: float | None = None
         self._is_closing = self._is_ending_alone = False
-        self._memory_folder = f"/dev/shm/{os.path.basename(agent.folder)}-{self.id}"
+        self._memory_folder = shared_memory_of(agent.folder, self.id)
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
         self._keeper: KeeperLink | None = None

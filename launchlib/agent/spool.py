@@ -28,6 +28,10 @@ class Spool:
         return self._memory_start + len(self._memory)
 
     @property
+    def is_whole(self) -> bool:
+        return self._disk_start == 0
+
+    @property
     def full(self) -> bool:
         """Whether the writer should drop what it can do without."""
         on_disk = 0 if self._path else self._memory_start - self._disk_start
@@ -55,7 +59,8 @@ class Spool:
         del self._memory[: offset - self._memory_start]
         self._disk_start = self._memory_start = offset
 
-    def save(self) -> None:
+    def save(self) -> bool:
+        """Move all to disk. Says whether every byte since the first is there."""
         try:
             while self._memory:
                 written = os.pwrite(self._open(), self._memory, self._memory_start - self._disk_start)
@@ -63,6 +68,7 @@ class Spool:
                 self._memory_start += written
         except OSError:
             self.disk_failed = True
+        return self.is_whole and not self._memory
 
     def close(self) -> None:
         if self._file is not None:

@@ -30,6 +30,7 @@ class Uplink:
         self.loop = loop
         self.channel = Channel(Spool(journal), replayable=journal is not None)
         self._beat, self._on_message, self._on_hangup = beat, on_message, on_hangup
+        self._landmarks: list[Message] | None = [] if journal else None  # The journal without its bulk.
         self._descriptors: list[int] = []
         self._standin: Peer | None = None
         self._unwritten = memoryview(b"")
@@ -73,7 +74,20 @@ class Uplink:
         if self._standin:
             self._standin.close()
 
+    def start_over(self) -> None:
+        """Tell a new controller everything; or, if the disk had no room for that, all but the output."""
+        self.disconnect()
+        if self.channel.outbox.is_whole:
+            self.channel.meet_new_peer(0)
+            return
+        self.channel.outbox.close()
+        self.channel = Channel(Spool())
+        for message in [{"op": "gap"}, *(self._landmarks or ())]:
+            self.channel.send(message)
+
     def send(self, message: Message, blob: bytes = b"") -> None:
+        if self._landmarks is not None and message["op"] not in ("output", "answer"):
+            self._landmarks.append(message)
         self.channel.send(message, blob)
         self._flush()
 

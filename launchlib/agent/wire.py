@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
-_HEADER = struct.Struct("!4sQQdII")  # magic, offset, acknowledged, sender's clock, length, checksum
+_HEADER = struct.Struct("!4sQQdI")  # magic, offset, acknowledged, sender's clock, length
+_CHECKSUM_BYTES = 4  # Of the header and the payload, after both.
 PACKET_BYTES = 1 << 18
 WINDOW_BYTES = 1 << 22
 
@@ -44,6 +45,10 @@ def to_marshal(message: Message) -> bytes:
 
 def frame(head: bytes, blob: bytes = b"") -> bytes:
     return b"".join((_SIZES.pack(len(head), len(blob)), head, blob))
+
+
+def _checksum(header: bytes, payload: bytes) -> bytes:
+    return zlib.crc32(payload, zlib.crc32(header)).to_bytes(_CHECKSUM_BYTES, "big")
 
 
 class Decoder:
@@ -80,6 +85,7 @@ class Channel:
         self._acknowledged = self._sent = 0
         self._received = self._reported = 0
         self._incoming = bytearray()
+        self._undelivered: Received = []
         self._decoder = Decoder(json.loads)
 
     @property
@@ -88,6 +94,10 @@ class Channel:
 
     def send(self, message: Message, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))
+
+    def save(self) -> bool:
+        """Says whether the disk now holds all that was ever sent."""
+        return self._replayable and self.outbox.save()
 
     def reconnected(self) -> None:
         self._sent = self._acknowledged
@@ -104,35 +114,41 @@ class Channel:
         payload = self.outbox.read(self._sent, room)
         if not (payload or even_if_empty or self._received - self._reported >= WINDOW_BYTES // 4):
             return b""
-        header = _HEADER.pack(_MAGIC, self._sent, self._received, now, len(payload), zlib.crc32(payload))
+        header = _HEADER.pack(_MAGIC, self._sent, self._received, now, len(payload))
         self._sent += len(payload)
         self._reported = self._received
-        return header + payload
+        return b"".join((header, payload, _checksum(header, payload)))
 
     def feed(self, data: bytes) -> Received:
+        """After a WireError the channel is sound, and needs a new connection."""
+        self._incoming += data
+        while (payload := self._next_payload()) is not None:
+            self._undelivered += self._decoder.feed(payload)
+        messages, self._undelivered = self._undelivered, []
+        return messages
+
+    def _next_payload(self) -> bytes | None:
         incoming = self._incoming
-        incoming += data
-        messages: Received = []
-        while True:
-            # A background job of the login shell may print between two packets.
-            start = incoming.find(_MAGIC)
-            del incoming[: start if start >= 0 else max(0, len(incoming) - len(_MAGIC) + 1)]
-            if len(incoming) < _HEADER.size:
-                return messages
-            _, offset, acknowledged, clock, size, checksum = _HEADER.unpack_from(incoming)
-            if size > PACKET_BYTES or offset > self._received or acknowledged > self.outbox.end:
-                raise WireError(f"a packet out of place: {bytes(incoming[: _HEADER.size])!r}")
-            if len(incoming) < _HEADER.size + size:
-                return messages
-            payload = bytes(incoming[_HEADER.size : _HEADER.size + size])
-            del incoming[: _HEADER.size + size]
-            if zlib.crc32(payload) != checksum:
-                raise WireError("a damaged packet; does a shell start-up file print in the background?")
-            self.peer_clock = clock
-            self._acknowledge(acknowledged)
-            fresh = payload[self._received - offset :]
-            self._received += len(fresh)
-            messages.extend(self._decoder.feed(fresh))
+        start = incoming.find(_MAGIC)  # A background job of the login shell may print between two packets.
+        del incoming[: start if start >= 0 else max(0, len(incoming) - len(_MAGIC) + 1)]
+        if len(incoming) < _HEADER.size:
+            return None
+        header = bytes(incoming[: _HEADER.size])
+        _, offset, acknowledged, clock, size = _HEADER.unpack(header)
+        if size > PACKET_BYTES or offset > self._received or acknowledged > self.outbox.end:
+            raise WireError(f"a packet out of place: {header!r}")
+        end = _HEADER.size + size
+        if len(incoming) < end + _CHECKSUM_BYTES:
+            return None
+        payload = bytes(incoming[_HEADER.size : end])
+        if incoming[end : end + _CHECKSUM_BYTES] != _checksum(header, payload):
+            raise WireError("a damaged packet; does a shell start-up file print in the background?")
+        del incoming[: end + _CHECKSUM_BYTES]
+        self.peer_clock = clock
+        self._acknowledge(acknowledged)
+        fresh = payload[self._received - offset :]
+        self._received += len(fresh)
+        return fresh
 
     def _acknowledge(self, offset: int) -> None:
         self._acknowledged = max(self._acknowledged, offset)

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType, TracebackType
-    from typing import Any, Callable, Sequence
+    from typing import Any, Callable, NoReturn, Sequence
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 installed: Hook | None = None
@@ -54,6 +54,7 @@ class Hook:
     def __init__(self, address: str, token: str, folder: str, backend_setup: str) -> None:
         self._address, self._token, self._pid = address, token, os.getpid()
         self._has_reported = False
+        self.exit_code = 0  # Of a sys.exit() that nothing caught.
         self.pickle_exception: Callable[[BaseException], bytes] = lambda error: b""
         name = f"stack-{token.replace('/', '-')}-{self._pid}"
         dump = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -62,6 +63,7 @@ class Hook:
             faulthandler.enable(dump)
         os.register_at_fork(after_in_child=self._leave_child)
         self._next_excepthook, sys.excepthook = sys.excepthook, self._excepthook
+        sys.exit = _watched_exit  # type: ignore[assignment]
         # Runs before threads are joined and before atexit hooks, either of which may block for good.
         getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
         if backend_setup:
@@ -101,7 +103,7 @@ class Hook:
         self._has_reported = True
         try:
             if error is None:
-                agent = self.connect("exiting")
+                agent = self.connect("exiting", code=self.exit_code)
             else:
                 agent = self.connect(
                     "raised", traceback=describe(error), exception=self.pickle_exception(error)
@@ -111,6 +113,44 @@ class Hook:
             agent.close()
         except OSError:
             pass  # The agent is gone, and the keeper is ending this rank.
+        if type(error) is KeyboardInterrupt:
+            # Python ends by SIGINT if its last eval() was interrupted, and our imports have run others.
+            with __import__("contextlib").suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
+
+
+_plain_exit = sys.exit
+
+
+def _watched_exit(status: Any = None, /) -> NoReturn:
+    try:
+        _plain_exit(status)
+    except SystemExit as request:
+        vars(request)["_launchlib"] = _Witness(request.code)
+        raise
+
+
+_watched_exit.__module__, _watched_exit.__doc__ = "sys", _plain_exit.__doc__
+_watched_exit.__name__ = _watched_exit.__qualname__ = "exit"
+
+
+class _Witness:
+    """No hook is told of an uncaught SystemExit, but only such a one is freed with no user code running.
+
+    Without it, ``sys.exit(1)`` on one rank would hang the job: MPI_Finalize waits for the others.
+    """
+
+    def __init__(self, status: object) -> None:
+        self._code = int(status) & 0xFF if isinstance(status, int) else int(status is not None)
+
+    def __del__(self) -> None:
+        caller = sys._getframe().f_back
+        is_at_top = caller is None or caller.f_code.co_filename.startswith(_PACKAGE_FOLDER)
+        if installed and is_at_top and threading.get_ident() == threading.main_thread().ident:
+            installed.exit_code = self._code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # Whoever unpickles the exception may not have this module.
 
 
 def _is_outermost(frames: TracebackType) -> bool:

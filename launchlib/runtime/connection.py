@@ -168,10 +168,8 @@ class Connection:
             pass
         finally:
             self._line.close()
-            said = self._reap(not self._is_abandoned)
-            self._ended = "the connection to launchlib's controller has ended" + (
-                f":\n{said}" if said else ""
-            )
+            fate = self._reap(not self._is_abandoned)
+            self._ended = f"launchlib's controller process {fate or 'has closed the connection'}"
             for answer in list(self._answers.values()):
                 answer.put({"error": LaunchError(self._ended)})
             for listener in list(self.listeners.values()):
@@ -186,7 +184,7 @@ class Connection:
 
 
 def _reap(process: Popen[bytes], errors: IO[bytes], wait: bool) -> str:
-    """What a controller that ended badly had to say."""
+    """How a controller ended and what it had to say, if it ended badly."""
     with errors:
         if not wait:
             _left_running[:] = [earlier for earlier in _left_running if earlier.poll() is None] + [process]
@@ -194,4 +192,4 @@ def _reap(process: Popen[bytes], errors: IO[bytes], wait: bool) -> str:
         code = process.wait()
         errors.seek(0)
         said = errors.read()[-2000:].decode(errors="replace").strip()
-        return f"It {describe_exit(code)}. {said}".strip() if code else ""
+        return f"{describe_exit(code)}\n{said}".strip() if code else ""

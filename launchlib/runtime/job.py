@@ -93,9 +93,9 @@ class Tracker:
 def mark_as_orphaned(record: Record, folder: Path, why: str) -> None:
     """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
     can_adopt = record.detach and record.plan is not None
-    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "its hosts stop the ranks"
+    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
     record.state, record.ended = "failed", time.time()
-    record.message = f"{why}\nWithout its controller, {sequel}.\nLogs: {folder}"
+    record.message = f"{why}\nWithout it, {sequel}.\nLogs: {folder}"
     record.failures = [Failure(reason=why).to_dict()]
     if not can_adopt:
         with contextlib.suppress(OSError):
@@ -118,18 +118,17 @@ class Job:
         if connection:
             tracker = Tracker(record, folder, connection, False, Silence())
             tracker.when_done(connection.abandon)
-            try:
+            with contextlib.suppress(LaunchError):  # The controller was on its way out.
                 connection.ask("follow", job=record.id)
-            except LaunchError:
-                tracker.disconnected("its controller has ended")
-            return cls(tracker, owns_job=False)
+                return cls(tracker, owns_job=False)
+            connection.abandon()
         record = Record.read(folder)  # It may have ended just now.
         if record.state not in ENDED and record.controller_host != os.uname().nodename:
             raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
         if record.state not in ENDED and record.detach and record.plan:
             return cls(_adopt(record, folder), owns_job=False)
         if record.state not in ENDED:
-            mark_as_orphaned(record, folder, "launchlib's controller was killed")
+            mark_as_orphaned(record, folder, "launchlib's controller process was killed")
         return cls(Tracker(record, folder, None, False, Silence()), owns_job=False)
 
     @property

@@ -6,10 +6,11 @@ says where in those files the bytes lie. The job record's version covers both.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,11 @@ class LogWriter:
             else:  # The last controller may have died between a piece of output and its entry.
                 os.truncate(path, self._known_bytes.get(path, 0))
 
+    def skip_nothing(self, places: Iterable[tuple[int, str, int | None, str]]) -> None:
+        """Undo ``rewind`` for the ranks of a host that cannot tell their output again."""
+        for place, stream in itertools.product(places, ("stdout", "stderr", "engine")):
+            self._known_bytes.pop(output_path(self._folder, *place, stream), None)
+
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
@@ -111,8 +117,11 @@ class JournalReader:
             kind = _KINDS[entry.pop("kind")]
             if kind is Output:
                 start, end = entry.pop("start"), entry.pop("end")
-                with open(output_path(self._folder, **entry), "rb") as file:
-                    entry["data"] = os.pread(file.fileno(), end - start, start)
+                try:
+                    with open(output_path(self._folder, **entry), "rb") as file:
+                        entry["data"] = os.pread(file.fileno(), end - start, start)
+                except FileNotFoundError:
+                    continue  # The user has deleted that log.
             elif kind is RankExited:
                 entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
             yield kind(**entry)
@@ -131,8 +140,11 @@ def _entries(folder: Path, position: int) -> Iterator[tuple[int, dict[str, Any]]
             if not line.endswith(b"\n"):
                 return  # Still being written.
             position += len(line)
-            # A full disk can leave half an entry in front of the next whole one.
-            yield position, json.loads(line[line.rfind(b'{"kind": ') :])
+            try:  # A full disk or a crash can leave half an entry, also in front of a whole one.
+                entry = json.loads(line[max(0, line.rfind(b'{"kind": ')) :])
+            except ValueError:
+                continue
+            yield position, entry
 
 
 def _private(path: str | Path, flags: int) -> int:

@@ -10,12 +10,16 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 
 from launchlib.errors import LaunchError, SpecError
+from launchlib.failure import Failure
+from launchlib.planning.plan import Plan
+from launchlib.runtime.access import Access
 from launchlib.runtime.events import State
+from launchlib.stacks import Stack
 
 VERSION = 1
 _RECORD = "job.json"
@@ -58,9 +62,28 @@ class Record:
             version = fields.pop("version")
             if version > VERSION:
                 raise LaunchError(f"{path} has format {version}, which needs a newer launchlib; upgrade it")
-            return cls(**fields)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise LaunchError(f"cannot read the job record {path}: {error}") from None
+            record = cls(**fields)
+            record._check()
+            return record
+        except OSError as error:
+            raise LaunchError(f"cannot read the job record {path}: {error.strerror}") from None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise LaunchError(f"the job record {path} is damaged ({why}); the logs lie beside it") from None
+
+    def _check(self) -> None:
+        """Unpack all that readers will, so that damage shows here and not in the middle of their work."""
+        if self.state not in get_args(State):
+            raise ValueError(f"{self.state!r} is not a state")
+        if not (isinstance(self.created, int | float) and isinstance(self.attempt, int)):
+            raise ValueError("its time or its attempt is not a number")
+        Access.from_dict(self.access)
+        if self.plan:
+            Plan.from_dict(self.plan)
+        for failure in self.failures:
+            Failure.from_dict(failure)
+        for stack in self.stacks:
+            Stack(**stack)
 
 
 def new_job_id() -> str:

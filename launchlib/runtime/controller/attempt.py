@@ -14,6 +14,7 @@ from launchlib.planning.plan import Plan, Process
 from launchlib.runtime.controller.evidence import Evidence
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stack, Stacks
@@ -26,6 +27,8 @@ _SWEEP_SECONDS = 20.0
 
 
 class Audience(Protocol):
+    @property
+    def reporter(self) -> Reporter: ...
     def publish(self, event: Event) -> None: ...
     def replied(self, attempt: Attempt, rank: int, reply: Message, blob: bytes) -> None: ...
 
@@ -71,6 +74,10 @@ class Attempt:
                 if process.service == services and not self.is_over.is_set():
                     self.links[process.host].send("launch", run=self.run, secrets=[*process.secrets], **order)
             await self._until(lambda: not self._unstarted or self.is_over.is_set(), _SERVICE_SECONDS)
+        if any(link.keeps_journal for link in self.links.values()):
+            # mpirun reaches the other hosts through the controller, which a detached job may lose at once.
+            awaited = {process.host for process in self._processes if process.via == "mpirun"}
+            await self._until(lambda: awaited <= self._pids.keys() or self.is_over.is_set(), _SERVICE_SECONDS)
 
     def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
         for process in self._processes:
@@ -120,9 +127,15 @@ class Attempt:
             link = self.links[name]
             if link.outlasts_silence and not link.lost:
                 pids = " ".join(map(str, self._pids.get(name, ())))
-                text = f"{name} cannot be reached, so its detached ranks may run on; there, try `kill {pids}`"
-                self._audience.publish(Notice(text, warning=True))
-            link.lose("it did not confirm that its processes have ended")
+                self._warn(
+                    f"{name} cannot be reached, so its detached ranks may run on; there, try `kill {pids}`"
+                )
+            link.lose(
+                "it stopped answering" if link.is_silent else "it did not confirm that its ranks have ended"
+            )
+
+    def _warn(self, text: str) -> None:
+        self._audience.publish(Notice(text, warning=True))
 
     async def _ask_all(self, op: str, within: float, **fields: Any) -> dict[str, Message]:
         """The answers of the hosts that give one."""
@@ -160,6 +173,16 @@ class Attempt:
         elif op == "daemon":
             target = self.links[self._at_address.get(message["address"], host)]
             target.send("daemon", run=self.run, role=role, command=message["command"])
+        elif op == "gap":
+            own = (process for process in self._processes if process.host == host)
+            self._audience.reporter.logs.skip_nothing(
+                (self.number, process.role, number, host)
+                for process in own
+                for number in (None, *process.ranks)
+            )
+            self._warn(f"the temporary folder of {host} was full, so the logs lack some of its output")
+        elif op == "silent":
+            self._warn(f"{host} does not answer. A detached job goes on, and waits for it; stop() gives up")
         elif op == "last_stacks":
             self._last_stacks[host] = message["stacks"]
         elif op == "finished":

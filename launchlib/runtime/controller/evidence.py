@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 import signal
 from collections.abc import Callable
 
@@ -14,6 +16,7 @@ from launchlib.runtime.controller.line import Message
 _TAIL_BYTES = 4096
 _SHORTEST_SECRET = 4
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # An engine may well crash because a rank did.
+_MPICH_ABORT = re.compile(r"application called MPI_Abort\(.*?, (-?\d+)\)")
 _Key = tuple[str | None, str | None, int | None]  # Host, role, rank.
 
 
@@ -69,6 +72,10 @@ class Evidence:
         elif op == "raised" and not message["stopped"]:
             self.exceptions[message["role"], message["rank"]] = blob
             self.add(moment, failure.raised(host, message["role"], message["rank"], message["traceback"]))
+        elif op == "stuck" and not message["stopped"]:
+            code, rank = message["code"], message["rank"]
+            reason = f"exited with code {code}, but an exit hook or a thread held it up"
+            self.add(moment, Failure(reason=reason, host=host, role=role, rank=rank, exit_code=code))
         elif op == "exited" and not message["stopped"]:
             self._exited(host, message, moment)
 
@@ -82,6 +89,7 @@ class Evidence:
             return text
 
         # An engine that gives up after something else has failed adds nothing. One that is killed does.
+        self._find_aborts()
         has_cause, timed = self.has_cause, []
         for key, (moment, found) in self._found.items():
             if _is_engine(found) and has_cause and not _is_killed_engine(found):
@@ -98,6 +106,19 @@ class Evidence:
             return []
         first = min(moment for moment, _ in self._found.values())
         return [(role, rank) for moment, role, rank in self._done if moment <= first]
+
+    def _find_aborts(self) -> None:
+        """MPICH's MPI_Abort ends mpirun and not the caller, which is known only by its last words."""
+        for key in self._tails if self._found else ():
+            host, role, rank = key
+            if rank is not None and (said := _MPICH_ABORT.search(self._tail(key))):
+                moment, found = self._found.get(key, (math.inf, None))
+                if not (found and found.traceback):
+                    reason, code = f"called MPI_Abort with code {said[1]}", int(said[1]) & 0xFF
+                    self._found[key] = (
+                        moment,
+                        Failure(reason=reason, host=host, role=role, rank=rank, exit_code=code),
+                    )
 
     def _tail(self, key: _Key) -> str:
         data = self._tails.get(key, b"")

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ Listener = Callable[["Link", Message, bytes], None]
 _REDIAL_SECONDS = 4.0
 _ALLOWANCE_SECONDS = 4.0
 _ANSWER_SECONDS = 300.0
+_MOST_DAMAGE = 5  # Connections in a row that carried no whole message.
+_NO_WAY_THERE = re.compile(r"within [\d.]+ s|timed out|unreachable|no route|resol", re.I)
 # Answers to an earlier controller's questions are replayed to one that adopts its job.
 _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
 
@@ -35,6 +38,7 @@ class Link:
         self.is_local = settings.reach.is_local(host)
         self.lost: str | None = None
         self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.
+        self.keeps_journal = settings.journal
         self.outlasts_silence = False
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
@@ -42,19 +46,23 @@ class Link:
         policy = settings.policy
         # A network that is back just within the lease still needs time for a new login. A host that stays
         # cut off takes that time from its grace, so it is clean after lease plus grace all the same.
-        can_redial = settings.reach.is_ssh(host)
-        self._allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if can_redial else 0.0
+        self._is_ssh = settings.reach.is_ssh(host)
+        self._allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if self._is_ssh else 0.0
         self._patience = policy.lease + self._allowance
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(Spool())
         self._line: Line | None = None
         self._dialling: Line | None = None
+        # Closed only once the agent speaks on a newer line: until then it would take that for our death.
+        self._retired: list[Line] = []
         self._redial: asyncio.Task[None] | None = None
         self._answers: dict[str, asyncio.Future[tuple[Message, bytes]]] = {}
         self._offsets: collections.deque[float] = collections.deque(maxlen=64)
         self._heard = self._spoke = time.monotonic()
+        self._last_words: list[str] = []
+        self._damage = 0
         self._gone = asyncio.Event()
-        self._has_begun = self._is_leaving = self._has_rank_files = False
+        self._has_begun = self._is_leaving = self._has_rank_files = self._is_missed = False
 
     @property
     def is_silent(self) -> bool:
@@ -120,7 +128,7 @@ class Link:
             self.send("leave")
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._gone.wait(), self._settings.policy.grace + 15)
-        lines = list(filter(None, [self._line, self._dialling]))
+        lines = self._lines()
         self.lose("the connection was closed")
         await asyncio.gather(*(line.finished for line in lines))
 
@@ -131,7 +139,7 @@ class Link:
         self.lost = why
         settled = time.monotonic() if is_certain else max(self._heard, self._spoke) + self._patience
         self.fenced_from = settled + 0.25
-        for line in filter(None, [self._line, self._dialling]):
+        for line in self._lines():
             line.close()
         self._channel.outbox.close()
         self._gone.set()
@@ -140,6 +148,13 @@ class Link:
                 future.set_result(({"error": why}, b""))
         for listener in list(self.listeners.values()):
             listener(self, {"op": "lost", "why": why, "since": self._heard}, b"")
+
+    def _lines(self) -> list[Line]:
+        return list(filter(None, [self._line, self._dialling, *self._retired]))
+
+    def _lose_agent(self) -> None:
+        said = "\n".join(self._last_words) or "it was killed, or lost its connection, or the host restarted"
+        self.lose(f"its agent is gone: {said}", is_certain=True)
 
     def _error(self, why: str) -> HostError:
         return HostError({self.host.name: why})
@@ -159,10 +174,10 @@ class Link:
             self._dialling = None
         if not folder or self.lost:
             line.close()
-            self.lose("its agent is gone: it was killed, or the host was restarted", is_certain=True)
+            self._lose_agent()
             return
         if self._line:
-            self._line.close()
+            self._retired.append(self._line)
         self._line, self.folder, self._heard = line, folder, time.monotonic()
         self._channel.reconnected()
         if purpose == "resume":
@@ -173,21 +188,28 @@ class Link:
         if self.lost:
             return
         lease = self._settings.policy.lease
-        if time.monotonic() - self._heard > self._patience and not self.outlasts_silence:
+        was_missed, self._is_missed = self._is_missed, time.monotonic() - self._heard > self._patience
+        if self._is_missed and not self.outlasts_silence:
             self.lose(f"nothing was heard from it for {lease:g} s (Policy.lease)")
             return
+        if self._is_missed and not was_missed:
+            self._dispatch({"op": "silent"}, b"")
         # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.
-        can_redial = self._settings.reach.is_ssh(self.host) and not self._is_leaving
-        if can_redial and (self.is_silent or not self._line) and not self._redial:
-            self._redial = asyncio.ensure_future(self._resume())
+        if not self._line or (self._is_ssh and self.is_silent):
+            self._dial_again()
         self._loop.call_later(self._settings.beat / 2, self._watch)
+
+    def _dial_again(self) -> None:
+        if not (self._redial or self._is_leaving):
+            self._redial = asyncio.ensure_future(self._resume())
 
     async def _resume(self) -> None:
         try:
             await self._dial("resume", _REDIAL_SECONDS)
         except HostError as error:
-            if not self._line and not self.outlasts_silence:
-                self.lose(f"the connection closed, and {error.hosts[self.host.name]}")
+            why = error.hosts[self.host.name]
+            if not (self._line or (self._is_ssh and (self.outlasts_silence or _NO_WAY_THERE.search(why)))):
+                self.lose(f"its connection ended, and a new login failed: {why}", is_certain=True)
         finally:
             self._redial = None
 
@@ -195,20 +217,31 @@ class Link:
         if line is not self._line or self.lost:
             return
         if not data:
-            last_words = line.errors().strip().splitlines()[-6:]
+            self._last_words = line.errors().strip().splitlines()[-6:]
             line.close()
             self._line = None
-            # An agent that takes a new connection closes the old one, and a detached one needs none.
-            is_over = self._is_leaving or not self._settings.reach.is_ssh(self.host)
-            if is_over or not (self._redial or self.outlasts_silence):
-                self.lose("\n".join(["its agent or its connection ended", *last_words]), is_certain=True)
+            # A router or VPN may have reset only our end. A detached agent may have left its journal.
+            if self._is_leaving or not (self._is_ssh or self.outlasts_silence):
+                self._lose_agent()
+            else:
+                self._dial_again()
             return
-        self._heard = arrived
+        last_clock = self._channel.peer_clock
         try:
             messages = self._channel.feed(data)
         except WireError as error:
-            self.lose(f"its connection carried {error}")
+            self._retired.append(line)
+            self._line, self._damage = None, self._damage + 1
+            if self._damage > _MOST_DAMAGE or self._is_leaving:
+                self.lose(f"its connection carried {error}")
+            else:
+                self._dial_again()
             return
+        self._heard = arrived
+        if messages:
+            self._damage = 0
+        while self._retired and self._channel.peer_clock != last_clock:
+            self._retired.pop().close()
         if self._channel.peer_clock is not None:
             self._offsets.append(arrived - self._channel.peer_clock)
         for message, blob in messages:

@@ -1,0 +1,276 @@
+"""One true cause, and hangs with evidence."""
+
+import pickle
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support import faults, wait_until
+from support.faults import Victim, failure_of, launcher_on
+from support.launching import MPIS
+
+from launchlib import JobFailed, JobTimeout
+
+TRAIN = """
+import os, time, torch, torch.distributed as dist
+import data
+dist.init_process_group("gloo")
+try:
+    data.load_batch(dist.get_rank())
+    dist.all_reduce(torch.ones(1))
+finally:
+    dist.destroy_process_group()  # The peers fail before this rank's exception reaches the top.
+    time.sleep(0.5 * (os.environ["RANK"] == "2"))
+"""
+DATA = """
+import ctypes, os
+def load_batch(rank):
+    while rank == 2 and not os.path.exists("go"):
+        ctypes.PyDLL(None).usleep(200_000)
+    if rank == 2:
+        raise KeyError("label")
+"""
+MPI = """
+import sys
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+if MPI.COMM_WORLD.rank == 3:
+    {fault}
+MPI.COMM_WORLD.Barrier()
+"""
+
+
+def run(launcher, code):
+    with pytest.raises(JobFailed) as caught:
+        launcher.run([sys.executable, "-c", code])
+    return caught.value
+
+
+def assert_fits_a_screen(error):
+    assert len(str(error).splitlines()) <= 30
+    assert len(str(error)) < 5000
+
+
+def test_torch_ranks_in_a_hang_and_then_a_failure(network, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(TRAIN)
+    Path("data.py").write_text(DATA)
+    launcher = launcher_on(network, "torchrun").replace(hosts=network.hostset([2, 1]), backend="gloo")
+    with launcher.start("python train.py") as job:
+        expected = "ranks 0-1 in all_reduce (train.py:7); rank 2 in load_batch (data.py:5)"
+        wait_until(lambda: str(job.stacks()) == expected, 150)
+        assert 'train.py", line 6, in <module>' in job.stacks().details()
+        Path("go").touch()
+        error = failure_of(job)
+    assert str(error).startswith("rank 2 on node1 raised KeyError: 'label'\n  Traceback")
+    assert "lost the connection to a peer, as a consequence" in str(error)
+    assert all(other.is_consequence for other in error.others)
+    assert "ChildFailedError" not in str(error) and "gloo" not in str(error)
+    assert_fits_a_screen(error)
+
+
+@pytest.mark.parametrize("via", MPIS)
+def test_an_exception_before_mpi_finalize_blocks(network, via):
+    error = run(launcher_on(network, via), MPI.format(fault="raise ValueError('no')"))
+    assert str(error.cause) == "rank 3 on node1 raised ValueError: no"
+    assert "-----" not in str(error) and "=====" not in str(error)
+
+
+def test_sys_exit_before_mpi_finalize_blocks(network):
+    error = run(launcher_on(network, "openmpi4"), MPI.format(fault="sys.exit(7)"))
+    assert (error.cause.rank, error.cause.exit_code, error.result.returncode) == (3, 7, 7)
+
+
+@pytest.mark.parametrize("via", MPIS)
+def test_mpi_abort_names_its_rank(network, via):
+    error = run(launcher_on(network, via), MPI.format(fault="MPI.COMM_WORLD.Abort(5)"))
+    assert (error.cause.rank, error.cause.exit_code) == (3, 5), error
+
+
+def test_what_the_user_handles_is_no_failure():
+    code = """
+import atexit, pickle, sys, threading, time
+assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+try:
+    sys.exit(2)
+except SystemExit as request:
+    assert pickle.loads(pickle.dumps(request)).code == 2
+thread = threading.Thread(target=sys.exit, args=[3])
+thread.start()
+thread.join()
+try:
+    1 / 0
+except ZeroDivisionError:
+    sys.excepthook(*sys.exc_info())
+atexit.register(time.sleep, 5.5)
+raise SystemExit(0)
+"""
+    assert launcher_on(None).replace(hosts="localhost:1").run([sys.executable, "-c", code]).ok
+
+
+@pytest.mark.parametrize(
+    ("order", "reason", "code", "evidence"),
+    [
+        ("raise then block", "raised ValueError: bad batch number 7", 1, "in load_batch"),
+        ("exit", "exited with code 3", 3, "step 0"),
+        ("segfault", "was killed by SIGSEGV", 139, "in load_batch"),
+        ("kill", "was killed by SIGKILL", 137, "step 0"),
+    ],
+)
+def test_the_failing_rank_leads_with_its_evidence(network, tmp_path, order, reason, code, evidence):
+    victim = Victim(tmp_path)
+    with launcher_on(network).start(victim.command) as job:
+        next(event for event in job.events() if getattr(event, "data", 0) and event.rank == 3)
+        faults.kill(victim.pid(3)) if order == "kill" else victim.order(3, order)
+        error = failure_of(job)
+    assert str(error).splitlines()[0] == f"rank 3 on node1 {reason}"
+    assert evidence in (error.cause.traceback or error.cause.tail)
+    assert error.result.returncode == code
+    assert {other.rank for other in error.others} | {stack.rank for stack in error.stacks} <= {0, 1, 2}
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_the_hosts_clocks_need_not_agree(network, tmp_path, first):
+    shell = tmp_path / "sh"
+    shell.write_text('#!/bin/sh\nexec unshare --time --monotonic 86400 --fork /bin/sh "$@"\n')
+    shell.chmod(0o755)
+    network.hosts[1].set_shell(shell)
+    code = f"""
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+rank = int(os.environ["RANK"])
+open(f"{tmp_path}/{{rank}}", "w")
+while not all(os.path.exists(f"{tmp_path}/{{other}}") for other in range(4)):
+    time.sleep(0.01)
+if rank == {first}:
+    import atexit
+    atexit.register(open, "{tmp_path}/failed", "w")
+    raise ValueError("first")
+while not os.path.exists("{tmp_path}/failed"):
+    time.sleep(0.001)
+raise ValueError("second")
+"""
+    error = run(launcher_on(network, grace=30), code)
+    assert error.cause.rank == first
+
+
+def test_out_of_memory_is_said_on_evidence(network, tmp_path):
+    """The kernel's counter is a stand-in here, on one test host."""
+    host, victim = network.hosts[1], Victim(tmp_path)
+    host.hide("/sys/fs/cgroup")
+    write = """for group in $(sed -n 's/^0:://p' /proc/self/cgroup); do mkdir -p /sys/fs/cgroup$group
+        printf 'oom 0\\noom_kill %s\\n' > /sys/fs/cgroup$group/memory.events; done""".replace("%s", "{}")
+    host.run(write.format(4))
+    with launcher_on(network).start(victim.command) as job:
+        victim.wait()
+        host.run(write.format(5))
+        faults.kill(victim.pid(2))
+        assert failure_of(job).cause.reason == "was killed by SIGKILL: the kernel ran out of memory"
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, tmp_path, via):
+    victim = Victim(tmp_path)
+    with launcher_on(network, via).start(victim.command) as job:
+        victim.wait()
+        network.hosts[0].kill()
+        error = failure_of(job)
+    assert str(error).startswith("the host node0 was lost: ")
+    assert all(other.is_consequence for other in error.others)
+    network.hosts[0].revive()
+    network.hosts[0].run('rm -rf "$TMPDIR"/* /dev/shm/*')
+
+
+def test_an_agent_that_is_told_to_end_is_a_lost_host_even_if_its_ranks_exit_well(network):
+    code = "import signal as s, sys; s.signal(s.SIGTERM, lambda *_: sys.exit()); print(flush=True); s.pause()"
+    with launcher_on(network).start([sys.executable, "-c", code]) as job:
+        next(event for event in job.events() if getattr(event, "data", 0) and event.rank == 3)
+        faults.kill(faults.helpers(network.hosts[1])["agent"], number=signal.SIGTERM)
+        assert str(failure_of(job)).startswith("the host node1 was lost: its agent got SIGTERM")
+
+
+def test_a_huge_traceback_and_many_kinds_of_failure_fit_a_screen():
+    code = """
+import os
+def a(n): return b(n - 1) if n else {}[os.environ["RANK"] * 5000 + "\\n" * 500]
+def b(n): return a(n)
+try:
+    a(100)
+except KeyError as error:
+    raise ValueError(error.args[0]) from error
+"""
+    error = run(launcher_on(None).replace(hosts="localhost:8"), code)
+    assert_fits_a_screen(error)
+    assert error.cause.traceback.count("in b") == 100
+
+
+def test_an_interrupted_rank_ends_by_sigint_as_it_would_alone():
+    error = run(launcher_on(None, grace=30).replace(hosts="localhost:1"), "raise KeyboardInterrupt")
+    assert (error.cause.reason, error.cause.signal) == ("raised KeyboardInterrupt", signal.SIGINT)
+
+
+def test_a_replaced_excepthook_and_a_thread_that_never_ends():
+    code = """
+import os, sys, threading, time
+sys.excepthook = lambda *_: None
+threading.Thread(target=time.sleep, args=[600]).start()
+assert os.environ["RANK"] != "1", "hidden"
+"""
+    assert str(run(launcher_on(None), code).cause) == "rank 1 on localhost raised AssertionError: hidden"
+
+
+def test_a_rank_behind_a_wrapper_script(network, tmp_path):
+    victim, wrapper = Victim(tmp_path), tmp_path / "run.sh"
+    wrapper.write_text(f"{sys.executable} -c 1/0\n{shlex.join(victim.command)}\nexit $?\n")
+    with launcher_on(network).start(["sh", str(wrapper)]) as job:
+        victim.wait()
+        assert job.signal(signal.SIGUSR1) == []
+        assert all("victim.py" in stack.where for stack in job.stacks())
+        victim.order(1, "segfault")
+        cause = failure_of(job).cause
+    assert str(cause) == "rank 1 on node0 exited with code 139 (a shell's code for SIGSEGV)"
+    assert "load_batch" in cause.traceback
+
+
+def test_a_rank_that_leaves_early_with_code_0_is_pointed_at(tmp_path):
+    victim = Victim(tmp_path)
+    with launcher_on(None).start(victim.command) as job:
+        victim.wait()
+        victim.order(0, "leave")
+        assert "rank 0 had exited with code 0, too early" in str(failure_of(job))
+
+
+def test_a_stall_raises_with_the_odd_rank_standing_out(network, tmp_path):
+    victim = Victim(tmp_path)
+    with launcher_on(network, "openmpi4", stall_timeout=6).start(victim.command) as job:
+        victim.wait()
+        victim.order(1, "hang")
+        with pytest.raises(JobTimeout, match="no rank printed anything for 6 s") as caught:
+            job.wait()
+    groups = caught.value.stacks.groups
+    assert [[stack.rank for stack in group] for group in groups] == [[0, 2, 3], [1]]
+    assert "rank 1 in load_batch (victim.py:" in str(caught.value)
+    assert str(job.stacks()) == str(caught.value.stacks)
+
+
+def test_output_puts_off_a_stall_but_not_the_timeout():
+    launcher = launcher_on(None, timeout=4, stall_timeout=2.5).replace(hosts="localhost:1")
+    with pytest.raises(JobTimeout, match=r"did not end within 4 s \(Policy.timeout\)") as caught:
+        launcher.run(["sh", "-c", "while echo; do sleep 0.1; done"])
+    assert caught.value.result.returncode == 124
+    assert caught.value.stacks[0].where.startswith("with no Python stack (sh, ")
+
+
+def test_stacks_are_taken_before_the_survivors_are_stopped(network, tmp_path):
+    victim = Victim(tmp_path, "alone")
+    with launcher_on(network).start(victim.command) as job:
+        victim.wait()
+        victim.order(0, "hang")
+        wait_until(lambda: "load_batch" in job.stacks()[0].where)
+        victim.order(2, "raise")
+        error = failure_of(job)
+    assert [stack.rank for stack in error.stacks] == [0, 1, 3]
+    assert "rank 0 in load_batch" in str(error)

@@ -1,0 +1,188 @@
+"""A detached job, and coming back to it."""
+
+import os
+import signal
+import stat
+
+import pytest
+from support import alive, faults, wait_until
+from support.faults import Caller, Victim, failure_of, launcher_on
+
+from launchlib import EnvSpec, HostError, Job, LaunchError, Notice, Output, RankExited, RankStarted
+
+
+def detach(launcher, victim):
+    """Starts the job from a process that then exits, and gives its id."""
+    job_id = Caller(launcher, victim.command, detach=True).verdict()
+    assert isinstance(job_id, str), job_id
+    return job_id
+
+
+def switch_off(number=signal.SIGKILL):
+    controller = faults.controller_pid()
+    faults.kill(controller, number=number)
+    wait_until(lambda: not alive(controller))
+
+
+def assert_whole(job):
+    """No step is lost or told twice, in the logs or in the events."""
+    result, events = job.wait(120, check=False), list(job.events())
+    for rank in range(4):
+        steps = [int(line.split()[1]) for line in result.stdout(rank).splitlines()]
+        assert steps == list(range(len(steps))) != []
+        told = [e for e in events if getattr(e, "rank", None) == rank]
+        said = "".join(e.text for e in told if isinstance(e, Output) and e.stream == "stdout")
+        assert said == result.stdout(rank)
+        assert [type(e) for e in told if not isinstance(e, Output)] == [RankStarted, RankExited]
+
+
+def wait_until_idle(hosts):
+    wait_until(lambda: not any(host.pids() for host in hosts), 60, "the hosts to end the job by themselves")
+
+
+@pytest.mark.parametrize("is_switched_off", [False, True])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_another_process_sees_signals_and_stops_the_job(network, tmp_path, is_local, is_switched_off):
+    victim = Victim(tmp_path, "litter")
+    job_id = detach(launcher_on(None if is_local else network), victim)
+    victim.wait()
+    if is_switched_off:
+        switch_off(signal.SIGTERM)
+    with Job.attach(job_id) as job, Job.attach(job_id[-6:]) as second:
+        assert job.state == "running"
+        assert all("victim.py" in stack.where for stack in job.stacks()) and len(second.stacks()) == 4
+        assert job.signal(signal.SIGUSR1) == []
+    assert victim.is_running()
+    with pytest.raises(LaunchError, match="this handle is closed"):
+        job.stacks()
+    with Job.attach(job_id) as job:
+        next(event for event in job.events() if isinstance(event, Output) and event.data.startswith(b"got"))
+        assert job.stop().state == "stopped"
+    assert Job.attach(job_id).state == "stopped"
+    faults.wait_until_clean(network.hosts)
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4", "torchrun"])
+def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
+    victim = Victim(tmp_path, "litter")
+    job_id = detach(launcher_on(network, via, lease=3), victim)
+    switch_off()
+    victim.wait()
+    victim.finish()
+    wait_until_idle(network.hosts)
+    with Job.attach(job_id) as job:
+        assert job.wait().ok
+        assert_whole(job)
+    faults.wait_until_clean(network.hosts)
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, tmp_path, via):
+    victim, secret = Victim(tmp_path, "litter"), "hunter2-" + os.urandom(4).hex()
+    env = EnvSpec({"VICTIM_TOKEN": secret}, secrets=["VICTIM_TOKEN"])
+    job_id = detach(launcher_on(network, via).replace(env=env), victim)
+    victim.wait()
+    switch_off()
+    victim.order(3, "raise")
+    wait_until_idle(network.hosts)
+    with Job.attach(job_id) as job:
+        assert str(failure_of(job)).startswith("rank 3 on node1 raised ValueError: bad batch ***\n")
+    assert failure_of(Job.attach(job.log_dir)).cause.rank == 3
+    assert secret not in (job.log_dir / "job.json").read_text()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [job.log_dir, *job.log_dir.rglob("*")]} == {
+        0o600,
+        0o700,
+    }
+
+
+def test_hosts_that_do_not_notice_a_failure_are_stopped_on_attach(network, tmp_path):
+    victim = Victim(tmp_path, "alone")
+    job_id = detach(launcher_on(network), victim)
+    victim.wait()
+    switch_off()
+    victim.order(0, "raise")
+    wait_until_idle(network.hosts[:1])
+    assert alive(victim.pid(2))
+    with Job.attach(job_id) as job:
+        error = failure_of(job)
+    assert error.cause.rank == 0
+    assert [stack.rank for stack in error.stacks] == [1, 2, 3]
+    assert not alive(victim.pid(2))
+
+
+@pytest.mark.filterwarnings("ignore:launchlib. node. does not answer")
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_a_closed_laptop(network, tmp_path, ends_meanwhile):
+    victim, hosts = Victim(tmp_path), network.hosts[:2]
+    with launcher_on(network, lease=2).start(victim.command, detach=True) as job:
+        victim.wait()
+        for host in hosts:
+            host.cut(management_only=True)
+        warning = next(event for event in job.events() if isinstance(event, Notice))
+        assert "does not answer. A detached job goes on" in warning.text
+        assert victim.is_running()
+        if ends_meanwhile:
+            victim.finish()
+            wait_until(lambda: not any(map(faults.helpers, hosts)))
+        for host in hosts:
+            host.heal()
+        victim.finish()
+        assert job.wait(120).ok
+        assert_whole(job)
+    for host in hosts:
+        faults.kill(*(pid for pid in host.pids() if faults.name_of(pid).startswith("sshd")))
+
+
+def test_attaching_without_a_network_changes_nothing(network, tmp_path):
+    victim = Victim(tmp_path)
+    job_id = detach(launcher_on(network), victim)
+    victim.wait()
+    switch_off()
+    for host in network.hosts[:2]:
+        host.configure_sshd("DenyUsers root")
+    with pytest.raises(HostError):
+        Job.attach(job_id)
+    for host in network.hosts[:2]:
+        host.configure_sshd()
+    with Job.attach(job_id) as job:
+        victim.finish()
+        assert job.wait().ok
+        assert_whole(job)
+
+
+def test_an_agent_that_was_killed_while_nobody_looked(network, tmp_path):
+    victim = Victim(tmp_path, "litter")
+    job_id = detach(launcher_on(network), victim)
+    victim.wait()
+    switch_off()
+    faults.kill(faults.helpers(network.hosts[1])["agent"])
+    wait_until_idle(network.hosts)
+    with Job.attach(job_id) as job:
+        assert str(failure_of(job)).startswith("the host node1 was lost: its agent is gone")
+
+
+@pytest.mark.filterwarnings("ignore:launchlib. the temporary folder of node0 was full")
+@pytest.mark.parametrize("has_room", [True, False])
+def test_more_output_than_a_host_keeps_in_memory(network, tmp_path, has_room):
+    host, go = network.hosts[0], tmp_path / "go"
+    if not has_room:
+        host.hide(host.tmp)
+        host.run(["mount", "-o", "remount,size=2m", host.tmp])
+    script = f"head -c 20000000 /dev/zero; until [ -e {go} ]; do sleep 0.05; done; echo end"
+    with launcher_on(network).replace(hosts="node0:1").start(["sh", "-c", script], detach=True) as job:
+        log = job.log_dir / "attempt-0" / "worker-0.stdout"
+        wait_until(lambda: log.exists() and log.stat().st_size > 19_000_000, 60)
+    switch_off()
+    with Job.attach(job.id) as job:
+        go.touch()
+        result = job.wait(60)
+    assert result.stdout(0).endswith("\0end\n")
+    assert len(result.stdout(0)) == 20_000_004 if has_room else "was full" in result.notices[-1]
+
+
+def test_a_job_that_is_not_detached_can_be_watched_and_stopped_from_outside(tmp_path):
+    victim = Victim(tmp_path)
+    with launcher_on(None).start(victim.command) as job, Job.attach(job.id) as outside:
+        victim.wait()
+        outside.stop()
+        assert str(failure_of(job)).startswith("the job was stopped from another process")

@@ -1,0 +1,100 @@
+"""Stored jobs. record_v1 was written by launchlib for a real job, and must never be changed or made again."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from launchlib import Job, JobFailed, LaunchError, Output, RankExited, SpecError, StateChanged
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name("record_v1"), tmp_path / "job"))
+
+
+def change(folder, **fields):
+    path = folder / "job.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+
+
+def test_a_record_of_version_1_opens_whole(folder):
+    job = Job.attach(folder)
+    with pytest.raises(JobFailed, match=r"^rank 3 on node1 raised ValueError: bad batch \*\*\*\n") as caught:
+        job.wait()
+    error, result = caught.value, caught.value.result
+    assert (job.state, result.returncode, result.attempts) == ("failed", 1, 1)
+    assert (job.plan.world_size, list(job.plan.hosts)) == (4, ["node0", "node1"])
+    assert "mpirun" in str(job.plan)
+    assert "in load_batch" in error.cause.traceback
+    assert error.others == ()
+    assert "rank 0 in load_batch (victim.py:" in str(job.stacks())
+    events = list(job.events())
+    states = [event.state for event in events if isinstance(event, StateChanged)]
+    assert states == ["starting", "running", "stopping", "failed"]
+    assert RankExited(0, "node0", "worker", 0, None, signal.SIGTERM) in events
+    for rank in range(4):
+        own = [e.text for e in events if isinstance(e, Output) and (e.rank, e.stream) == (rank, "stdout")]
+        assert "".join(own) == result.stdout(rank)
+        assert result.stdout(rank).startswith("step 0\n")
+    assert job.stop().state == "failed"
+
+
+def test_a_newer_version_asks_for_an_upgrade(folder):
+    change(folder, version=2, field_of_the_future=1)
+    with pytest.raises(LaunchError, match="has format 2, which needs a newer launchlib; upgrade it"):
+        Job.attach(folder)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"version": "1"},
+        {"state": "fine"},
+        {"created": None},
+        {"plan": {"processes": 3}},
+        {"failures": [{}]},
+        {"stacks": [1]},
+        {"access": {}},
+        {"unknown": 1},
+    ],
+)
+def test_a_damaged_record_is_named(folder, fields):
+    change(folder, **fields)
+    with pytest.raises(LaunchError, match=r"job\.json is damaged"):
+        Job.attach(folder)
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b"null", b'{"version": 1', b"\xff\0"])
+def test_a_record_that_is_not_one(folder, content):
+    (folder / "job.json").write_bytes(content)
+    with pytest.raises(LaunchError, match=r"job\.json is damaged"):
+        Job.attach(folder)
+
+
+def test_a_torn_journal_and_a_deleted_log_cost_only_their_own_events(folder):
+    whole, journal = list(Job.attach(folder).events()), folder / "events.jsonl"
+    first, *rest = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join([first, b"\0\0\n", first[:20], *rest, first[:20]]))
+    (folder / "attempt-0" / "worker-1.stdout").unlink()
+    assert list(Job.attach(folder).events()) == [
+        e for e in whole if not (isinstance(e, Output) and e.rank == 1)
+    ]
+
+
+def test_a_job_whose_controller_died_is_failed_and_not_left_running(folder):
+    change(folder, state="running", detach=False, controller_host="elsewhere")
+    with pytest.raises(LaunchError, match="is run from elsewhere; attach to it there"):
+        Job.attach(folder)
+    change(folder, controller_host=os.uname().nodename)
+    with pytest.raises(JobFailed, match="controller process was killed"):
+        Job.attach(folder).wait()
+
+
+@pytest.mark.parametrize("name", ["20200101-000000-abcdef", "../..", ""])
+def test_an_unknown_job(name):
+    with pytest.raises(SpecError, match=r"no job|neither a job id"):
+        Job.attach(name)
