@@ -23,6 +23,7 @@ from launchlib.runtime.discovery import Discovery
 from launchlib.runtime.echo import Silence, Watcher, watcher_for
 from launchlib.runtime.job import Job, Replied, Tracker
 from launchlib.runtime.records import Record
+from launchlib.runtime.replies import joining
 from launchlib.runtime.result import Result
 from launchlib.spec.command import Argv
 from launchlib.spec.role import Role, Work
@@ -138,7 +139,7 @@ class Starter:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
         watcher = watcher or watcher_for(launcher.echo, record.id)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
-        tracker.replied = replied or tracker.replied
+        tracker.replied = joining(replied) if replied else tracker.replied
         wants_output = not isinstance(watcher, Silence)
         try:
             connection.ask(

@@ -106,7 +106,6 @@ def test_a_short_outage_changes_nothing(tmp_path, ledger):
 
 
 def test_the_ranks_of_a_frozen_node_are_gone_before_the_next_attempt(etcd, start, ledger):
-    ledger.path.with_suffix(".stubborn").touch()
     launcher = node(etcd, "frozen", "1:2", lease=3, grace=0)
     frozen = start(launcher)
     ledger.next_attempt(Here)

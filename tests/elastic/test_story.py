@@ -112,12 +112,12 @@ def test_a_range_grows_shrinks_waits_and_recovers(make_job, network, ledger):
 
 def test_a_cut_off_node_stops_before_the_next_attempt_and_comes_back(make_job, network, ledger):
     pair = network.hosts[:2]
-    ledger.path.with_suffix(".stubborn").touch()
     job = make_job("1:2", lease=4, grace=2)
     job.join(*pair)
     leader = ledger.next_attempt(*pair)[0]
     cut, survivor = pair if leader["host"] == "box0" else reversed(pair)
 
+    ledger.resist_sigterm(leader["pid"])
     cut.cut()
     ledger.next_attempt(survivor)
     assert not alive(leader["pid"])

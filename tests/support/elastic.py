@@ -45,6 +45,9 @@ class Ledger:
         assert len({entry["master"] for entry in ranks}) == 1
         return ranks
 
+    def resist_sigterm(self, pid):
+        Path(f"{self.path}.{pid}").touch()
+
     def finish(self):
         Path(f"{self.path}.finish").touch()
 

@@ -7,8 +7,7 @@ import sys
 import time
 
 ledger, env = sys.argv[1], os.environ
-if os.path.exists(f"{ledger}.stubborn"):
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, lambda *_: os.path.exists(f"{ledger}.{os.getpid()}") or sys.exit())
 entry = {
     "attempt": int(env["LAUNCHLIB_ATTEMPT"]),
     "rank": int(env["RANK"]),

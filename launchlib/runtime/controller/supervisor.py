@@ -218,8 +218,10 @@ class Supervisor:
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
 
-    def replied(self, attempt: Attempt, rank: int, reply: Message, blob: bytes) -> None:
+    def replied(self, attempt: Attempt, rank: int, reply: Message | None, blob: bytes) -> None:
         self.reporter.tell("reply", blob, attempt=attempt.number, rank=rank, reply=reply)
+        if reply is None:  # Only a piece of one.
+            return
         self._replies += 1
         if self._payload and self._replies == attempt.rank_count:
             attempt.call(b"")  # Only now may the ranks exit: one that left early could break its peers.
