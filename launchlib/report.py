@@ -84,7 +84,7 @@ class Report:
         return {"ok": self.ok, **attrs.asdict(self, recurse=False), "hosts": hosts}
 
     def __str__(self) -> str:
-        table = align([("hosts", "status", *_COLUMNS), *self._rows()])
+        table = _align([("hosts", "status", *_COLUMNS), *self._rows()])
         return "\n\n".join([self._summary(), table, "\n".join(self._remarks())])
 
     def __repr__(self) -> str:
@@ -122,7 +122,7 @@ class Report:
         return [line.replace("\n", "\n    ") for line in (*lines, f"all_reduce: {self.all_reduce}")]
 
 
-def align(rows: Sequence[Sequence[str]]) -> str:
+def _align(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

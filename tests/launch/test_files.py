@@ -11,7 +11,7 @@ from support import wait_until
 from support.commandline import DIRECT, launchlib
 from support.launching import engine
 
-from launchlib import EnvSpec, HostError, Job, JobInfo, Launcher, LaunchError, Policy, SpecError
+from launchlib import Elastic, EnvSpec, HostError, Job, JobInfo, Launcher, LaunchError, Policy, SpecError
 
 AWAIT_GO = 'until [ -e "$GO" ]; do sleep 0.02; done'
 
@@ -118,6 +118,19 @@ def test_a_restart_finds_its_checkpoint_and_the_code_that_it_began_with(launcher
     assert (result.attempts, outputs(result)) == (2, ["one"] * 2)
 
 
+def test_a_host_that_joins_gets_the_code_that_the_job_began_with(launcher, network, tmp_path):
+    write({"version": "one"})
+    elastic = launcher.replace(hosts="node0", elastic=Elastic("1:2", settle=0))
+    with elastic.start("until [ $WORLD_SIZE = 2 ]; do sleep 1; done; cp version seen$RANK") as job:
+        wait_until(lambda: job.state == "running")
+        write({"version": "two"})
+        job.add_hosts("node1")
+        result = job.wait()
+    assert [path.read_text() for path in result.download("seen*", tmp_path / "results")] == ["one"] * 2
+    JobInfo.find(job.id).remove_copies()
+    assert copies(network) == [[], []]
+
+
 def test_a_function_reads_the_copy_and_imports_from_it(launcher, project, monkeypatch):
     write({"shipped_settings.py": "NAME = 'one'", "notes.txt": "read me"})
     monkeypatch.syspath_prepend(project)
@@ -134,12 +147,13 @@ def test_a_function_reads_the_copy_and_imports_from_it(launcher, project, monkey
     sys.modules.pop("shipped_settings", None)
 
 
-def test_a_huge_folder_is_refused_before_any_login(launcher, network):
+@pytest.mark.parametrize("elastic", [None, Elastic("1:2")])
+def test_a_huge_folder_is_refused_before_any_login(launcher, network, elastic):
     with open("dataset.tar", "wb") as file:
         file.truncate(2_000_000_000)
     logins = network.hosts[0].sshd_log.read_text().count("Accepted")
     with pytest.raises(SpecError, match=r"2,000.0 MB  dataset.tar\n"):
-        launcher.run("true")
+        launcher.replace(elastic=elastic).run("true")
     assert network.hosts[0].sshd_log.read_text().count("Accepted") == logins
     assert JobInfo.all() == []
 

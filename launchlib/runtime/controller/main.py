@@ -29,7 +29,7 @@ from launchlib.runtime.controller.fleet import Fleet, on_all
 from launchlib.runtime.controller.line import LinkSettings, Message
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.reporter import Reporter
-from launchlib.runtime.controller.supervisor import Strategy, Supervisor
+from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
 from launchlib.runtime.records import Record
 from launchlib.spec.hosts import Host
 from launchlib.stacks import Stacks
@@ -186,10 +186,15 @@ class Controller:
         """Returns once the job has begun, and leaves it running."""
         reporter, job = supervisor.reporter, supervisor.reporter.record.id
 
+        async def run() -> Outcome:
+            if preparer and preparer.shipper:  # A folder that cannot be shipped is no host's fault.
+                await supervisor.unless_ended(preparer.shipper.snapshot())
+            return await strategy.run()
+
         async def see_through() -> None:
             try:
                 with self._listening(reporter.folder):
-                    await supervisor.see_through(strategy)
+                    await supervisor.see_through(SimpleNamespace(run=run))
                 if self._serves_one_job:
                     await self._fleet.close()  # Whoever hears of the end may rely on clean hosts.
                 reporter.tell("end", exceptions=supervisor.exceptions)
