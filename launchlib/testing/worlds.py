@@ -1,0 +1,107 @@
+"""The live ranks behind distributed tests: one session for each shape, all from one warm interpreter."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import os
+import shlex
+from typing import Any, NoReturn
+
+import attrs
+import pytest
+
+from launchlib import Cluster, EnvSpec, HostError, HostSet, Launcher, LaunchError, Session, Unavailable
+from launchlib.cli import add_launcher_options, launcher_from
+from launchlib.testing.marker import AS_LAUNCHER, Shape
+
+_MOST_WORLDS = 8
+
+
+class Worlds:
+    def __init__(self, config: pytest.Config) -> None:
+        self._launcher = _launcher(config)
+        self._cluster: Cluster | None = None
+        self._live: dict[Shape, Session] = {}
+        self._refused: dict[Shape | None, HostError] = {}
+
+    def find(self, shape: Shape) -> Session | None:
+        session = self._live.pop(shape, None)
+        if session and session.is_usable:
+            return self._live.setdefault(shape, session)  # Last in the order: most recently used.
+        if session:
+            session.close()
+        return None
+
+    def open(self, shape: Shape) -> Session:
+        """Skips the test if the hosts lack what the shape needs."""
+        changes = {"hosts": _spread(self._launcher.hosts, shape.world_size)}
+        changes.update(self._chosen("backend", shape.backend), **self._chosen("via", shape.via))
+        if len(self._live) == _MOST_WORLDS:
+            self.close(next(iter(self._live)))
+        # A host that cannot be reached is waited for once, not once for each test.
+        if not (error := self._refused.get(shape) or self._refused.get(None)):
+            try:
+                self._cluster = self._cluster or self._launcher.connect()
+                return self._live.setdefault(shape, self._cluster.replace(**changes).session())
+            except HostError as refusal:
+                error = self._refused[shape if self._cluster else None] = refusal
+        if isinstance(error, Unavailable):
+            pytest.skip(str(error))
+        raise error.with_traceback(None)
+
+    def close(self, shape: Shape) -> None:
+        if session := self._live.pop(shape, None):
+            with session, contextlib.suppress(LaunchError):
+                session.execute("runner.end()")  # Tears down the fixtures that are wider than a test.
+
+    def close_all(self) -> None:
+        try:
+            for shape in list(self._live):
+                self.close(shape)
+        finally:
+            if self._cluster:
+                self._cluster.close()
+
+    def _chosen(self, name: str, value: Any) -> dict[str, Any]:
+        """``via="mpirun"`` in a marker keeps the mpirun and the options that the command line gave."""
+        is_same = value in (AS_LAUNCHER, getattr(getattr(self._launcher, name), "name", AS_LAUNCHER))
+        return {} if is_same else {name: value}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _launcher(config: pytest.Config) -> Launcher:
+    parser = _Parser(add_help=False)
+    add_launcher_options(parser)
+    hosts = config.getoption("launchlib_hosts")
+    try:
+        flags = shlex.split(config.getoption("launchlib_options"))
+        launcher = launcher_from(parser.parse_args(flags if hosts is None else [f"--hosts={hosts}", *flags]))
+    except ValueError as error:
+        raise pytest.UsageError(f"--launchlib-hosts or --launchlib-options: {error}") from None
+    # The same for a world of one, which can then be forked from the same interpreter as the others.
+    env = EnvSpec({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}) | launcher.env
+    if env.cwd is None and env.sync is None:
+        env |= EnvSpec(cwd=config.invocation_params.dir)  # Another test may have changed the folder.
+    policy = attrs.evolve(launcher.policy, timeout=launcher.policy.timeout or config.option.launchlib_timeout)
+    modules = launcher.warm if isinstance(launcher.warm, tuple) else ()
+    return launcher.replace(env=env, policy=policy, warm=["pytest", *modules], echo=False)
+
+
+def _spread(hosts: HostSet, ranks: int) -> HostSet:
+    """In turn over the hosts, so that even two ranks talk over the network."""
+    turns = (
+        index
+        for turn in range(ranks)
+        for index, host in enumerate(hosts)
+        if host.slots is None or turn < host.slots
+    )
+    chosen = list(itertools.islice(turns, ranks))
+    if len(chosen) < ranks:
+        pytest.skip(f"needs {ranks} ranks, and {hosts} has {len(chosen)} slots")
+    return HostSet.parse(attrs.evolve(hosts[i], slots=chosen.count(i)) for i in sorted(set(chosen)))

@@ -1,0 +1,244 @@
+import subprocess
+import sys
+
+import pytest
+from support import require_mpirun, require_ucc
+
+WITH_TORCH = """
+    import os, signal, time
+    import pytest
+
+    @pytest.fixture
+    def dist():
+        import torch.distributed
+        return torch.distributed
+
+    def total(dist, value):
+        import torch
+        tensor = torch.tensor([value])
+        dist.all_reduce(tensor)
+        return tensor.item()
+
+    @pytest.mark.distributed(world_size=[1, 3], backend=["gloo", "ucc"])
+    @pytest.mark.parametrize("factor", [2, 5])
+    def test_sum(dist, rank, world_size, factor):
+        assert dist.get_backend() in os.environ["PYTEST_CURRENT_TEST"]
+        assert total(dist, (rank + 1) * factor) == factor * world_size * (world_size + 1) // 2
+
+    three = pytest.mark.distributed(world_size=3, backend="gloo")
+
+    @three
+    def test_assert(dist, rank):
+        print(f"word of rank {rank}")
+        assert [1, 2, 3] == [1, 2, 3 + (rank == 1)]
+        dist.barrier()
+
+    @three
+    def test_crash(dist, rank):
+        if rank == 2:
+            print("last words")
+            os.kill(os.getpid(), signal.SIGSEGV)
+        dist.barrier()
+
+    @three
+    def test_skip(dist, rank):
+        if rank == 1:
+            pytest.skip("not here")
+        dist.barrier()
+
+    def load_batch():
+        time.sleep(600)
+
+    @pytest.mark.distributed(world_size=3, backend="gloo", timeout=3)
+    def test_hang(dist, rank):
+        if rank == 2:
+            load_batch()
+        dist.barrier()
+
+    @three
+    def test_destroys_the_group(dist):
+        dist.destroy_process_group()
+
+    @three
+    def test_afterwards(dist):
+        assert total(dist, 1) == 3
+
+    @pytest.mark.distributed(backend="smddp")
+    def test_missing():
+        raise AssertionError
+"""
+
+
+@pytest.fixture(scope="module")
+def with_torch(run_suite):
+    return run_suite(WITH_TORCH, f"--launchlib-options=--prepend LD_LIBRARY_PATH={require_ucc()}")
+
+
+def test_every_combination_runs_and_each_fault_is_one_outcome(with_torch):
+    sums = {
+        f"test_sum[ranks{size}-{backend}-{factor}]": "passed"
+        for size in (1, 3)
+        for backend in ("gloo", "ucc")
+        for factor in (2, 5)
+    }
+    assert with_torch.code == 1
+    assert with_torch.outcomes == {
+        **sums,
+        "test_assert[ranks3-gloo]": "failure",
+        "test_crash[ranks3-gloo]": "failure",
+        "test_skip[ranks3-gloo]": "skipped",
+        "test_hang[ranks3-gloo]": "failure",
+        "test_destroys_the_group[ranks3-gloo]": "passed",
+        "test_afterwards[ranks3-gloo]": "passed",
+        "test_missing[ranks2-smddp]": "skipped",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("test_assert[ranks3-gloo]", ["At index 2 diff: 3 != 4", "rank 1 of 3", "word of rank 1", "barrier"]),
+        ("test_crash[ranks3-gloo]", ["rank 2", "SIGSEGV", "last words", "test_crash"]),
+        ("test_skip[ranks3-gloo]", ["rank 1: not here", "test_suite.py"]),
+        ("test_hang[ranks3-gloo]", ["timeout of 3 s", "ranks 0-1 in barrier", "rank 2 in load_batch"]),
+        ("test_missing[ranks2-smddp]", ["smdistributed.dataparallel"]),
+    ],
+)
+def test_the_report_has_the_evidence(with_torch, name, pieces):
+    assert [piece for piece in pieces if piece not in with_torch.detail(name)] == []
+
+
+PLAIN = """
+    import os, unittest, warnings
+    import pytest
+
+    pytestmark = pytest.mark.distributed(backend=None, via="direct")
+    made = []
+
+    @pytest.fixture(scope="module")
+    def wide(rank):
+        made.append(rank)
+        yield
+        open(f"torn-down-{os.getpid()}", "w").close()
+
+    @pytest.fixture
+    def broken(rank):
+        assert rank != 1, "in set-up"
+
+    @pytest.fixture
+    def broken_later(rank):
+        yield
+        assert rank != 1, "in tear-down"
+
+    @pytest.mark.parametrize("turn", [0, 1])
+    def test_wide_fixture(wide, rank, turn, tmp_path, pytestconfig, record_property):
+        assert made == [rank] and not list(tmp_path.iterdir())
+        (tmp_path / "mine").touch()
+        record_property("colour", pytestconfig.getoption("colour"))
+
+    def test_setup(broken): pass
+
+    def test_teardown(broken_later): pass
+
+    @pytest.mark.xfail(strict=True, raises=KeyError)
+    def test_xfail(rank):
+        {0: 0}[rank]
+
+    @pytest.mark.xfail(strict=True)
+    def test_xpass(): pass
+
+    @pytest.mark.filterwarnings("error")
+    def test_warning():
+        warnings.warn("careful")
+
+    def test_failure_outweighs_skip(rank):
+        assert rank == 0
+        pytest.skip()
+
+    def test_exit(rank):
+        os._exit(0)
+
+    def test_subtest(subtests, rank):
+        with subtests.test():
+            assert rank == 0
+
+    @pytest.mark.distributed(wolrd_size=2)
+    class TestTypo(unittest.TestCase):
+        def test_typo(self): pass
+
+    class TestOldStyle(unittest.TestCase):
+        def test_case(self):
+            self.assertEqual(os.environ["RANK"], "0")
+"""
+OPTION = "def pytest_addoption(parser): parser.addoption('--colour')"
+LOCAL = """
+    import os
+    def test_local(): assert "RANK" not in os.environ
+    def test_local_rank(rank): pass
+"""
+PLAIN_OUTCOMES = {
+    "test_wide_fixture[ranks2-direct-0]": "passed",
+    "test_wide_fixture[ranks2-direct-1]": "passed",
+    "test_setup[ranks2-direct]": "error",
+    "test_teardown[ranks2-direct]": "error",
+    "test_xfail[ranks2-direct]": "skipped",
+    "test_xpass[ranks2-direct]": "failure",
+    "test_warning[ranks2-direct]": "failure",
+    "test_failure_outweighs_skip[ranks2-direct]": "failure",
+    "test_exit[ranks2-direct]": "failure",
+    "test_subtest[ranks2-direct]": "failure",
+    "test_typo": "error",
+    "test_case": "failure",
+    "test_local": "passed",
+    "test_local_rank": "error",
+}
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["alone", "xdist"])
+def test_pytest_features_keep_their_meaning(run_suite, options):
+    ran = run_suite(PLAIN, "--colour=red", *options, conftest=OPTION, test_then=LOCAL)
+    assert ran.outcomes == PLAIN_OUTCOMES
+    assert ran.cases["test_wide_fixture[ranks2-direct-1]"].find("*/property").get("value") == "red"
+    assert "got wolrd_size=" in ran.detail("test_typo")
+    assert "rank 1: AssertionError: '1' != '0'" in ran.detail("test_case")
+
+
+def test_x_and_k_apply_and_wide_fixtures_are_torn_down(run_suite):
+    ran = run_suite(PLAIN, "-x", "-k", "wide or warning or subtest", conftest=OPTION)
+    assert list(ran.outcomes.values()) == ["passed", "passed", "failure"]
+    assert len(list(ran.folder.glob("torn-down-*"))) == 2
+
+
+def test_options_point_the_suite_at_hosts(run_suite, network):
+    suite = """
+        import socket, pytest
+
+        @pytest.mark.distributed(world_size=[2, 3, 5], backend=None, via="direct")
+        def test_where(rank, world_size):
+            assert socket.gethostname() == {2: ["box0", "box1"], 3: ["box0", "box0", "box1"]}[world_size][rank]
+
+        @pytest.mark.distributed(backend=None, via="mpirun")
+        def test_mpi(rank):
+            from mpi4py import MPI
+            assert MPI.COMM_WORLD.allgather(socket.gethostname()) == ["box0", "box1"]
+    """
+    options = f"--ssh-config {network.ssh.config_file} --mpirun {require_mpirun('openmpi4')}"
+    ran = run_suite(suite, "--launchlib-hosts=node[0-1]:2", f"--launchlib-options={options}")
+    assert list(ran.outcomes.values()) == ["passed", "passed", "skipped", "passed"]
+    assert "needs 5 ranks" in ran.detail("test_where[ranks5-direct]")
+
+    network.hosts[1].kill()
+    ran = run_suite(suite, "--launchlib-hosts=node[0-1]:2", f"--launchlib-options={options}", "-k", "ranks2")
+    assert list(ran.outcomes.values()) == ["error", "error"]
+
+
+def test_a_bad_option_is_a_usage_error(run_suite):
+    ran = run_suite(PLAIN, "--launchlib-options=--hots a", conftest=OPTION)
+    assert ran.code == pytest.ExitCode.USAGE_ERROR
+    assert "--hots" in ran.text
+
+
+def test_loading_the_plugin_is_light():
+    code = "import sys, launchlib.testing.plugin; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"torch", "fabric", "paramiko", "mpi4py"}
