@@ -13,7 +13,7 @@ from pathlib import Path
 KINDS = ("processes", "folders", "threads", "descriptors")
 
 
-def _descendants(inits):
+def descendants(inits):
     """Maps each live descendant of this process to its line of ancestors, itself first."""
     parents, zombies = {}, set()
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -66,7 +66,7 @@ class LeakCheck:
         self.accept_present()
 
     def accept_present(self):
-        processes, self._old_zombies = _descendants(self._listeners())
+        processes, self._old_zombies = descendants(self._listeners())
         self._old_processes = set(processes)
         self._old_folders = self._folders()
         self._old_threads = _threads()
@@ -100,7 +100,7 @@ class LeakCheck:
         return {folder for place in places for folder in place.glob("launchlib-*")}
 
     def _leaks(self):
-        processes, zombies = _descendants(self._listeners())
+        processes, zombies = descendants(self._listeners())
         for pid in zombies - self._old_zombies:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
