@@ -11,6 +11,7 @@ from launchlib.spec.facts import Mpi
 from launchlib.spec.ranges import fold_names
 
 _COLUMNS = ("login", "python", "torch", "backend", "mpi", "gpus", "folder", "/dev/shm", "clock", "network")
+_WIDEST_FOLDER = 30
 
 
 @attrs.frozen
@@ -150,7 +151,7 @@ def _cells(host: HostReport) -> tuple[str, ...]:
         host.backend,
         describe_mpi(host.mpi),
         host.gpus,
-        host.cwd,
+        f"...{host.cwd[-_WIDEST_FOLDER:]}" if host.cwd and len(host.cwd) > _WIDEST_FOLDER + 3 else host.cwd,
         None if host.shared_memory is None else describe_bytes(host.shared_memory),
         None if host.clock_skew is None else f"{round(host.clock_skew):+d} s",
         host.interface or host.address,

@@ -22,6 +22,7 @@ BATCH_BYTES = 4_000_000
 BATCH_FILES = 250  # each costs a few round trips where the home is on NFS
 _RESENDS = 3
 _PROGRESS_SECONDS = 1.0
+_QUICK_BYTES = 1_000_000  # less arrives before its progress could be read
 _TAKE_BACK_SECONDS = 10.0
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ class Shipper:
     def _advance(self, host: str, sent: int, total: int) -> None:
         self._progress[host] = sent, total
         sent, total = self._totals()
-        if sent < total and time.monotonic() - self._told >= _PROGRESS_SECONDS:
+        if sent < total and total > _QUICK_BYTES and time.monotonic() - self._told >= _PROGRESS_SECONDS:
             self._told = time.monotonic()
             self._notice(f"sending {self._folder}: {describe_bytes(sent)} of {describe_bytes(total)}")
 

@@ -48,7 +48,8 @@ class Survey:
             self._note(member.host.name, backend=backend.name if backend else None)
         for name, why in self._preparer.problems(members).items():
             self._blame(name, "setup", why)
-        if members and not self._request.hosts.share:
+        # The only one left of several would report loopback, which their job would not use.
+        if len(members) >= min(len(self._hosts), 2) and not self._request.hosts.share:
             await self._try_network(members)
         return list(self._reports.values())
 
