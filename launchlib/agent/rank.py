@@ -9,6 +9,7 @@ import time
 
 from . import processes
 from .loop import Peer, close_all
+from .stack import StackRequest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 _LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
 _STUCK_SECONDS = 5.0
-_STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that lacks the hook.
 
 
 class Rank:
@@ -37,7 +37,6 @@ class Rank:
         self._traceback: str | None = None
         self._raised_at = 0.0
         self._signalled: list[int] | None = None
-        self._dumping: int | None = None
         group.run.agent.listeners[self.token] = self._hear
 
     @property
@@ -98,23 +97,10 @@ class Rank:
             self._family() + list(filter(processes.is_alive, self._signalled or ())), signal.SIGKILL
         )
 
-    def ask_for_stack(self) -> None:
+    def ask_for_stack(self) -> StackRequest:
         hooked = (pid for pid in self._family() if os.path.exists(self._dump_path(pid)))
-        self._dumping = next((pid for pid in hooked if processes.catches(pid, _STACK_SIGNAL)), None)
-        if self._dumping:
-            with contextlib.suppress(OSError):
-                if not self._read_dump(self._dumping).startswith("Fatal"):
-                    os.truncate(self._dump_path(self._dumping), 0)
-            processes.send([self._dumping], _STACK_SIGNAL)
-
-    def has_answered(self) -> bool:
-        """Whether the stack that was asked for is complete, or none can be expected."""
-        if self._dumping is None or processes.status(self._dumping).get("State", "Z")[0] in "TZX":
-            return True
-        return self.stack().endswith("\n") and not processes.is_handling(self._dumping, _STACK_SIGNAL)
-
-    def stack(self) -> str:
-        return self._read_dump(self._dumping) if self._dumping else ""
+        pid = next((pid for pid in hooked if processes.catches(pid, signal.SIGURG)), 0)
+        return StackRequest(pid, self._dump_path(pid))
 
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
@@ -132,14 +118,12 @@ class Rank:
     def _dump_path(self, pid: int) -> str:
         return os.path.join(self.group.run.folder, f"stack-{self.token.replace('/', '-')}-{pid}")
 
-    def _read_dump(self, pid: int) -> str:
-        return processes.read_text(self._dump_path(pid))
-
     def _crash(self) -> str | None:
         prefix = os.path.basename(self._dump_path(0))[:-1]
         with contextlib.suppress(OSError):
             for name in os.listdir(self.group.run.folder):
-                dump = self._read_dump(int(name[len(prefix) :])) if name.startswith(prefix) else ""
+                path = os.path.join(self.group.run.folder, name)
+                dump = processes.read_text(path) if name.startswith(prefix) else ""
                 if "Fatal Python error" in dump:
                     return dump[dump.index("Fatal Python error") :]
         return None

@@ -53,6 +53,7 @@ class Run:
         self._memory_folder = shared_memory_of(agent.folder, self.id)
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
+        self._stack_askers: list[Reply] = []
         self._keeper: KeeperLink | None = None
         self._keeper_left_at: float | None = None
         os.mkdir(self.folder)
@@ -106,14 +107,22 @@ class Run:
         reply({"missed": [rank.number for rank in running if not rank.deliver(order["number"])]})
 
     def on_stacks(self, order: Message, blob: bytes, reply: Reply) -> None:
-        ranks = [rank for rank in self._ranks() if rank.is_running]
+        self._stack_askers.append(reply)
+        if len(self._stack_askers) > 1:
+            return  # They share the dump that is under way: a second would overwrite it.
+        requests = {rank: rank.ask_for_stack() for rank in self._ranks() if rank.is_running}
+
+        def are_complete() -> bool:
+            return not [request for request in requests.values() if not request.poll()]
 
         def answer() -> None:
-            reply({"stacks": [[r.group.spec["role"], r.number, r.stack(), r.describe()] for r in ranks]})
+            rows = [
+                [r.group.spec["role"], r.number, asked.text, r.describe()] for r, asked in requests.items()
+            ]
+            while self._stack_askers:
+                self._stack_askers.pop()({"stacks": rows})
 
-        for rank in ranks:
-            rank.ask_for_stack()
-        self.agent.loop.when(lambda: all(rank.has_answered() for rank in ranks), _STACK_SECONDS, answer)
+        self.agent.loop.when(are_complete, _STACK_SECONDS, answer)
 
     def on_stop(self, order: Message, blob: bytes, reply: Reply) -> None:
         self._stop(self._grace, lambda: reply({}))

@@ -58,6 +58,10 @@ class Hook:
         self.pickle_exception: Callable[[BaseException], bytes] = lambda error: b""
         name = f"stack-{token.replace('/', '-')}-{self._pid}"
         dump = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._dump = dump
+        # The first waits for the interpreter, and is safe. The second is for a rank that is inside C code.
+        _signal.signal(_signal.SIGWINCH, self._dump_stacks)
+        _signal.siginterrupt(_signal.SIGWINCH, False)
         faulthandler.register(_signal.SIGURG, dump, all_threads=True)
         if not faulthandler.is_enabled():
             faulthandler.enable(dump)
@@ -75,6 +79,14 @@ class Hook:
         head = marshal.dumps({"op": op, "token": self._token, "pid": self._pid, **fields}, 4)
         agent.sendall(len(head).to_bytes(4, "big") + bytes(8) + head)
         return agent
+
+    def _dump_stacks(self, *_: object) -> None:
+        if os.getpid() == self._pid:
+            faulthandler.dump_traceback(self._dump, all_threads=True)
+            try:  # noqa: SIM105 - importing contextlib would slow every rank's start
+                os.write(self._dump, b"\0")  # Marks the end.
+            except OSError:
+                pass
 
     def _leave_child(self) -> None:
         faulthandler.unregister(_signal.SIGURG)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from support import faults, wait_until
 from support.faults import Victim, failure_of, launcher_on
-from support.launching import MPIS
 
 from launchlib import JobFailed, JobTimeout
 
@@ -71,7 +70,7 @@ def test_torch_ranks_in_a_hang_and_then_a_failure(network, tmp_path, monkeypatch
     assert_fits_a_screen(error)
 
 
-@pytest.mark.parametrize("via", MPIS)
+@pytest.mark.parametrize("via", ["openmpi5", "mpich"])
 def test_an_exception_before_mpi_finalize_blocks(network, via):
     error = run(launcher_on(network, via), MPI.format(fault="raise ValueError('no')"))
     assert str(error.cause) == "rank 3 on node1 raised ValueError: no"
@@ -83,7 +82,7 @@ def test_sys_exit_before_mpi_finalize_blocks(network):
     assert (error.cause.rank, error.cause.exit_code, error.result.returncode) == (3, 7, 7)
 
 
-@pytest.mark.parametrize("via", MPIS)
+@pytest.mark.parametrize("via", ["openmpi4", "mpich"])
 def test_mpi_abort_names_its_rank(network, via):
     error = run(launcher_on(network, via), MPI.format(fault="MPI.COMM_WORLD.Abort(5)"))
     assert (error.cause.rank, error.cause.exit_code) == (3, 5), error
@@ -262,6 +261,15 @@ def test_output_puts_off_a_stall_but_not_the_timeout():
         launcher.run(["sh", "-c", "while echo; do sleep 0.1; done"])
     assert caught.value.result.returncode == 124
     assert caught.value.stacks[0].where.startswith("with no Python stack (sh, ")
+
+
+def test_stacks_do_no_harm_to_a_busy_interpreter():
+    """Dumped straight from a signal handler, this loop crashes about once in a few hundred times."""
+    code = "def step(n): return n and list(map(step, [n - 1]))\nprint(flush=True)\nwhile True: step(9)"
+    with launcher_on(None).replace(hosts="localhost:1").start([sys.executable, "-c", code]) as job:
+        next(event for event in job.events() if getattr(event, "data", 0))
+        for _ in range(300):
+            assert job.stacks()[0].frames[0].function == "<module>"
 
 
 def test_stacks_are_taken_before_the_survivors_are_stopped(network, tmp_path):

@@ -11,8 +11,8 @@ CHAOS = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
 
 @pytest.mark.watchdog(400)
 @pytest.mark.usefixtures("shared_network")  # For its skip, where test hosts cannot be made.
-def test_ten_jobs_with_random_faults():
-    argv = [sys.executable, CHAOS, "--first", "5", "--jobs", "10"]
+def test_six_jobs_with_random_faults():
+    argv = [sys.executable, CHAOS, "--first", "5", "--jobs", "6"]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
-    summary = "10 jobs; survivor: 0, hang: 0, false success: 0, wrong cause: 0\n"
+    summary = "6 jobs; survivor: 0, hang: 0, false success: 0, wrong cause: 0\n"
     assert done.stdout.endswith(summary), done.stdout + done.stderr

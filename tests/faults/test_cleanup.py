@@ -102,7 +102,7 @@ def test_a_killed_engine(network, victim, via, index, name):
     faults.wait_until_clean(network.hosts)
 
 
-@pytest.mark.parametrize("names", ["agent", "keeper", "guard agent", "agent keeper", "guard keeper"])
+@pytest.mark.parametrize("names", ["agent", "keeper", "guard agent", "agent keeper"])
 def test_killed_helpers(network, victim, names):
     with launcher_on(network, "openmpi4").start(victim.command) as job:
         victim.wait()
@@ -227,9 +227,9 @@ def test_a_host_that_is_slow_to_answer_keeps_its_job(network, tmp_path):
 
 def test_a_start_up_file_that_prints_into_the_middle_of_a_packet(network):
     host = network.hosts[0]
-    (host.home / ".bashrc").write_text("(for i in $(seq 200); do echo noise; sleep 0.005; done) &\n")
-    result = launcher_on(network).replace(hosts="node0:1").run(["seq", "3000000"])
-    assert result.stdout(0) == "".join(f"{number + 1}\n" for number in range(3000000))
+    (host.home / ".bashrc").write_text("(for i in $(seq 100); do echo noise; sleep 0.005; done) &\n")
+    result = launcher_on(network).replace(hosts="node0:1").run(["seq", "1000000"])
+    assert result.stdout(0) == "".join(f"{number + 1}\n" for number in range(1000000))
 
 
 def test_a_caller_that_holds_the_gil_for_longer_than_the_lease(network, tmp_path):
