@@ -159,11 +159,11 @@ class SageMakerResources:
     current_instance_type: str
 
 
-def read_sagemaker(environ: Environ, groups: Iterable[str] | None = None) -> SageMakerResources | None:
+def read_sagemaker(environ: Environ) -> SageMakerResources | None:
     """From ``resourceconfig.json``, else from ``SM_*``; ``None`` outside SageMaker.
 
-    ``groups`` names the instance groups that train together. The default is those in
-    ``SM_DISTRIBUTION_INSTANCE_GROUPS``, else all. A host outside them gets its own group.
+    The instance groups in ``SM_DISTRIBUTION_INSTANCE_GROUPS``, else all, train together. A host outside
+    them gets its own group.
     """
     source = os.path.join(environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "input/config/resourceconfig.json")
     if os.path.exists(source):
@@ -181,27 +181,28 @@ def read_sagemaker(environ: Environ, groups: Iterable[str] | None = None) -> Sag
         }
     else:
         return None
-    if groups is None:
-        name = "SM_DISTRIBUTION_INSTANCE_GROUPS"
-        groups = _json(name, environ.get(name) or "[]")
+    name = "SM_DISTRIBUTION_INSTANCE_GROUPS"
+    groups = _json(name, environ.get(name) or "[]")
     try:
         hosts, current = _training_hosts(config, list(groups or ())), config["current_host"]
     except (KeyError, TypeError, AttributeError):
         raise SpecError(f"{source} needs current_host and a list of hosts") from None
     if not (isinstance(hosts, list) and all(isinstance(host, str) for host in hosts) and current in hosts):
         raise SpecError(f"{source}: the current host {current!r} is not in the list of hosts {hosts!r}")
-    return SageMakerResources(
-        tuple(dict.fromkeys(hosts)),
-        current,
-        config.get("network_interface_name") or "eth0",
-        config.get("current_instance_type") or "local",
-    )
+    interface = config.get("network_interface_name") or "eth0"
+    instance_type = config.get("current_instance_type") or "local"
+    if not (isinstance(interface, str) and isinstance(instance_type, str)):
+        raise SpecError(f"{source}: network_interface_name and current_instance_type must be text")
+    return SageMakerResources(tuple(dict.fromkeys(hosts)), current, interface, instance_type)
 
 
 def _training_hosts(config: Any, wanted: list[str]) -> Any:
     groups = config.get("instance_groups")
     if not groups:
         return config["hosts"]
+    names = [group["instance_group_name"] for group in groups]
+    if unknown := [name for name in wanted if name not in names]:
+        raise SpecError(f"the job has no instance group {unknown[0]!r}, only {', '.join(names)}")
     chosen = [group for group in groups if not wanted or group["instance_group_name"] in wanted]
     own = [group for group in groups if config["current_host"] in group["hosts"]]
     return [host for group in (chosen if own and own[0] in chosen else own) for host in group["hosts"]]

@@ -25,6 +25,7 @@ class Reach:
         self._own = hosts[hosts.share.node_rank].name if hosts.share else None
         # A task of an srun step reaches the step's other nodes only for mpirun.
         self._uses_srun = hosts.srun or bool(hosts.share and srun.has_started(hosts.names, os.environ))
+        self._steps = srun.Steps(os.environ)
         self._ssh: SSHTransport | None = None
         self._lock = threading.Lock()
 
@@ -41,7 +42,7 @@ class Reach:
         argv = ["/bin/sh", "-c", f"exec {command}"]
         env = None
         if not self.is_local(host):
-            argv, env = srun.step(host.name, argv, os.environ)
+            argv, env = self._steps.step(host.name, argv)
         try:
             # The agent ends by itself once its ranks have had their grace.
             return ProcessStream(argv, env, patience=None)

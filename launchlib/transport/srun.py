@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 
+from launchlib.errors import HostError
 from launchlib.spec.env import matches
 from launchlib.spec.hostfiles import parse_hosts
 
@@ -25,13 +29,53 @@ def has_started(nodes: Sequence[str], environ: Mapping[str, str]) -> bool:
     return bool(listed and {host.name for host in parse_hosts([listed])}.issuperset(nodes))
 
 
-def step(node: str, argv: Sequence[str], environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The srun command that runs ``argv`` with all that the job has on ``node``, and srun's environment."""
-    withheld = {name: value for name, value in environ.items() if matches(name, _NOT_FOR_THE_AGENT)}
-    command = [
-        *("srun", "--job-name=launchlib", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--overlap"),
-        *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered"),
-        # Scripts read some of them, such as SLURM_CPUS_PER_TASK, so the node gets them back.
-        *("/usr/bin/env", *(f"{name}={value}" for name, value in withheld.items()), *argv),
-    ]
-    return command, {name: value for name, value in environ.items() if name not in withheld}
+class Steps:
+    """Makes the steps of the job that ``environ`` describes. Thread-safe."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = dict(environ)
+        self._gpus: dict[str, int] | None = None
+        self._lock = threading.Lock()
+
+    def step(self, node: str, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        """The command that runs ``argv`` with all that the job has on ``node``, and its environment."""
+        withheld = {name: value for name, value in self._environ.items() if matches(name, _NOT_FOR_THE_AGENT)}
+        command = [
+            *("srun", "--job-name=launchlib", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--overlap"),
+            *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered", *self._gpu_options(node)),
+            # Scripts read some of them, such as SLURM_CPUS_PER_TASK, so the node gets them back.
+            *("/usr/bin/env", *(f"{name}={value}" for name, value in withheld.items()), *argv),
+        ]
+        return command, {name: value for name, value in self._environ.items() if name not in withheld}
+
+    def _gpu_options(self, node: str) -> list[str]:
+        """A step inherits the job's request, which fits one task on one node only if it is per node."""
+        if not self._environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET"}:
+            return []
+        with self._lock:
+            if self._gpus is None:
+                self._gpus = gpus_by_node(self._describe_job(node))
+        return [f"--gpus={count}" if (count := self._gpus.get(node)) else "--gres=none"]
+
+    def _describe_job(self, node: str) -> str:
+        argv = ["scontrol", "--details", "show", "job", self._environ.get("SLURM_JOB_ID", "")]
+        try:
+            ended = subprocess.run(
+                argv, env=self._environ, capture_output=True, text=True, errors="replace", timeout=120
+            )
+            why = ended.stderr.strip() if ended.returncode else None
+        except (OSError, subprocess.TimeoutExpired) as error:
+            why = str(error)
+        if why is not None:
+            remedy = "Ask for them with --gpus-per-node, which needs no scontrol"
+            raise HostError({node: f"scontrol cannot say which GPUs the job has here: {why}. {remedy}"})
+        return ended.stdout
+
+
+def gpus_by_node(details: str) -> dict[str, int]:
+    """From lines such as ``Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:3(IDX:0-1,4)``."""
+    counts = {}
+    for nodes, resources in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", details, re.M):
+        count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(),]+)?:([0-9]+)(?=[(,]|$)", resources)))
+        counts.update(dict.fromkeys((host.name for host in parse_hosts([nodes])), count))
+    return counts

@@ -80,7 +80,9 @@ def test_sagemaker_instance_groups(detect, resource_config, tmp_path):
     resource_config.write_text(json.dumps(config))
     assert detect() == HostSet("algo-[3,2,1] interface=ens5", share=Share(2, 7777))
     assert detect(SM_DISTRIBUTION_INSTANCE_GROUPS='["train"]').names == ("algo-2", "algo-1")
-    resources = read_sagemaker({"SAGEMAKER_BASE_DIR": str(tmp_path)}, groups=["data"])
+    resources = read_sagemaker(
+        {"SAGEMAKER_BASE_DIR": str(tmp_path), "SM_DISTRIBUTION_INSTANCE_GROUPS": '["data"]'}
+    )
     assert (resources.hosts, resources.current_instance_type) == (("algo-2", "algo-1"), "ml.p4d.24xlarge")
 
 

@@ -53,6 +53,7 @@ class Preparer:
 
     def __init__(self, request: Request, fleet: Fleet, notice: Callable[[str], None]) -> None:
         self._request, self._fleet, self._notice = request, fleet, notice
+        self._backend_asked = request.backend
         self._lead = next(role for role in request.roles if not role.service)
         self.shipper: Shipper | None = None
         if request.env.sync:
@@ -117,8 +118,8 @@ class Preparer:
 
     def fall_in(self, job_id: str, gpus: Sequence[int]) -> None:
         """Plan as the other hosts do, each of which runs the program and has so many GPUs."""
-        is_mixed = self._request.backend == "auto" and any(gpus) and not all(gpus)
-        backend = backends.get("gloo") if is_mixed else self._request.backend
+        is_mixed = self._backend_asked == "auto" and any(gpus) and not all(gpus)
+        backend = backends.get("gloo") if is_mixed else self._backend_asked
         self._request = attrs.evolve(self._request, job_id=job_id, backend=backend)
 
     async def prepare(self, run: str, attempt: int, hosts: Sequence[Host], share: Share | None) -> Prepared:

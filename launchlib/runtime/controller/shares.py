@@ -71,7 +71,8 @@ class _Node:
         try:
             outcome = await self._run(launch, roster, verdict)
             verdict.report(outcome.failures, record.timed_out)
-            await supervisor.unless_ended(verdict.wait())
+            if not self._is_led:
+                await supervisor.unless_ended(verdict.wait())
         except Exception as error:
             verdict.report(*self._reason_to_leave(error))
             raise
