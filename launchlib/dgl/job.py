@@ -58,6 +58,11 @@ class DistDGL:
             raise SpecError(f"launcher must be a Launcher, not {type(self.launcher).__name__}")
         if self.launcher.elastic:
             raise SpecError("each DGL host serves its own partition, so hosts cannot change; drop elastic")
+        if self.launcher.hosts.share and len(self.launcher.hosts) > 1:
+            raise SpecError(
+                "every host runs this program, so each would launch the whole DGL job; "
+                "run it on one host, with a launcher whose hosts have no share"
+            )
 
     def roles(self, command: Command) -> list[Role]:
         """Servers and trainers, which both run the command, and a sweeper for the servers' shared memory."""
@@ -119,7 +124,7 @@ class DistDGL:
         known = {key: host for host in given for key in (host.name, host.address)}
         hosts = [attrs.evolve(known.get(name) or Host(name), address=name) for name, _ in self._nodes()]
         return self.launcher.replace(
-            hosts=HostSet(hosts, srun=given.srun and all(host.name in given for host in hosts)),
+            hosts=HostSet(hosts, srun=given.srun and all(host.name in given.names for host in hosts)),
             # Without DGLBACKEND, a host's first processes race to write DGL's settings file.
             env={"DGLBACKEND": "pytorch"} | self.launcher.env | EnvSpec(cwd=self.workspace),
         )

@@ -10,7 +10,7 @@ from support import wait_until
 from support.frameworks import DGL_FILES, dgl_command_line, dgl_launcher, write_dgl_files
 from support.launching import REPORT, reports
 
-from launchlib import Elastic, HostError, JobFailed, JobInfo, Launcher, RankStarted, SpecError
+from launchlib import Elastic, HostError, HostSet, JobFailed, JobInfo, Launcher, RankStarted, Share, SpecError
 from launchlib.dgl import DistDGL
 from launchlib.dgl.__main__ import main
 
@@ -151,6 +151,7 @@ def test_bad_files_are_refused_before_any_login(tmp_path, ips, parts, message):
         ({"num_samplers": -1}, "num_samplers must be a whole number, 0 or more"),
         ({"graph_format": "csv"}, "graph_format must be"),
         ({"launcher": Launcher("localhost", elastic=Elastic(1))}, "hosts cannot change"),
+        ({"launcher": Launcher(HostSet("a,b", share=Share(0, 1234)))}, "run it on one host"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

@@ -146,6 +146,20 @@ def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
         assert [third.process.wait(60), fourth.process.wait(60)] == [0, 0]
 
 
+def test_one_caller_gives_each_attempt_its_own_lists(network, tmp_path, worker):
+    launcher = Launcher(network.hostset(1, 2), ssh=network.ssh, elastic=Elastic(2), backend=None)
+    with launcher.start(paddle.role(worker)) as job:
+        wait_until(lambda: sum(isinstance(event, Output) for event in job.events(follow=False)) >= 2)
+        job.remove_hosts("node0")
+        job.add_hosts("node2:2")
+        wait_until(lambda: job.plan.world_size == 3)
+        worker[1].touch()
+        paddle.write_worker_logs(job, tmp_path)
+        assert job.wait().attempts == 2
+    workers = [attempts_in((tmp_path / f"workerlog.{rank}").read_text())[-1] for rank in range(3)]
+    assert_one_world(workers, [network.hosts[index].address for index in (1, 2, 2)])
+
+
 def test_gpu_workers_get_one_device_each():
     [process] = (
         Launcher("localhost:2", backend=None).plan(paddle.role("python t.py", backend="nccl")).processes
