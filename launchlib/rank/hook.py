@@ -67,7 +67,7 @@ class Hook:
             faulthandler.enable(dump)
         os.register_at_fork(after_in_child=self._leave_child)
         self._next_excepthook, sys.excepthook = sys.excepthook, self._excepthook
-        sys.exit = _watched_exit  # type: ignore[assignment]
+        sys.exit = _watched_exit
         # Runs before threads are joined and before atexit hooks, either of which may block for good.
         getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
         if backend_setup:

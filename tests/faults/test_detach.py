@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import alive, faults, wait_until
@@ -148,6 +149,20 @@ def test_attaching_without_a_network_changes_nothing(network, tmp_path):
         victim.finish()
         assert job.wait().ok
         assert_whole(job)
+
+
+def test_a_controller_that_dies_in_the_middle_of_a_stop(network, tmp_path):
+    victim = Victim(tmp_path, "stubborn", "alone")
+    job_id = detach(launcher_on(network, grace=600), victim)
+    victim.wait()
+    with Job.attach(job_id) as job, ThreadPoolExecutor(1) as pool:
+        pool.submit(job.stop)
+        wait_until(lambda: job.state == "stopping" and job.stacks())
+        switch_off()
+    victim.finish()
+    wait_until_idle(network.hosts)
+    with Job.attach(job_id) as job:
+        assert str(failure_of(job)).startswith("the job was being stopped when its controller ended\nLogs")
 
 
 def test_an_agent_that_was_killed_while_nobody_looked(network, tmp_path):

@@ -187,6 +187,8 @@ class Attempt:
             self._last_stacks[host] = message["stacks"]
         elif op == "finished":
             self._unfinished.discard((role, host))
+        elif op == "closed" and not self._is_stopping and host in {name for _, name in self._unfinished}:
+            self.evidence.closed_unasked(host, time.monotonic())
         elif op == "exited":
             self._exited(host, role, message["rank"], message["code"])
         # Once the workers are done, what happens to a service or a host changes nothing.

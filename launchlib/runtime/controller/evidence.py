@@ -55,6 +55,12 @@ class Evidence:
     def add(self, moment: float, found: Failure) -> None:
         self._found.setdefault((found.host, found.role, found.rank), (moment, found))
 
+    def closed_unasked(self, host: str, moment: float) -> None:
+        """If nothing on that host failed, an earlier controller ordered it."""
+        if not any(key[0] == host for key in self._found):
+            reason = "the job was being stopped when its controller ended"
+            self._found.setdefault((None, None, None), (moment, Failure(reason=reason, is_consequence=True)))
+
     def weigh(self, host: str, message: Message, blob: bytes, moment: float, is_stopping: bool) -> None:
         op, role = message["op"], message.get("role")
         self._exposed.update(message.get("exposed", ()))
@@ -93,6 +99,8 @@ class Evidence:
         has_cause, timed = self.has_cause, []
         for key, (moment, found) in self._found.items():
             if _is_engine(found) and has_cause and not _is_killed_engine(found):
+                continue
+            if found.is_consequence and found.host is None and len(self._found) > 1:
                 continue
             tail, traceback = hide(self._tail(key)), found.traceback and hide(found.traceback)
             timed.append(
