@@ -215,7 +215,7 @@ def test_options_point_the_suite_at_hosts(run_suite, network):
 
         @pytest.mark.distributed(world_size=[2, 3, 5], backend=None, via="direct")
         def test_where(rank, world_size):
-            assert socket.gethostname() == {2: ["box0", "box1"], 3: ["box0", "box0", "box1"]}[world_size][rank]
+            assert socket.gethostname() == "box" + {2: "01", 3: "001"}[world_size][rank]
 
         @pytest.mark.distributed(backend=None, via="mpirun")
         def test_mpi(rank):
