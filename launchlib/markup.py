@@ -12,7 +12,8 @@ _MOST_CHARACTERS = 20_000
 _WIDEST_LABEL = 24
 _CLASSES = "launchlib tex2jax_ignore mathjax_ignore"  # These keep MathJax away from dollar signs.
 _CODE = "font-family:var(--jp-code-font-family,monospace)"
-_BOX = f"{_CODE};font-size:90%;margin:4px 0;padding:6px 8px;white-space:pre-wrap;overflow-wrap:anywhere"
+_WRAP = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+_BOX = f"{_CODE};{_WRAP};font-size:90%;margin:4px 0;padding:6px 8px"
 _SHADE = "background:rgba(128,128,128,.1)"
 _MUTED = "opacity:.7"
 _RULE = "1px solid rgba(128,128,128,.35)"
@@ -44,7 +45,7 @@ def table(head: Sequence[str], rows: Sequence[Iterable[object]], verbatim: str =
 
     def cell(value: object, tag: str, is_verbatim: bool) -> str:
         style = f"text-align:left;padding:2px 14px 2px 0;border-bottom:{_RULE}"
-        style += f";{_CODE};white-space:pre-wrap" if is_verbatim else ";white-space:nowrap"
+        style += f";{_CODE};{_WRAP}" if is_verbatim else ";white-space:nowrap"
         return f'<{tag} style="{style}">{escape(value)}</{tag}>'
 
     def line(cells: Iterable[object], tag: str) -> str:
@@ -66,10 +67,13 @@ def pre(text: str) -> str:
 
 def output(lines: Sequence[tuple[str, str]], is_shaded: bool = True) -> str:
     """Lines of text, each behind its label."""
+    aligned = _aligned(lines)
     body = "\n".join(
-        f'<span style="{_MUTED}">{escape(label)}</span>{escape(text)}' for label, text in _aligned(lines)
+        f'<span style="{_MUTED}">{escape(label)}</span>{escape(text)}' for label, text in aligned
     )
-    style = f"{_BOX};max-height:40em;overflow:auto" + (f";{_SHADE}" if is_shaded else "")
+    indent = min((len(label) for label, _ in aligned), default=0)  # A wrapped line stays clear of the labels.
+    style = f"{_BOX};text-indent:{indent}ch hanging each-line;max-height:40em;overflow:auto"
+    style += f";{_SHADE}" if is_shaded else ""
     return f'<pre class="{_CLASSES}" style="{style}">{body}</pre>'
 
 
@@ -93,4 +97,4 @@ def fold(summary: str, part: str) -> str:
 
 
 def note(text: str) -> str:
-    return f'<div class="{_CLASSES}" style="{_MUTED};white-space:pre-wrap">{escape(text)}</div>'
+    return f'<div class="{_CLASSES}" style="{_MUTED};{_WRAP}">{escape(text)}</div>'

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support import alive, wait_until
 
+from launchlib import Job
+
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 ESCAPED = "&lt;img src=x onerror=alert(1)&gt;&amp;amp;"
 SLEEPER = "import os, time; print('pid', os.getpid()); time.sleep(600)"
@@ -114,6 +116,22 @@ def test_echo_off_and_captures_get_no_view(kernel):
     assert "[rank 1] hello" in kernel.run("print(captured.stdout)").text
 
 
+def test_a_variable_asks_for_plain_output(kernel):
+    kernel.run("%env LAUNCHLIB_LIVE=0")
+    cell = kernel.run("launcher.run(['echo', 'hello']);")
+    kernel.run("import os; del os.environ['LAUNCHLIB_LIVE']")
+    assert sorted(filter(None, cell.text.split("\n"))) == ["[rank 0] hello", "[rank 1] hello"]
+
+
+def test_running_a_sessions_cell_again_ends_the_old_ranks(kernel):
+    source = "session = launcher.session(); print(*session.execute('import os; os.getpid()'))"
+    old = [int(pid) for pid in kernel.run(source).text.split()]
+    assert [alive(pid) for pid in old] == [True, True]
+    kernel.run(source)
+    wait_until(lambda: not any(map(alive, old)))
+    kernel.run("session.close()")
+
+
 def test_a_job_can_be_awaited(kernel):
     assert kernel.run("(await launcher.start(['true'])).ok").text.endswith("\nTrue")
 
@@ -166,3 +184,17 @@ def test_a_restart_of_the_kernel_leaves_nothing(start_kernel, tmp_path, now):
         assert set(temporary.glob("launchlib-*")) <= folders
     finally:
         kernel.close()
+
+
+def test_a_detached_job_outlives_the_kernel(start_kernel, tmp_path):
+    kernel = start_kernel(tmp_path)
+    try:
+        kernel.run("from launchlib import *; launcher = Launcher('localhost:2', via='direct', backend=None)")
+        ranks = pids(kernel, kernel.run(f"job = launcher.start({python(SLEEPER)}, detach=True)"))
+        folder = kernel.run("print(job.log_dir, end='')").text
+        kernel.restart(now=False)
+    finally:
+        kernel.close()
+    with Job.attach(folder) as job:
+        assert (job.state, all(map(alive, ranks))) == ("running", True)
+        job.stop()

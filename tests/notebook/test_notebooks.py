@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SHOWN = {
+    "collectives": [r"gloo: \d+ passed", r"all results were right", r"image/png"],
     "quickstart": [r"rank 1 of 2 learned", r"\[30, 30\]", r"rank 1 on localhost raised ZeroDivisionError"],
     "sweep": [r"image/png", r"lowest final loss is 0\.0"],
     "interactive-ddp": [r"ranks 0-1  Sequential", r"200/200", r"image/png", r"ranks 0-1  200"],
