@@ -107,7 +107,7 @@ def sweeper_is_waiting(job):
             return "sigwait" in (folder / "cmdline").read_text() and ") S " in (folder / "stat").read_text()
 
 
-def test_sigterm_to_the_command_line_stops_every_host(network, tmp_path):
+def test_sigterm_to_the_command_line_during_start_up_stops_every_host(network, tmp_path):
     hosts = network.hosts[:2]
     write_dgl_files(tmp_path, [host.address for host in hosts])
     (tmp_path / "t.py").write_text(
@@ -117,7 +117,7 @@ def test_sigterm_to_the_command_line_stops_every_host(network, tmp_path):
     flags = ["--num_trainers=1", "--num_servers=1", "--extra_envs", "MARK=it's up ", "python t.py"]
     with subprocess.Popen(dgl_command_line(network, tmp_path, *flags)) as launcher:
         try:
-            wait_until(lambda: len([*tmp_path.glob("it's up *")]) == 4 or launcher.poll() is not None, 120)
+            wait_until(lambda: len([*tmp_path.glob("it's up server*")]) == 2 or launcher.poll() is not None, 120)
         finally:
             launcher.terminate()
     assert launcher.returncode == -signal.SIGTERM
