@@ -136,7 +136,9 @@ class Keeper:
         processes.die_with_parent(keeper)
         self._let_go()
         _place_descriptors(dict(zip(request["numbers"], request["fds"])))
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        # A scheduler warns every process of a job, and only the ranks should hear it.
+        kept = set() if request["is_rank"] else {signal.SIGUSR1, signal.SIGUSR2}
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - kept:
             if signal.getsignal(number) not in (None, signal.SIG_DFL):
                 signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
