@@ -12,6 +12,7 @@ _TORCH = (
     *("torch", "torch.distributed", "torch.distributed.run", "torch.nn.parallel", "torch.optim"),
     "torch._dynamo",  # DDP and every optimizer import it, and it takes as long as torch itself.
     "torch.profiler._cupti_monitor",  # An optimizer's first step imports it.
+    "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",  # And torchrun this.
 )
 
 

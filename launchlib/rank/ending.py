@@ -19,21 +19,22 @@ import weakref
 from typing import Any, Iterable, NoReturn
 
 _LIBC = ctypes.PyDLL(None)  # Holds the GIL through its calls.
-_ALWAYS_TORN_DOWN = {"__main__", "__mp_main__", "sys", "builtins"}
+_ALWAYS_TORN_DOWN = ("sys", "builtins", "__main__", "__mp_main__")
 
 
 class Ending:
     """Make it before the imports: exit hooks run in reverse, and its own has to be the last."""
 
     def __init__(self) -> None:
-        self._spared: list[str] = []
+        self._spared: set[str] = set()
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._code: int | None = None
         atexit.register(self._hide_spared_modules)
 
     def spare_what_is_loaded(self) -> None:
         """Leave the modules standing at the end, with the C libraries that are loaded by now."""
-        self._spared = [name for name in sys.modules if name not in _ALWAYS_TORN_DOWN]
+        self._spared = set(sys.modules)
+        sys.modules[__name__] = sys.modules.pop(__name__)  # Marks where the spared ones end.
         for finaliser, info in list(getattr(weakref.finalize, "_registry", {}).items()):
             if getattr(info.func, "__module__", None) == "torch.library":  # Unregisters operators.
                 finaliser.atexit = False
@@ -57,7 +58,13 @@ class Ending:
         raise AssertionError("Py_Exit returned")
 
     def _hide_spared_modules(self) -> None:
-        hidden = [sys.modules.pop(name, None) for name in self._spared]
+        modules = sys.modules
+        later = list(iter(reversed(modules).__next__, __name__))  # In one step, whatever other threads do.
+        names = [*_ALWAYS_TORN_DOWN, *(name for name in reversed(later) if name not in self._spared)]
+        kept = {name: modules.pop(name) for name in names if name in modules}
+        # Unlike any other way to empty it, this changes no reference count, and so copies no shared page.
+        hidden = [modules.popitem() for _ in range(len(modules))]
+        modules.update(kept)
         last_rites = types.ModuleType(f"{__name__}.last")
         code = self._code if _flush([sys.stdout, sys.stderr]) else None  # Else Python has a code of its own.
         vars(last_rites)["sweeper"] = _Sweeper(sys.modules.values(), self._files, code)

@@ -202,6 +202,8 @@ def _run_main(call: dict[str, Any]) -> int:
     except BaseException as error:
         frames = error.__traceback__ = hook.user_frames(error.__traceback__)
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         try:
             sys.excepthook(type(error), error, frames)
         except SystemExit as request:

@@ -7,13 +7,14 @@ import marshal
 import os
 import signal
 import sys
-from typing import Any, Iterator
+from typing import Any
 
 from ..agent.wire import Decoder, frame, to_marshal
-from . import hook, shipment
+from . import hook, shipment, tally
 from .store import hasten_rendezvous
 
 _LINGER_SECONDS = 5.0
+_PIECE_BYTES = 1 << 18
 
 
 def main() -> None:
@@ -36,43 +37,52 @@ def main() -> None:
 class _Worker:
     def __init__(self, agent: Any) -> None:
         self._agent = agent
-        self._payloads = self._receive()
+        self._decoder = Decoder(marshal.loads)
+        self._arrived: list[tuple[Any, bytes]] = []
         self._is_interruptible = False
 
     def call_once(self) -> None:
-        self._reply(_call(next(self._payloads)), None)
+        self._reply(_call(self._receive()), None)
         # Leaving at once could break a peer's last collective; never leaving would hide a mismatched one.
         self._agent.settimeout(_LINGER_SECONDS)
         with contextlib.suppress(OSError):
-            next(self._payloads, None)
+            self._receive()
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
-        for payload in self._payloads:
+        tally.watch_messages()
+        while self._answer(self._receive()):
+            pass
+
+    def _answer(self, payload: bytes) -> bool:
+        """A method of its own, so that nothing of the call stays in memory until the next."""
+        if not payload:
+            return False
+        try:
             try:
-                try:
-                    self._is_interruptible = True
-                    value = _call(payload)
-                finally:
-                    self._is_interruptible = False
-            except BaseException as error:
-                self._reply(_pickle_exception(error), error)
-            else:
-                self._reply(value, None)
+                self._is_interruptible = True
+                value = _call(payload)
+            finally:
+                self._is_interruptible = False
+        except BaseException as error:
+            self._reply(_pickle_exception(error), error)
+        else:
+            self._reply(value, None)
+        return True
 
     def _interrupt(self, *_: object) -> None:
         if self._is_interruptible:
             self._is_interruptible = False
             raise KeyboardInterrupt
 
-    def _receive(self) -> Iterator[bytes]:
-        """Until an empty one says that there are no more."""
-        decoder = Decoder(marshal.loads)
-        for data in iter(lambda: self._agent.recv(1 << 18), b""):
-            for _, payload in decoder.feed(data):
-                if not payload:
-                    return
-                yield payload
+    def _receive(self) -> bytes:
+        """The next call. An empty one says that there are no more."""
+        while not self._arrived:
+            data = self._agent.recv(1 << 18)
+            if not data:
+                return b""
+            self._arrived += self._decoder.feed(data)
+        return self._arrived.pop(0)[1]
 
     def _reply(self, blob: bytes, error: BaseException | None) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -85,9 +95,11 @@ class _Worker:
         reply = {
             "traceback": traceback,
             "is_backend_error": is_backend_error,
-            "collectives": _count_collectives(),
+            "tally": tally.read(),
         }
-        self._agent.sendall(frame(to_marshal({"reply": reply}), blob))
+        for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
+            head = to_marshal({"reply": reply if end >= len(blob) else None})
+            self._agent.sendall(frame(head, blob[end - _PIECE_BYTES : end]))
 
 
 def _call(payload: bytes) -> bytes:
@@ -125,21 +137,3 @@ def _leave_process_group() -> None:
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _count_collectives() -> dict[str, int | None]:
-    """How many this rank has begun in each group; None where the backend does not count them.
-
-    Making a group is a collective too, of all the ranks.
-    """
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if c10d is None or not c10d.is_initialized():
-        return {}
-    counts = {"groups": c10d._world.group_count}
-    for group, name in list(c10d._world.pg_names.items()):
-        key = f"{name} from {min(c10d._world.pg_group_ranks.get(group, ()), default=0)}"
-        try:
-            counts[key] = group._get_sequence_number_for_group()
-        except (RuntimeError, AttributeError):
-            counts[key] = None
-    return counts

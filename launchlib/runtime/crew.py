@@ -226,7 +226,7 @@ class Crew:
             call.show(item)
 
     def _take_reply(self, call: Call, rank: int, reply: dict[str, Any], blob: bytes) -> None:
-        self._lockstep.record(rank, reply["collectives"], reply["traceback"])
+        self._lockstep.record(rank, reply["tally"], reply["traceback"])
         if reply["traceback"] is None:
             call.values[rank] = blob
         else:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping
+
+# By group: the collectives begun, or None if they are not counted, and the messages sent less those received.
+Tally = Mapping[str, tuple[int | None, int]]
 
 
 class Lockstep:
@@ -10,33 +14,33 @@ class Lockstep:
 
     def __init__(self) -> None:
         self.why_lost: str | None = None
-        self._counts: dict[int, Mapping[str, int | None]] = {}
-        self._endings: dict[int, str | None] = {}
-        self._has_news = False
+        self._tallies: dict[int, Tally] = {}
+        self._endings: set[str | None] = set()
 
-    def record(self, rank: int, counts: Mapping[str, int | None], traceback: str | None) -> None:
-        """A rank has ended a call, having begun so many collectives in each group; None if uncounted."""
-        self._has_news |= counts != self._counts.get(rank) or traceback is not None
-        self._counts[rank], self._endings[rank] = counts, traceback
+    def record(self, rank: int, tally: Tally, traceback: str | None) -> None:
+        """A rank has come to the end of a call."""
+        self._tallies[rank] = tally
+        self._endings.add(traceback)
 
     def collective_failed(self, rank: int) -> None:
         self._lose(f"A collective failed on rank {rank}, so the process group cannot be trusted.")
 
     def compare(self) -> None:
         """Call when no rank is busy."""
-        endings, self._endings = set(self._endings.values()), {}
-        if not self._has_news:
-            return
-        self._has_news = False
-        seen: dict[str, int | None] = {}
-        for counts in self._counts.values():
-            if any(seen.setdefault(group, count) != count for group, count in counts.items()):
-                self._lose(
-                    "The ranks have begun different numbers of collectives, so the next would not match."
-                )
+        endings, self._endings = self._endings, set()
+        counts: dict[str, int | None] = {}
+        balances: collections.Counter[str] = collections.Counter()
+        for tally in self._tallies.values() if endings else ():
+            for group, (count, balance) in tally.items():
+                balances[group] += balance
+                if counts.setdefault(group, count) != count:
+                    self._lose("The ranks have begun different numbers of collectives.")
+        # After a call that went well, an open message is meant for a later one.
+        if any(endings) and any(balances.values()):
+            self._lose("A send or a receive was left open, and a later one would be taken for its partner.")
         # Ranks that raised the same error at the same line are taken to have come equally far.
         was_interrupted = any(ending and ending.endswith("KeyboardInterrupt\n") for ending in endings)
-        if None in seen.values() and len(self._counts) > 1 and (len(endings) > 1 or was_interrupted):
+        if None in counts.values() and len(self._tallies) > 1 and (len(endings) > 1 or was_interrupted):
             self._lose("The ranks stopped at different places, and this backend does not count collectives.")
 
     def _lose(self, why: str) -> None:

@@ -36,7 +36,7 @@ def observe():
         "env": dict(os.environ),
         "place": [os.getcwd(), os.umask(0o22), tempfile.gettempdir(), time.tzname, locale.setlocale(0)],
         "streams": [[s.name, s.encoding, s.errors, s.line_buffering, s.seekable()] for s in streams],
-        "signals": {number: str(signal.getsignal(number)) for number in range(1, 32)},
+        **{f"signal {number}": str(signal.getsignal(number)).split(" at ")[0] for number in range(1, 32)},
         "blocked": [sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])), signal.set_wakeup_fd(-1)],
         "threads": [thread.name for thread in threading.enumerate()],
         "descriptors": len(os.listdir("/proc/self/fd")),

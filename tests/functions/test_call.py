@@ -36,6 +36,15 @@ def test_values_come_back_by_rank(via):
     assert values == [(10, "mine"), (13, "mine")]
 
 
+def test_values_around_the_size_of_a_piece_arrive_whole(cluster):
+    data = os.urandom(1 << 19)
+    sizes = range((1 << 18) - 24, (1 << 18) + 1)
+    with cluster.session() as session:
+        session.push(data=data)
+        assert all(session.execute(f"data[:{size}]") == [data[:size]] * 2 for size in sizes)
+    assert cluster.call(bytes, data) == [data, data]
+
+
 def test_classes_and_closures_travel_both_ways(cluster):
     class Phase(enum.Enum):
         TRAIN = 1

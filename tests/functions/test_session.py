@@ -219,6 +219,6 @@ def test_bad_arguments_are_refused(session):
 def test_a_backend_that_counts_nothing_is_trusted_only_after_equal_endings(endings, is_in_step):
     lockstep = Lockstep()
     for rank, ending in enumerate(endings):
-        lockstep.record(rank, {"0": None}, ending)
+        lockstep.record(rank, {"0": (None, 0)}, ending)
     lockstep.compare()
     assert (lockstep.why_lost is None) == is_in_step

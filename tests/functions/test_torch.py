@@ -159,12 +159,26 @@ def test_an_interrupt_in_a_collective_calls_for_a_restart(session, capfd):
 
 def test_failures_that_leave_the_ranks_in_step_cost_nothing(session):
     session.execute("alone = dist.new_group([0])\nif not rank: dist.all_reduce(x, group=alone)")
-    session.execute("dist.recv(x, 0) if rank else dist.send(x, 1);")
     for source in ("typo", "dist.barrier()\nif rank: typo\ntime.sleep(1000)"):
         with pytest.raises(JobFailed, match="NameError"):
             session.execute(source)
         wait_until(lambda: session.is_usable)
         assert session.execute(SUM) == [3, 3]
+
+
+def test_messages_are_not_collectives_but_a_failure_must_leave_none_open(cluster):
+    with cluster.replace(hosts="localhost:3").session() as session:
+        session.execute(PRELUDE)
+        session.execute("work = dist.isend(x * 5, 2)", [0])
+        assert session.execute("dist.recv(x); x[0].item()", [2]) == [5]
+        with pytest.raises(JobFailed, match="NameError"):
+            session.execute("dist.monitored_barrier(); dist.barrier(); typo")
+        wait_until(lambda: session.is_usable)
+        assert session.execute(SUM) == [6, 6, 6]
+        with pytest.raises(JobFailed, match="NameError"):
+            session.execute("work = dist.isend(x, 1); typo", [0])
+        with pytest.raises(SessionBroken, match="left open"):
+            session.execute("dist.recv(x, 0)", [1])
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_so_it_does_with_torch_under_torchrun(cluster, folder):
         "raise SystemExit('in words')",
         "1 / 0",
         "def (",
-        "import traceback; raise KeyboardInterrupt",
+        "raise KeyboardInterrupt",
         "import os; os.kill(os.getpid(), 15)",
         "import atexit, os; atexit.register(os._exit, 5)",
         "import atexit; atexit.register(lambda: 1 / 0)",
