@@ -107,9 +107,11 @@ def _benchmark(args: argparse.Namespace) -> int:
     others = [_with_backend(launcher, name) for name in args.compare or ()]
     options = _options(args, "collectives", "sizes", "modes", "dtype", "pairs", "iterations")
     result = benchmark(launcher, api=args.api, **options)
-    for other in others:
-        result += benchmark(other, **options)
-    code = _report(result, args)
+    try:
+        for other in others:
+            result += benchmark(other, **options)
+    finally:
+        code = _report(result, args)  # A backend that cannot run must not cost the others' figures.
     if args.plot is not None:
         try:
             result.plot().savefig(args.plot)

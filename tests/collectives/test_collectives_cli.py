@@ -31,6 +31,12 @@ def test_benchmark_compares_and_plots(mpi, capfd, tmp_path):
     assert "send_recv: bus bandwidth" in (tmp_path / "a.svg").read_text()
 
 
+def test_a_missing_backend_does_not_cost_the_figures_before_it(mpi, capfd):
+    assert main(["benchmark", *mpi, "--sizes", "4", "--compare", "smddp"]) == 125
+    output = capfd.readouterr()
+    assert "mpi all_reduce, blocking" in output.out and "smddp cannot run" in output.err
+
+
 def test_pairwise(mpi, capfd):
     assert main(["benchmark", *mpi, "--pairwise", "--sizes", "64k", "--slowdown", "1e9"]) == 0
     assert "GB/s at 64 KiB" in capfd.readouterr().out
