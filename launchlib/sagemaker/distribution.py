@@ -83,7 +83,7 @@ def _is_enabled(name: str, section: object) -> bool:
 def _group_names(groups: Any) -> tuple[str, ...]:
     """An estimator's dict holds InstanceGroup objects, and its hyperparameters hold their names."""
     listed = groups if isinstance(groups, list | tuple) else [groups]
-    names = tuple(getattr(group, "instance_group_name", group) for group in listed)
+    names: tuple[Any, ...] = tuple(getattr(group, "instance_group_name", group) for group in listed)
     if not all(isinstance(name, str) for name in names):
         raise SpecError(f"{_GROUPS} must be a list of instance groups or of their names, not {groups!r}")
     return names

@@ -22,6 +22,18 @@ _NOT_FOR_THE_AGENT = (
 )
 # fmt: on
 
+# Slurm sends `sbatch --signal` to every process of a step, and it is meant for the ranks. Without cgroups, a
+# step that has none of a node's GPUs sees them all, though they are other jobs'.
+_ON_THE_NODE = """
+trap '' USR1 USR2
+if [ -z "$CUDA_VISIBLE_DEVICES$SLURM_STEP_GPUS" ] && command -v nvidia-smi >/dev/null; then
+  case $(sinfo --noheader --nodes="$SLURMD_NODENAME" --format=%G 2>/dev/null) in
+    *gpu*) export CUDA_VISIBLE_DEVICES=;;
+  esac
+fi
+exec "$@"
+"""
+
 
 def has_started(nodes: Sequence[str], environ: Mapping[str, str]) -> bool:
     """Whether this process is a task of a step that runs on all of ``nodes``."""
@@ -44,7 +56,8 @@ class Steps:
             *("srun", "--job-name=launchlib", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--overlap"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered", *self._gpu_options(node)),
             # Scripts read some of them, such as SLURM_CPUS_PER_TASK, so the node gets them back.
-            *("/usr/bin/env", *(f"{name}={value}" for name, value in withheld.items()), *argv),
+            *("/usr/bin/env", *(f"{name}={value}" for name, value in withheld.items())),
+            *("/bin/sh", "-c", _ON_THE_NODE, "launchlib", *argv),
         ]
         return command, {name: value for name, value in self._environ.items() if name not in withheld}
 

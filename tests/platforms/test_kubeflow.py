@@ -74,15 +74,16 @@ def test_a_pod_that_closes_its_session_first_does_not_cut_the_others_short(pod, 
     source = f"""
 import os, time
 def save():
-    while os.environ["NODE_RANK"] == "1" and not os.path.exists("{tmp_path}/closing"):
+    while os.environ["NODE_RANK"] == "1" and not os.path.exists("{tmp_path}/first-is-gone"):
         time.sleep(0.01)
     return os.environ["RANK"]
-with plain().session() as session:
+with plain(grace=1).session() as session:
     print(session.call(save))
-    open("{tmp_path}/closing", "w").close()
 """
     first, second = (pod(rank, source) for rank in range(2))
-    assert "['0', '1']" in first.ends_with(0) and "['2', '3']" in second.ends_with(0)
+    assert "['0', '1']" in first.ends_with(0)
+    (tmp_path / "first-is-gone").touch()
+    assert "['2', '3']" in second.ends_with(0)
 
 
 def test_a_stall_on_one_pod_is_a_timeout_on_all(pod):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -19,9 +20,7 @@ SWITCHES = {
 }
 SMDDP = """
 import torch.distributed as dist
-def create(store, rank, size, timeout):
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
-dist.Backend.register_backend("smddp", create, devices=["cpu"])
+dist.Backend.register_backend("smddp", dist.ProcessGroupGloo, devices=["cpu"])
 """
 SCRIPT = """
 import os, sys, torch, torch.distributed as dist
@@ -189,6 +188,23 @@ def test_the_others_fail_when_the_leader_is_killed(job):
     wait_until(lambda: leader.output.count("up\n") == 2, 90)
     job.hosts[0].kill()
     assert "the host algo-1 was lost" in other.ends_with(1)
+
+
+def test_a_container_that_is_stopped_outlasts_its_ranks(job):
+    text = """trap 'sleep 1; touch "$SM_MODEL_DIR/saved"; exit' TERM; echo up; while :; do sleep 0.1; done"""
+    leader, other = job.start_mpirun("sh", "-c", text)
+    wait_until(lambda: leader.output.count("up\n") == 2, 90)
+    other.process.terminate()
+    other.ends_with(-signal.SIGTERM)
+    assert job.read("model/saved") == ["", ""]
+    assert "the job was stopped on algo-2" in leader.ends_with(1)
+
+
+def test_one_instance_needs_only_the_variables(job):
+    env = {"SM_HOSTS": '["algo-1"]', "SM_CURRENT_HOST": "algo-1", "SAGEMAKER_BASE_DIR": job.base / "nowhere"}
+    source = "from launchlib.sagemaker import Training; Training('pytorchddp', slots=2).run('printenv RANK')"
+    env["PATH"] = f"{job.bin}:{SYSTEM_PATH}"
+    assert "[rank 1] 1" in job.hosts[0].run([sys.executable, "-c", source], env=env).stdout
 
 
 def test_a_container_without_a_running_sshd_starts_one(job, containers):

@@ -67,8 +67,9 @@ def environments(output):
 
 
 def test_one_script_trains_from_a_batch_job_and_once_per_node(slurm, tmp_path):
+    command = [str(TRAIN), "--epochs=5"]
     (tmp_path / "launch.py").write_text(
-        f"from launchlib import Launcher\nLauncher(backend='gloo').run(['python', {str(TRAIN)!r}, '--epochs=5'])"
+        f"import launchlib\nlaunchlib.Launcher(backend='gloo').run({command})"
     )
     script = f"{sys.executable} {tmp_path}/launch.py"
     output = batch(slurm, tmp_path, ["--gres=gpu:1"], ["sh", "-c", f"{script} && srun {script}"])
@@ -80,6 +81,7 @@ def test_one_script_trains_from_a_batch_job_and_once_per_node(slurm, tmp_path):
     ("options", "devices"),
     [
         ("--gpus-per-node=1", ["0", "0"]),
+        ("--ntasks-per-node=1", ["", ""]),
         ("--gpus=3 --ntasks-per-node=1", ["0,1", "0,1", "0"]),
         ("--ntasks-per-node=2 --gpus-per-task=1 --cpus-per-task=1", ["0,1"] * 4),
     ],
@@ -155,8 +157,8 @@ def test_scancel_gives_the_ranks_their_grace_and_leaves_nothing(slurm, tmp_path,
     job = submit(slurm, tmp_path, ["--gres=gpu:2"], argv[how])
     wait_until(lambda: len([*tmp_path.glob("*.pids")]) == 4, 150, f"the ranks; see {tmp_path}/out")
     pids = [int(pid) for path in tmp_path.glob("*.pids") for pid in path.read_text().split()]
-    if how == "torchrun":
-        slurm.run("scancel", "--batch", "--signal=USR1", job)
+    if how != "once per node":
+        slurm.run("scancel", *(["--batch"] if how == "torchrun" else []), "--signal=USR1", job)
         wait_until(lambda: len([*tmp_path.glob("*.warned")]) == 4)
     slurm.run("scancel", job)
     wait_until(lambda: not slurm.jobs(), 45, "the job to end, well before Slurm's own SIGKILL")

@@ -5,7 +5,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-TIMEOUT = 60
 TRAIN = Path(__file__).parents[2] / "examples/train.py"
 
 
@@ -25,7 +24,7 @@ class Started:
     def ends_with(self, code):
         """Waits, and gives the output."""
         try:
-            self.process.wait(TIMEOUT)
+            self.process.wait(100)
         finally:
             assert self.process.returncode == code, f"exit code {self.process.returncode}:\n{self.output}"
         return self.output

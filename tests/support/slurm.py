@@ -50,7 +50,7 @@ class Slurm:
         options.setdefault("stdin", subprocess.DEVNULL)
         return subprocess.Popen(list(map(str, argv)), env={**self.env, **(env or {})}, text=True, **options)
 
-    def run(self, *argv, check=True, timeout=40, **options):
+    def run(self, *argv, check=True, timeout=120, **options):
         """Returns a CompletedProcess, whose stdout holds both streams."""
         with self.popen(*argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
             try:

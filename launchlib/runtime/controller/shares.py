@@ -18,7 +18,7 @@ from launchlib.runtime.controller import meeting
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.meeting import Peer
 from launchlib.runtime.controller.prepare import Preparer
-from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor
+from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor, within
 from launchlib.runtime.controller.verdict import Verdict
 from launchlib.spec.hosts import HostSet, Share
 from launchlib.spec.ranges import fold_names
@@ -75,6 +75,9 @@ class _Node:
                 await supervisor.unless_ended(verdict.wait())
         except Exception as error:
             verdict.report(*self._reason_to_leave(error))
+            if self._is_led and self._own:
+                # A container ends with this process, and would take with it the ranks that have their grace.
+                await within(verdict.wait(), supervisor.policy.grace + supervisor.policy.lease)
             raise
         finally:
             await verdict.close()
@@ -161,4 +164,6 @@ class _Node:
             return [Failure(reason=self._request.mask(str(error)), host=name)], False
         if limit and time.time() - self._supervisor.reporter.record.created >= limit:
             return [Failure(reason=f"the job did not end within {limit:g} s (Policy.timeout)")], True
+        if self._request.mode == "session":
+            return [], False  # Each host closes its own, while another's last call may still be saving.
         return [Failure(reason=f"the job was stopped on {name}", host=name)], False
