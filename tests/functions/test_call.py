@@ -3,12 +3,14 @@
 import dataclasses
 import enum
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import threading
 
 import pytest
+from support import alive, wait_until
 from support.launching import MPIS, engine
 from support.pythons import bare_python, other_pythons
 
@@ -166,6 +168,22 @@ def test_a_rank_that_exits_is_not_waited_for(cluster):
         cluster.call(sys.exit, 0)
     with pytest.raises(JobFailed, match="exited with code 3"):
         cluster.call(os._exit, 3)
+
+
+def test_an_interrupt_stops_the_ranks_and_spares_the_cluster(cluster, tmp_path):
+    def work():
+        (tmp_path / str(os.getpid())).touch()
+        threading.Event().wait()
+
+    def interrupt():
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        cluster.call(work)
+    assert not any(alive(int(path.name)) for path in tmp_path.iterdir())
+    assert cluster.call(int) == [0, 0]
 
 
 def test_another_version_of_python_is_refused(network):

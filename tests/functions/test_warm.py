@@ -178,6 +178,15 @@ def test_what_cannot_be_forked_starts_cold_and_says_why(cluster, project):
     assert "starting cold: socket.py has the name of a module" in result.stderr(0)
 
 
+def test_a_rank_with_its_own_thread_count_starts_cold(cluster):
+    def rank_env(place):
+        return {"OMP_NUM_THREADS": "3"} if place.rank else {}
+
+    result = cluster.run([Role("worker", ["python", "-c", IS_WARM], rank_env=rank_env)])
+    assert [result.stdout(rank) for rank in range(2)] == ["True\n", "False\n"]
+    assert "its own OMP_NUM_THREADS" in result.stderr(1)
+
+
 def test_commands_are_cold_unless_asked(cluster):
     assert cluster.replace(warm=None).run([sys.executable, "-c", IS_WARM]).stdout(0) == "False\n"
 
