@@ -8,6 +8,7 @@ import attrs
 import pytest
 from support import require, wait_until
 from support.launching import MPIS, REPORT, engine, reports
+from support.pythons import other_pythons
 
 from launchlib import EnvSpec, Host, HostError, JobFailed, Launcher, Mpirun
 
@@ -139,3 +140,15 @@ def test_binding_that_the_user_asks_for_reaches_the_rank():
 def test_a_missing_mpirun_is_a_host_error():
     with pytest.raises(HostError, match="localhost: no-mpirun is not on PATH"):
         Launcher("localhost", via=Mpirun(program="no-mpirun"), backend=None).run("hostname")
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_a_host_with_only_an_old_python_runs_the_agent_and_the_hook(network, via):
+    version, python = next(iter(other_pythons().items()))
+    for host in network.hosts[:2]:
+        host.hide(sys.prefix)
+    code = "import os, sys; print(sys.version, flush=True); assert os.environ['RANK'] == '0', 'second'"
+    launcher = on(network, network.hostset(1, 2), env=EnvSpec(python=python), via=engine(via))
+    result = launcher.run(["python", "-c", code], check=False)
+    assert result.stdout(1).startswith(f"{version}.")
+    assert result.failures[0].reason == "raised AssertionError: second"
