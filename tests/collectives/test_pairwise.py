@@ -33,9 +33,8 @@ def test_a_slowed_host_is_named(network):
         host.hide(Path(launchlib.__file__).parent)
     launcher = Launcher(network.hostset(2, 3), ssh=network.ssh, backend="gloo", via="direct")
     with slowed(network.hosts[1]):
-        result = pairwise(launcher, size=512 << 10, iterations=3, slowdown=10)
-    print(result)
-    assert result.slow_hosts == ("node1",) and not result.ok
+        result = pairwise(launcher, size=512 << 10, iterations=3, slowdown=20)
+    assert result.slow_hosts == ("node1",) and not result.ok, str(result)
     slowest = result.slow_links[:2]
     assert {(link.source, link.target) for link in slowest} == {("node1", "node0"), ("node1", "node2")}
     assert all(link.bandwidth_gb_s < 0.0025 for link in slowest)
