@@ -16,6 +16,7 @@ _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?\?\?) in (.*)$', re.M)
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack)\b.*$", re.M)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen")
 _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")  # How a dump spells non-ASCII text.
+_REPORTING = re.compile(r'/_launchlib/rank/hook\.py", line \S+ in (report|_excepthook|_exiting)$', re.M)
 _GLUE = ("wrapper", "inner", "decorate_context")
 
 
@@ -57,6 +58,8 @@ class Stack:
     def where(self) -> str:
         """The call that the rank is in, at the last line of the user's own code."""
         frames = self.frames
+        if _REPORTING.search(self.text):
+            return "already exiting"
         if not frames:
             return (
                 "idle in launchlib" if "/_launchlib/" in self.text else f"with no Python stack ({self.state})"
@@ -67,7 +70,10 @@ class Stack:
             f.function for f in frames[last + 1 :] if f.function not in _GLUE and f.function[0] not in "_<"
         )
         place = frames[last]
-        return f"in {next(called, place.function)} ({posixpath.basename(place.file)}:{place.line})"
+        is_importing = any(
+            frame.file.startswith("<frozen importlib") for frame in frames[last + 1 : last + 2]
+        )
+        return f"in {'an import' if is_importing else next(called, place.function)} ({posixpath.basename(place.file)}:{place.line})"
 
 
 @attrs.frozen(repr=False)

@@ -90,7 +90,7 @@ class Group:
     def start_daemon(self, command: str) -> None:
         """Run what mpirun would have run here over ssh, once the shell text has reached its command."""
         if self._daemon_command is None:  # A controller that adopts the job hears mpirun's request again.
-            self._daemon_command = command
+            self._daemon_command = command.replace(" --daemonize", "")  # Or its end would go unseen.
             if self._has_begun:
                 self._begin()
 

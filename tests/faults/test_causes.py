@@ -10,7 +10,7 @@ import pytest
 from support import faults, wait_until
 from support.faults import Victim, failure_of, launcher_on
 
-from launchlib import JobFailed, JobTimeout
+from launchlib import JobFailed, JobTimeout, Stack
 
 TRAIN = """
 import os, time, torch, torch.distributed as dist
@@ -261,6 +261,19 @@ def test_output_puts_off_a_stall_but_not_the_timeout():
         launcher.run(["sh", "-c", "while echo; do sleep 0.1; done"])
     assert caught.value.result.returncode == 124
     assert caught.value.stacks[0].where.startswith("with no Python stack (sh, ")
+
+
+@pytest.mark.parametrize(
+    ("innermost", "where"),
+    [
+        ('"<frozen importlib._bootstrap>", line 9 in exec_module', "in an import (träin.py:4)"),
+        ('"/tmp/x/_launchlib/rank/hook.py", line 9 in report', "already exiting"),
+        ('"/env/site-packages/torch/c10d.py", line ??? in barrier', "in barrier (träin.py:4)"),
+    ],
+)
+def test_how_a_place_is_put(innermost, where):
+    dump = f'Current thread 0x1:\n  File {innermost}\n  File "/p/tr\\xe4in.py", line 4 in <module>\n'
+    assert Stack("worker", 0, "host", dump).where == where
 
 
 def test_stacks_do_no_harm_to_a_busy_interpreter():

@@ -90,6 +90,7 @@ def test_the_caller_and_its_controller_killed_together(network, victim):
     [
         ("torchrun", 1, "torchrun"),
         ("openmpi4", 0, "mpirun"),
+        ("openmpi4", 1, "mpirun's daemon"),
         ("openmpi5", 1, "mpirun's daemon"),
         ("mpich", 0, "mpirun"),
     ],
