@@ -73,7 +73,8 @@ class Stack:
         is_importing = any(
             frame.file.startswith("<frozen importlib") for frame in frames[last + 1 : last + 2]
         )
-        return f"in {'an import' if is_importing else next(called, place.function)} ({posixpath.basename(place.file)}:{place.line})"
+        call = "an import" if is_importing else next(called, place.function)
+        return f"in {call} ({posixpath.basename(place.file)}:{place.line})"
 
 
 @attrs.frozen(repr=False)
