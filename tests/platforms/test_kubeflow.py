@@ -152,7 +152,7 @@ def test_pods_restart_together(pod):
 @pytest.mark.allow_leaks("folders")
 @pytest.mark.parametrize(("victim", "how"), [(0, "kill"), (1, "cut")])
 def test_a_lost_pod_ends_the_others(pod, cluster, victim, how):
-    pods = [pod(rank, shell(WAIT, lease=5), pods=3) for rank in range(3)]
+    pods = [pod(rank, shell(WAIT, lease=4), pods=3) for rank in range(3)]
     until_up(pods)
     getattr(cluster.hosts[victim], how)()
     name = cluster.names[0] if victim == 0 else "pod-1.invalid"

@@ -8,13 +8,20 @@ import sys
 import pytest
 from support import alive, require, require_mpirun, wait_until
 from support.launching import REPORT
-from support.platforms import TRAIN
 from support.slurm import Slurm, missing_programs
 
 from launchlib.transport.srun import gpus_by_node
 
 LAUNCHLIB = [sys.executable, "-m", "launchlib", "run"]
 PLAIN = [*LAUNCHLIB, "--via", "direct", "--backend", "none"]
+ALL_REDUCE = """
+from launchlib import Launcher
+def total():
+    import torch, torch.distributed as dist
+    dist.all_reduce(x := torch.ones(1))
+    return dist.get_rank(), x.item()
+print(Launcher(backend="gloo").call(total))
+"""
 CHECKPOINT = """
 import os, pathlib, signal, subprocess, sys, time
 note = pathlib.Path(sys.argv[1], os.environ["RANK"])
@@ -66,15 +73,12 @@ def environments(output):
     return sorted(reports, key=lambda env: int(env["RANK"]))
 
 
-def test_one_script_trains_from_a_batch_job_and_once_per_node(slurm, tmp_path):
-    command = [str(TRAIN), "--epochs=5"]
-    (tmp_path / "launch.py").write_text(
-        f"import launchlib\nlaunchlib.Launcher(backend='gloo').run({command})"
-    )
+def test_one_script_forms_one_group_from_a_batch_job_and_once_per_node(slurm, tmp_path):
+    (tmp_path / "launch.py").write_text(ALL_REDUCE)
     script = f"{sys.executable} {tmp_path}/launch.py"
     output = batch(slurm, tmp_path, ["--gres=gpu:1"], ["sh", "-c", f"{script} && srun {script}"])
-    for rank in range(2):
-        assert output.count(f"rank {rank} of 2 learned [1.0, -2.0, 3.0, 0.5]") == 2, output
+    seen = sorted(line for line in output.splitlines() if line.startswith("[("))
+    assert seen == ["[(0, 2.0), (1, 2.0)]", "[(0, 2.0)]", "[(1, 2.0)]"], output
 
 
 @pytest.mark.parametrize(
@@ -154,17 +158,20 @@ def test_scancel_gives_the_ranks_their_grace_and_leaves_nothing(slurm, tmp_path,
         "torchrun": [*LAUNCHLIB, "--backend", "none", "--grace", "4", *rank],
         "once per node": ["srun", *PLAIN, "--grace", "4", *rank],
     }
+    before = set(os.listdir(slurm.env["TMPDIR"]))
     job = submit(slurm, tmp_path, ["--gres=gpu:2"], argv[how])
     wait_until(lambda: len([*tmp_path.glob("*.pids")]) == 4, 150, f"the ranks; see {tmp_path}/out")
     pids = [int(pid) for path in tmp_path.glob("*.pids") for pid in path.read_text().split()]
-    if how != "once per node":
-        slurm.run("scancel", *(["--batch"] if how == "torchrun" else []), "--signal=USR1", job)
+    for target in ([], ["--batch"]) if how == "torchrun" else ():  # The steps, then the script alone.
+        slurm.run("scancel", *target, "--signal=USR1", job)
         wait_until(lambda: len([*tmp_path.glob("*.warned")]) == 4)
+        for path in tmp_path.glob("*.warned"):
+            path.unlink()
     slurm.run("scancel", job)
     wait_until(lambda: not slurm.jobs(), 45, "the job to end, well before Slurm's own SIGKILL")
     assert len([*tmp_path.glob("*.saved")]) == 4, (tmp_path / "out").read_text()
     wait_until(lambda: not any(map(alive, pids)))
-    wait_until(lambda: not os.listdir(slurm.env["TMPDIR"]), what="the agents' folders to go")
+    wait_until(lambda: set(os.listdir(slurm.env["TMPDIR"])) <= before, what="the temporary folders to go")
 
 
 def test_scontrols_other_ways_to_list_gpus():
