@@ -35,7 +35,7 @@ _ENTRY = (
     "sys.path[:] = [p for p in sys.path if '-packages' not in p] + json.loads(sys.argv[1]); "
     "from launchlib.runtime.controller.main import main; main()"
 )
-_left_running: list[Popen[bytes]] = []  # Controllers of detached jobs, to be reaped in passing.
+_left_running: list[int] = []  # Controllers of detached jobs, to be reaped in passing.
 
 
 class Listener(Protocol):
@@ -183,11 +183,19 @@ class Connection:
             listener.hear(message, blob)
 
 
+def _still_runs(child: int) -> bool:
+    try:
+        return not os.waitpid(child, os.WNOHANG)[0]
+    except ChildProcessError:
+        return False
+
+
 def _reap(process: Popen[bytes], errors: IO[bytes], wait: bool) -> str:
     """How a controller ended and what it had to say, if it ended badly."""
     with errors:
         if not wait:
-            _left_running[:] = [earlier for earlier in _left_running if earlier.poll() is None] + [process]
+            _left_running[:] = [*filter(_still_runs, _left_running), process.pid]
+            process.returncode = 0  # Or Popen would warn that it was left running.
             return ""
         code = process.wait()
         errors.seek(0)

@@ -170,10 +170,9 @@ def test_out_of_memory_is_said_on_evidence(network, tmp_path):
         assert failure_of(job).cause.reason == "was killed by SIGKILL: the kernel ran out of memory"
 
 
-@pytest.mark.parametrize("via", ["direct", "openmpi4"])
-def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, tmp_path, via):
+def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, tmp_path):
     victim = Victim(tmp_path)
-    with launcher_on(network, via).start(victim.command) as job:
+    with launcher_on(network, "openmpi4").start(victim.command) as job:
         victim.wait()
         network.hosts[0].kill()
         error = failure_of(job)

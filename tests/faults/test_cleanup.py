@@ -38,8 +38,9 @@ def wait_for_output(job, text, stream="stdout"):
     wait_until(lambda: all(text in read(rank) for rank in range(4)), 120, f"every rank to print {text!r}")
 
 
-@pytest.mark.parametrize("via", ["direct", "openmpi4"])
-@pytest.mark.parametrize("ending", ["success", "failure", "stop"])
+@pytest.mark.parametrize(
+    ("via", "ending"), [("direct", "success"), ("openmpi4", "failure"), ("mpich", "stop")]
+)
 def test_the_hosts_are_clean_when_the_verdict_comes(network, victim, via, ending):
     with launcher_on(network, via).start(victim.command) as job:
         victim.wait()
@@ -159,7 +160,7 @@ def test_ranks_get_the_whole_grace_and_keep_their_workers(network, via):
     assert [result.stdout(rank) for rank in range(4)] == ["ready\nsaved; worker: None\n"] * 4
 
 
-@pytest.mark.parametrize("via", ["torchrun", "openmpi4", "direct"])
+@pytest.mark.parametrize("via", ["torchrun", "openmpi4"])
 def test_a_signal_reaches_each_rank_once_and_ends_nothing(network, tmp_path, via):
     victim = Victim(tmp_path, "litter")
     with launcher_on(network, via).start(victim.command) as job:

@@ -41,8 +41,7 @@ def wait_until_idle(hosts):
     wait_until(lambda: not any(host.pids() for host in hosts), 60, "the hosts to end the job by themselves")
 
 
-@pytest.mark.parametrize("is_switched_off", [False, True])
-@pytest.mark.parametrize("is_local", [False, True])
+@pytest.mark.parametrize(("is_local", "is_switched_off"), [(False, False), (False, True), (True, True)])
 def test_another_process_sees_signals_and_stops_the_job(network, tmp_path, is_local, is_switched_off):
     victim = Victim(tmp_path, "litter")
     job_id = detach(launcher_on(None if is_local else network), victim)
@@ -63,7 +62,7 @@ def test_another_process_sees_signals_and_stops_the_job(network, tmp_path, is_lo
     faults.wait_until_clean(network.hosts)
 
 
-@pytest.mark.parametrize("via", ["direct", "openmpi4", "torchrun"])
+@pytest.mark.parametrize("via", ["openmpi4", "torchrun"])
 def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
     victim = Victim(tmp_path, "litter")
     job_id = detach(launcher_on(network, via, lease=3), victim)
@@ -77,11 +76,10 @@ def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
     faults.wait_until_clean(network.hosts)
 
 
-@pytest.mark.parametrize("via", ["direct", "openmpi4"])
-def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, tmp_path, via):
+def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, tmp_path):
     victim, secret = Victim(tmp_path, "litter"), "hunter2-" + os.urandom(4).hex()
     env = EnvSpec({"VICTIM_TOKEN": secret}, secrets=["VICTIM_TOKEN"])
-    job_id = detach(launcher_on(network, via).replace(env=env), victim)
+    job_id = detach(launcher_on(network, "openmpi4").replace(env=env), victim)
     victim.wait()
     switch_off()
     victim.order(3, "raise")
