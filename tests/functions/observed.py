@@ -16,8 +16,8 @@ import time
 
 
 class Last:
-    def __del__(self):
-        print("finaliser")
+    def __del__(self, write=os.write):
+        write(1, b"finaliser\n")  # It may run when there is no sys.stdout any more.
 
 
 def square(x):
@@ -57,7 +57,6 @@ def observe_torch():
     total = torch.rand(300, 300).square().sum()
     torch.distributed.all_reduce(total)
     torch.distributed.destroy_process_group()
-    torch.held_for_good = square  # And with it this module's globals, which must be finalised all the same.
     counts = [torch.get_num_threads(), torch.get_num_interop_threads()]
     return {"torch": [counts, batches, total.item()], "draws": draws}
 
@@ -74,6 +73,8 @@ if __name__ == "__main__":
     unclosed = open(f"unclosed-{is_warm}-{os.environ['RANK']}", "w")  # noqa: SIM115
     unclosed.write("flushed")
     last = Last()
+    if "spawn" in sys.argv:
+        os.held_for_good = square  # And with it this module's globals, which must be finalised all the same.
     atexit.register(print, "exit hook")
     threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
     ctypes.CDLL(None).printf(b"C's buffer")
