@@ -117,7 +117,9 @@ def test_sigterm_to_the_command_line_during_start_up_stops_every_host(network, t
     flags = ["--num_trainers=1", "--num_servers=1", "--extra_envs", "MARK=it's up ", "python t.py"]
     with subprocess.Popen(dgl_command_line(network, tmp_path, *flags)) as launcher:
         try:
-            wait_until(lambda: len([*tmp_path.glob("it's up server*")]) == 2 or launcher.poll() is not None, 120)
+            wait_until(
+                lambda: len([*tmp_path.glob("it's up server*")]) == 2 or launcher.poll() is not None, 120
+            )
         finally:
             launcher.terminate()
     assert launcher.returncode == -signal.SIGTERM
