@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
+import re
+import shlex
 import sys
 from typing import TYPE_CHECKING
 
@@ -16,6 +19,7 @@ from launchlib.cli.streams import drop_unwritable_output, say
 if TYPE_CHECKING:
     from launchlib.cli.options import Subparsers
 
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _COMMAND = "what one rank runs, after all of launchlib's flags; a single quoted argument is shell text"
 
 
@@ -47,7 +51,14 @@ def _command(args: argparse.Namespace) -> str | list[str]:
     words: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not words:
         raise SpecError("there is no command; write one after the flags: launchlib run python train.py")
-    return words[0] if len(words) == 1 else words
+    if len(words) == 1:
+        return words[0]
+    # Only text can set variables, as in `launchlib run SEED=1 python train.py`.
+    setters = [word.split("=", 1) for word in itertools.takewhile(_ASSIGNMENT.match, words)]
+    if not setters:
+        return words
+    variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in setters)
+    return f"{variables} {shlex.join(words[len(setters) :])}"
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -10,7 +10,8 @@ from launchlib.spec.command import Argv, PythonCall, ShellText, python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.programs import wrapped_python_call
 
-BASH = ("bash", "-o", "pipefail", "-c")
+# --norc: under sshd bash would read ~/.bashrc again, which may print, and undo the job's variables.
+BASH = ("bash", "--norc", "-o", "pipefail", "-c")
 _ANY_PYTHON = (None, "python", "python3")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import PurePath
 from typing import Literal
 
 import attrs
@@ -15,6 +17,7 @@ from launchlib.spec.env import EnvSpec
 from launchlib.spec.hosts import Host, HostSet
 from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.policy import Policy
+from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.role import Role
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Via
@@ -57,11 +60,29 @@ class Request:
                 isinstance(command, ShellText)
                 and command.problem
                 and not command.per_rank
-                and via != "direct"
+                and (via != "direct" or (command.calls_python and not role.service))
             ):
                 raise SpecError(command.problem)
+            if self.env.sync:
+                self._require_that_the_copy_runs(role, self.env.sync)
             if via == "mpirun" and self.hosts.share and len(self.hosts) > 1:
                 self._require_that_one_host_can_lead()
+
+    def _require_that_the_copy_runs(self, role: Role, sync: str) -> None:
+        """A full path into the shipped folder leads to whatever a host has there, such as an old clone."""
+        command, paths = role.command, [(self.env | role.env).cwd]
+        if isinstance(command, Argv):
+            paths.append(command.cwd)
+        words = command.words if isinstance(command, Argv) else command.training and command.training.words
+        if (call := wrapped_python_call(words or ())) and call.kind == "script":
+            paths.append(call.target)
+        root = os.path.normpath(os.path.join(self.caller.cwd, os.path.expanduser(sync)))
+        for path in filter(None, paths):
+            if (full := PurePath(os.path.normpath(os.path.expanduser(path)))).is_relative_to(root):
+                raise SpecError(
+                    f"{path} would be each host's own version, not the one that sync ships; "
+                    f"write a path relative to the shipped folder: {str(full.relative_to(root))!r}"
+                )
 
     def _require_that_one_host_can_lead(self) -> None:
         """Every host runs the program, but under mpirun the first starts all ranks and the others wait."""
@@ -81,7 +102,7 @@ class Request:
         env = self.env | role.env
         if host and host.env:
             env |= host.env
-        return env | role.command.env if isinstance(role.command, Argv) and role.command.env else env
+        return env | role.command.env if role.command.env else env
 
     def backends_of(self, role: Role) -> list[Backend]:
         """The backends that the role may end up with."""

@@ -162,7 +162,10 @@ class _Vanished(Exception):
     """A listed file is no longer on its host."""
 
 
-def _segments(pattern: str) -> list[str]:
+def _segments(given: object) -> list[str]:
+    pattern = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(pattern, str):
+        raise SpecError(f"A download takes one pattern, such as 'out/*.pt', not {type(given).__name__}.")
     path = PurePosixPath(pattern)
     if not pattern or path.is_absolute() or ".." in path.parts or pattern.startswith("~/"):
         raise SpecError(

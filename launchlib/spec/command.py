@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from launchlib.errors import SpecError
-from launchlib.spec.env import to_variables
+from launchlib.spec.env import EnvSpec, to_variables
 from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.programs import (
     BUILTINS,
@@ -90,13 +90,16 @@ class Training:
 class ShellText:
     """A command for bash. Without a single training command, ``problem`` says why and what to do.
 
-    ``per_rank`` says that the text expands ``$RANK`` or ``$LOCAL_RANK``.
+    ``per_rank`` says that the text expands ``$RANK`` or ``$LOCAL_RANK``. ``env`` holds the secrets that were
+    spelled out in the text, which now only refers to them.
     """
 
     text: str
     training: Training | None
     problem: str | None
     per_rank: bool
+    calls_python: bool
+    env: FrozenMap = attrs.field(default=None, converter=to_variables, repr=names_only)
 
 
 def parse_command(command: Command) -> Argv | ShellText:
@@ -119,11 +122,31 @@ def parse_command(command: Command) -> Argv | ShellText:
             _refuse_launcher(statement.argv)
     if plain := _without_shell(tokens):
         return plain
+    text, secrets = _without_secrets(command, found)
+    if secrets:
+        return attrs.evolve(parse_command(text), env=secrets)
     per_rank = not variables.isdisjoint({"RANK", "LOCAL_RANK"})
+    calls_python = any(wrapped_python_call(one.argv) and not is_utility(one.argv) for one in found)
     try:
-        return ShellText(command, _training(found), None, per_rank)
+        return ShellText(command, _training(found), None, per_rank, calls_python)
     except SpecError as problem:
-        return ShellText(command, None, str(problem), per_rank)
+        return ShellText(command, None, str(problem), per_rank, calls_python)
+
+
+def _without_secrets(text: str, found: list[Statement]) -> tuple[str, dict[str, str]]:
+    """Shell text shows in plans, records and ``ps``, so the value in ``HF_TOKEN=...`` moves to a variable."""
+    secrets: dict[str, str] = {}
+    setters = {word for one in found for word in (*one.assignments, *_lasting_assignments(one))}
+    for word in sorted(setters, key=lambda word: -word.start):
+        name, _, value = word.text.partition("=")
+        # An assignment takes * and ? as they are.
+        is_plain = word.is_literal or not re.search(r"[$`~(]", text[word.start : word.end])
+        if value and is_plain and name.isidentifier() and EnvSpec().is_secret(name):
+            carrier = f"LAUNCHLIB_SECRET_{name}"
+            while secrets.setdefault(carrier, value) != value:
+                carrier += "_"
+            text = f'{text[: word.start]}{name}="${carrier}"{text[word.end :]}'
+    return text, secrets
 
 
 def locate_training(text: str) -> Training:

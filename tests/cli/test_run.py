@@ -207,3 +207,8 @@ sys.exit(" ".join({"torch", "fabric", "asyncio", "matplotlib"} & set(sys.modules
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("usage: launchlib") == 10
+
+
+def test_variables_may_stand_before_the_command():
+    done = launchlib("run", *DIRECT, "A=it's $HOME", "B=", "sh", "-c", 'echo "$A,$B,$0"', "C=*")
+    assert done.stdout.endswith("it's $HOME,,C=*\n")

@@ -140,3 +140,24 @@ def test_a_secret_reaches_the_ranks_and_nothing_else(network, monkeypatch, tmp_p
     texts = [repr(launcher), repr(failed.value.cause), *map(str, plans), *(repr(p.to_dict()) for p in plans)]
     texts += [(job.log_dir / name).read_text() for name in ("job.json", "events.jsonl")]
     assert not [text for text in texts if secret in text]
+
+
+def test_shell_text_does_not_read_the_start_up_file_again(network):
+    (network.hosts[0].home / ".bashrc").write_text("echo welcome; export A=login\n")
+    for command in ("echo $A", "printenv A > /dev/stdout; : $RANK"):
+        assert remote(network, (1,), env={"A": "job"}).run(command).stdout(0) == "job\n"
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_a_secret_that_is_spelled_out_in_shell_text_stays_out_of_it(network, via):
+    command = f"export A_TOKEN='hunter 1'; B_KEY=hunter? python -c \"{REPORT}\" && A_TOKEN=hunter3 true"
+    launcher = remote(network, via=engine(via))
+    result = launcher.run(command)
+    for report in reports(result):
+        assert (report["env"]["A_TOKEN"], report["env"]["B_KEY"]) == ("hunter 1", "hunter?")
+    texts = [
+        str(launcher.plan(command)),
+        repr(result.plan.to_dict()),
+        (result.log_dir / "job.json").read_text(),
+    ]
+    assert not [text for text in texts if "hunter" in text]

@@ -82,3 +82,26 @@ def test_plans_and_launchers_are_values():
 def test_bad_arguments_name_their_cause(make, message):
     with pytest.raises(SpecError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("command", "cwd", "remedy"),
+    [
+        ("python /work/project/train.py", None, "train.py"),
+        ("python /work/project/a/train.py | tee log", None, "a/train.py"),
+        ("cd /work/project/a && python train.py", None, "a"),
+        ("python train.py", "/work/project", "."),
+    ],
+)
+def test_a_full_path_into_the_shipped_folder_would_run_a_stale_copy(command, cwd, remedy):
+    with pytest.raises(SpecError, match=f"each host's own version.*'{remedy}'"):
+        Launcher("a", env=EnvSpec(sync="/work/project/", cwd=cwd)).plan(command)
+    Launcher("a", env=EnvSpec(sync="/work/proj", cwd=cwd)).plan(command)
+
+
+@pytest.mark.parametrize("command", ["python a.py && python b.py", "python train.py &"])
+def test_with_no_engine_too_python_in_shell_text_must_be_one_training_command(command):
+    launcher = Launcher("a:2", via="direct")
+    with pytest.raises(SpecError, match=r"cannot tell which|followed by &"):
+        launcher.plan(command)
+    launcher.plan(command.replace("python", "./run").replace(".py", ""))

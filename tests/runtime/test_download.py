@@ -1,6 +1,7 @@
 import asyncio
 import os
 import random
+from pathlib import Path
 
 import pytest
 from support.file_hosts import FileHost, contents, write
@@ -108,6 +109,14 @@ def test_no_match_and_no_folder(job, to):
     with pytest.raises(HostError, match="no longer there"):
         fetch(job / "cleaned", "*.pt", to)
     assert not to.exists()
+
+
+def test_a_pattern_may_be_a_path_but_no_list(job, to):
+    write(job, {"model.pt": "weights"})
+    fetch(job, Path("model.pt"), to)
+    assert contents(to) == {"model.pt": b"weights"}
+    with pytest.raises(SpecError, match="one pattern"):
+        fetch(job, ["model.pt"], to)
 
 
 @pytest.mark.parametrize("pattern", ["", "/out", "../job", "a/../..", "~/out"])
