@@ -133,5 +133,14 @@ type module >/dev/null 2>&1 || module() {
   done
   module "$@"
 }
-conda() { unset -f conda; eval "$("${CONDA_EXE:-conda}" shell.posix hook)" && conda "$@"; }
+conda() {
+  unset -f conda
+  for f in "${CONDA_EXE-}" "$(command -v conda)" \\
+    ~/miniconda3/bin/conda ~/miniforge3/bin/conda ~/anaconda3/bin/conda /opt/conda/bin/conda
+  do
+    if [ -x "$f" ]; then eval "$("$f" shell.posix hook)"; conda "$@"; return; fi
+  done
+  echo "found no conda; start activate with: source CONDA_FOLDER/etc/profile.d/conda.sh &&" >&2
+  return 127
+}
 """

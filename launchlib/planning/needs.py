@@ -92,7 +92,10 @@ def problem(
     if programs and programs[0] not in facts.programs:
         return f"there is no program {programs[0]} on PATH or in {facts.cwd}, or it is not executable"
     if files and files[0] not in facts.files:
-        return f"there is no {files[0]} in {facts.cwd}. Set EnvSpec(cwd=...), or ship it with sync=..."
+        remedy = "Set EnvSpec(cwd=...), or ship it with sync=..."
+        if request.env.sync:
+            remedy = f"Give its path inside {request.env.sync}, and see that no .gitignore lists it"
+        return f"there is no {files[0]} in {facts.cwd}. {remedy}"
     if host.interface and host.interface not in ["lo", *(i.name for i in facts.interfaces)]:
         present = ", ".join(dict.fromkeys(i.name for i in facts.interfaces)) or "lo"
         return f"there is no interface {host.interface} with an address, only {present}"

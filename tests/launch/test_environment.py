@@ -100,6 +100,15 @@ def test_activate_chooses_the_interpreter(network, tmp_path):
         assert (report["env"]["A"], report["env"]["B"]) == ("1", "vars")
 
 
+def test_conda_is_found_where_its_installer_puts_it(network):
+    conda = network.hosts[0].home / "miniforge3/bin/conda"
+    conda.parent.mkdir(parents=True)
+    conda.write_text("#!/bin/sh\necho 'conda() { export CHOSEN=$2; }'\n")
+    conda.chmod(0o755)
+    launcher = remote(network, (1,), env=EnvSpec(activate="conda activate train"))
+    assert launcher.run(["printenv", "CHOSEN"]).stdout(0) == "train\n"
+
+
 def test_a_failing_activate_is_a_host_error_with_its_words(network):
     with pytest.raises(HostError, match=r"node\[0-1\]: EnvSpec.activate failed.*\n.*/nowhere/activate"):
         remote(network, env=EnvSpec(activate="source /nowhere/activate")).run("true")

@@ -58,6 +58,8 @@ def test_the_project_runs_on_hosts_that_lack_it(launcher, network, project):
         launcher.replace(env=None).run("./run.sh")
     before = {path for host in network.hosts[:2] for path in host.home.iterdir()}
 
+    with pytest.raises(HostError, match=r"there is no data/big .* no \.gitignore lists it"):
+        launcher.run("python data/big")
     result = launcher.run("./run.sh")
     assert outputs(result) == [".gitignore 644\na b/$é 400\nrun.sh 750\n"] * 2
     assert not (project / "made").exists()
