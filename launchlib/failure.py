@@ -53,7 +53,7 @@ class Failure:
         return {**fields, "signal": self.signal and self.signal.name}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Failure:
+    def _from_dict(cls, data: Mapping[str, Any]) -> Failure:
         return cls(**{**data, "signal": data["signal"] and signals.Signals[data["signal"]]})
 
     def _repr_html_(self) -> str:

@@ -79,7 +79,7 @@ class Launcher:
             raise SpecError(f"log_dir must be a path, not {log_dir!r}")
         self.__attrs_init__(
             HostSet.detect() if hosts is None else HostSet.parse(hosts),
-            EnvSpec.of(env),
+            EnvSpec._of(env),
             _to_backend(backend),
             to_via(via),
             ssh or SSH(),

@@ -53,7 +53,7 @@ class HostReport:
     def ok(self) -> bool:
         return not any(finding.is_error for finding in self.findings)
 
-    def with_finding(self, finding: Finding) -> HostReport:
+    def _with_finding(self, finding: Finding) -> HostReport:
         return attrs.evolve(self, findings=(*self.findings, finding))
 
 

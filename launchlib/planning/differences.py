@@ -22,7 +22,7 @@ def with_warnings(request: Request, hosts: Sequence[HostReport]) -> list[HostRep
     examined = [host for host in hosts if host.python]
     for rule in (_software, _gpus, _folders, _shared_memory, _clocks) if examined else ():
         for name, finding in rule(request, examined):
-            by_name[name] = by_name[name].with_finding(finding)
+            by_name[name] = by_name[name]._with_finding(finding)
     return list(by_name.values())
 
 

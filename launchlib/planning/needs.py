@@ -29,7 +29,7 @@ def recipe(request: Request, role: Role, host: Host, is_local: bool) -> dict[str
         "identity": IDENTITY,
         "tuning": TUNING,
         "unset": env.unset,
-        "vars": env.resolve(request.caller.environ),
+        "vars": env._resolve(request.caller.environ),
         "prepend": search_paths(request, role),
     }
 

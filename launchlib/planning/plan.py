@@ -86,7 +86,7 @@ class Plan:
         }
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Plan:
+    def _from_dict(cls, data: Mapping[str, Any]) -> Plan:
         processes = []
         for plain in data["processes"]:
             fields: dict[str, Any] = {name: _frozen(value) for name, value in plain.items()}

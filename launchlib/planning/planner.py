@@ -170,7 +170,7 @@ class _RolePlanner:
     def _user_variables(self, host: Host | None) -> tuple[dict[str, str], tuple[str, ...]]:
         """Those that may be shown, and the names of the secrets."""
         env = self._request.env_of(self._role, host)
-        given = env.resolve(self._request.caller.environ)
+        given = env._resolve(self._request.caller.environ)
         if taken := [name for name in _PER_RANK if name in given and not self._role.service]:
             raise SpecError(f"launchlib sets {taken[0]} for each rank; leave it out, and describe the hosts")
         port = given.get("MASTER_PORT", "1")

@@ -113,7 +113,7 @@ class Request:
     def secrets_of(self, role: Role, host: Host | None) -> dict[str, str]:
         env = self.env_of(role, host)
         return {
-            name: value for name, value in env.resolve(self.caller.environ).items() if env.is_secret(name)
+            name: value for name, value in env._resolve(self.caller.environ).items() if env.is_secret(name)
         }
 
     def mask(self, text: str) -> str:

@@ -15,7 +15,6 @@ from launchlib import failure
 from launchlib.errors import JobFailed, JobTimeout, SessionBroken
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
-from launchlib.runtime import pickling
 from launchlib.runtime.cluster import Describer, Starter
 from launchlib.runtime.connection import TICK_SECONDS, Connection
 from launchlib.runtime.echo import Echo, Silence, Watcher
@@ -233,5 +232,7 @@ class Crew:
             found = failure.raised(self.hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
             if found.is_consequence or reply["is_backend_error"]:
                 self._lockstep.collective_failed(rank)
-            call.failures.append(attrs.evolve(found, exit_code=None, exception=pickling.load_exception(blob)))
+            from launchlib.runtime.pickling import load_exception
+
+            call.failures.append(attrs.evolve(found, exit_code=None, exception=load_exception(blob)))
         self._busy.discard(rank)

@@ -162,7 +162,7 @@ class Job:
             tracker.connection.join()
         result = self._snapshot()
         if check and not result.ok and not (self._was_stopped_here and result.state == "stopped"):
-            error = result.error(_load_exceptions(tracker.exceptions))
+            error = result._error(_load_exceptions(tracker.exceptions))
             assert error
             raise error
         return result

@@ -102,7 +102,7 @@ def _all_reduce(starter: Starter, request: Request, hosts: Sequence[HostReport])
 
 def _failed(hosts: Sequence[HostReport], how: str, blamed: dict[str, str]) -> Report:
     marked = (
-        host.with_finding(Finding("all_reduce", blamed[host.name], True)) if host.name in blamed else host
+        host._with_finding(Finding("all_reduce", blamed[host.name], True)) if host.name in blamed else host
         for host in hosts
     )
     return Report(tuple(marked), how, all_reduce_failed=True)

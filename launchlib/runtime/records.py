@@ -79,9 +79,9 @@ class Record:
             raise ValueError("its time or its attempt is not a number")
         Access.from_dict(self.access)
         if self.plan:
-            Plan.from_dict(self.plan)
+            Plan._from_dict(self.plan)
         for failure in self.failures:
-            Failure.from_dict(failure)
+            Failure._from_dict(failure)
         for stack in self.stacks:
             Stack(**stack)
 

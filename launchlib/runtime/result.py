@@ -54,7 +54,7 @@ class Result:
     @property
     def plan(self) -> Plan:
         """The last attempt's; empty if the job never got as far as one."""
-        return Plan.from_dict(self._record.plan) if self._record.plan else Plan((), None)
+        return Plan._from_dict(self._record.plan) if self._record.plan else Plan((), None)
 
     @property
     def attempts(self) -> int:
@@ -63,7 +63,7 @@ class Result:
     @property
     def failures(self) -> tuple[Failure, ...]:
         """The cause first."""
-        return tuple(map(Failure.from_dict, self._record.failures))
+        return tuple(map(Failure._from_dict, self._record.failures))
 
     @property
     def stacks(self) -> Stacks:
@@ -94,12 +94,15 @@ class Result:
         finally:
             connection.close()
 
-    def error(self, exceptions: Mapping[tuple[str, int], BaseException] | None = None) -> JobFailed | None:
+    def error(self) -> JobFailed | None:
         """What ``check=True`` raises for this result."""
+        return self._error({})
+
+    def _error(self, exceptions: Mapping[Any, BaseException]) -> JobFailed | None:
+        """The exceptions are by role and rank."""
         if not self.failures:
             return None
-        found: Mapping[Any, BaseException] = exceptions or {}
-        cause, *others = (attrs.evolve(f, exception=found.get((f.role, f.rank))) for f in self.failures)
+        cause, *others = (attrs.evolve(f, exception=exceptions.get((f.role, f.rank))) for f in self.failures)
         kind = JobTimeout if self._record.timed_out else JobFailed
         return kind(self._record.message, cause, others, self.stacks, self)
 

@@ -16,7 +16,7 @@ from launchlib import jupyter
 from launchlib.errors import SessionBroken, SpecError
 from launchlib.planning.plan import Plan
 from launchlib.rank import cells
-from launchlib.runtime import pickling, sources
+from launchlib.runtime import sources
 from launchlib.runtime.cluster import Describer, access_for, function_request
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.crew import RESTART, Call, Crew
@@ -116,6 +116,8 @@ class Session:
     def restart(self) -> None:
         """Replace the ranks with fresh ones."""
         self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
+        from launchlib.runtime.pickling import dump_call
+
         with self._lock:
             self._require_open()
             self._dismiss()
@@ -127,7 +129,7 @@ class Session:
             self._on_collection.atexit = False
             # It is answered once the process group is ready.
             call = Call(watcher_for_call(self._launcher.echo))
-            crew.run(call, pickling.dump_call(int, (), {}), list(crew.hosts))
+            crew.run(call, dump_call(int, (), {}), list(crew.hosts))
 
     def close(self) -> None:
         self._is_closed = True
@@ -178,6 +180,8 @@ class Session:
         on_output: Callable[[Output], object] | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
+        from launchlib.runtime import pickling  # Commands do without cloudpickle, which is slow to import.
+
         parcel = pickling.Parcel(fn, args, kwargs)
         with self._lock:
             self._require_open()

@@ -186,7 +186,7 @@ class EnvSpec:
         )
 
     @classmethod
-    def of(cls, env: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
+    def _of(cls, env: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
         return env if isinstance(env, EnvSpec) else cls(env)
 
     @classmethod
@@ -198,7 +198,7 @@ class EnvSpec:
     def is_secret(self, name: str) -> bool:
         return matches(name, self.secrets) or _LOOKS_SECRET.search(name) is not None
 
-    def resolve(self, environ: Mapping[str, str]) -> dict[str, str]:
+    def _resolve(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to send, given the caller's: forwarded ones and secrets, then ``vars``."""
         wanted = self.forward + self.secrets
         forwarded = {
@@ -215,7 +215,7 @@ class EnvSpec:
         """Both together; where they disagree, ``other`` wins."""
         if not isinstance(other, EnvSpec | Mapping):
             return NotImplemented
-        other = EnvSpec.of(other)
+        other = EnvSpec._of(other)
         prepend = {name: path for name, path in self.prepend.items() if not matches(name, other.unset)}
         for name, path in other.prepend.items():
             entries = f"{path}:{prepend.get(name, path)}".split(":")

@@ -60,7 +60,7 @@ class HostFacts:
     files: frozenset[str] = frozenset()
 
     @classmethod
-    def from_report(cls, report: Mapping[str, Any]) -> HostFacts:
+    def _from_report(cls, report: Mapping[str, Any]) -> HostFacts:
         fields = dict(report)
         for name in ("variables", "modules", "programs", "libraries", "files"):
             fields[name] = frozenset(fields.get(name, ()))

@@ -41,7 +41,7 @@ def _to_command(given: Command | Argv | ShellText) -> Argv | ShellText:
 
 
 def _to_env(given: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
-    return EnvSpec.of(given)
+    return EnvSpec._of(given)
 
 
 def _to_optional_via(given: Via | str | None) -> Via | None:

@@ -104,7 +104,8 @@ class Lockstep:
                 vars(report).pop("wasxfail", None)
                 report.outcome, report.longrepr = "failed", f"Failed on rank {rank}:\n\n{detail}"
         elif report.passed:  # Without the rank that skipped, the test would hang.
-            report.outcome, report.longrepr = "skipped", (*detail[:2], f"rank {rank}: {detail[2]}")
+            path, line, reason = detail
+            report.outcome, report.longrepr = "skipped", (path, line, f"rank {rank}: {reason}")
 
     def _meet(self, place: str, news: object = None) -> list[Any]:
         arrival, pause = self._comm.Ibarrier(), 0.0001

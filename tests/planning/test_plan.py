@@ -58,7 +58,7 @@ def test_plans_and_launchers_are_values():
     launcher = Launcher(hosts, env=EnvSpec({"A": "b"}, prepend={"PATH": "/x"}), backend="ucc", warm=["json"])
     plan = launcher.plan("cd x && python t.py | cat")
     assert plan == launcher.plan("cd x && python t.py | cat") == pickle.loads(pickle.dumps(plan))
-    assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))) == plan
+    assert Plan._from_dict(json.loads(json.dumps(plan.to_dict()))) == plan
     assert pickle.loads(pickle.dumps(launcher)) == launcher == launcher.replace()
     assert len({launcher, launcher.replace(), launcher.replace(via="direct"), plan}) == 3
 

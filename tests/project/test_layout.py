@@ -92,4 +92,13 @@ def test_the_caller_loads_nothing_heavy_even_for_a_launch():
         "Launcher('localhost', via='direct', backend=None).run('true'); print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"torch", "fabric", "paramiko", "IPython", "mpi4py", "asyncio", "numpy"}
+    assert not loaded & {
+        "torch",
+        "fabric",
+        "paramiko",
+        "IPython",
+        "mpi4py",
+        "asyncio",
+        "numpy",
+        "cloudpickle",
+    }

@@ -11,8 +11,8 @@ def test_fields_are_converted_and_frozen():
     env = EnvSpec({"A": 1, "B": 0.5, "C": Path("/x")}, forward="W_*", prepend={"PATH": [Path("/a"), "/b"]})
     assert env == EnvSpec({"C": "/x", "B": "0.5", "A": "1"}, forward=["W_*"], prepend={"PATH": "/a:/b"})
     assert {env: 1}[pickle.loads(pickle.dumps(env))] == 1
-    assert EnvSpec.of(env) is env
-    assert EnvSpec.of(None) == EnvSpec()
+    assert EnvSpec._of(env) is env
+    assert EnvSpec._of(None) == EnvSpec()
     with pytest.raises(TypeError):
         env.vars["A"] = "2"
 
@@ -62,7 +62,7 @@ def test_secrets_are_masked():
 def test_resolve():
     env = EnvSpec({"W_A": "mine"}, forward="W_*", secrets="S", unset="W_C")
     caller = {"W_A": "a", "W_B": "64(x2) '$HOME'\n", "W_C": "c", "W_f%%": "() {", "S": "s", "OTHER": "o"}
-    assert env.resolve(caller) == {"W_A": "mine", "W_B": caller["W_B"], "S": "s"}
+    assert env._resolve(caller) == {"W_A": "mine", "W_B": caller["W_B"], "S": "s"}
 
 
 def test_identity_is_never_forwarded_but_tuning_is():
@@ -71,7 +71,7 @@ def test_identity_is_never_forwarded_but_tuning_is():
     innocent = ["ROLE_ARN", "GROUP_ID", "SLURM_JOB_ID", "RANKING"]
     tuning = ["OMPI_MCA_btl", "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_pml", "HYDRA_FULL_ERROR"]
     caller = dict.fromkeys(identity + innocent + tuning, "1")
-    assert list(EnvSpec(forward="*").resolve(caller)) == innocent + tuning
+    assert list(EnvSpec(forward="*")._resolve(caller)) == innocent + tuning
     assert not [name for name in innocent if matches(name, IDENTITY)]
     assert EnvSpec({"OMPI_MCA_orte_x": 1}).resolve({}) == {"OMPI_MCA_orte_x": "1"}
 

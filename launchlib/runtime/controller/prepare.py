@@ -74,7 +74,7 @@ class Preparer:
         for role in request.roles:
             question = needs.question(request, role, host, link.is_local, shipped)
             key = json.dumps(question)
-            facts[role.name] = link.cache.get(key) or HostFacts.from_report(
+            facts[role.name] = link.cache.get(key) or HostFacts._from_report(
                 await link.ask("facts", **question)
             )
             if not needs.problem(request, role, None, host, facts[role.name], facts[role.name]):
@@ -145,7 +145,9 @@ class Preparer:
 
     async def find_routes(self, members: Sequence[Member]) -> list[Route]:
         request, hosts = self._request, [member.host for member in members]
-        named = network.named_interfaces(request.env_of(self._lead, hosts[0]).resolve(request.caller.environ))
+        named = network.named_interfaces(
+            request.env_of(self._lead, hosts[0])._resolve(request.caller.environ)
+        )
         key = (tuple((member.link, member.host) for member in members), tuple(named))
         if key not in self._fleet.cache:
             facts = [member.facts[self._lead.name] for member in members]

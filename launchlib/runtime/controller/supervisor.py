@@ -204,7 +204,7 @@ class Supervisor:
         # Nothing is touched until the hosts answer: the caller may simply be off the network.
         await self.fleet.adopt_all(list(links.values()))
         self.reporter.logs.rewind(record.attempt)
-        attempt = self._begin(record.attempt, record.run, Plan.from_dict(record.plan), links)
+        attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
         for link in links.values():
             link.outlasts_silence = True
             link.begin()

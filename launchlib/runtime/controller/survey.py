@@ -87,7 +87,7 @@ class Survey:
         for mpirun in () if is_complete else (question["mpirun"] or "mpirun", None):
             wider = {**question, "cwd": [], "modules": ["torch"], "mpirun": mpirun}
             with contextlib.suppress(HostError):  # An MPI that we do not know harms no job that leaves it be.
-                facts = HostFacts.from_report(await link.ask("facts", **wider))
+                facts = HostFacts._from_report(await link.ask("facts", **wider))
                 break
         if facts:
             self._note(host.name, cwd=cwd, **{name: getattr(facts, name) for name in _FACTS})
@@ -154,7 +154,7 @@ class Survey:
 
     def _blame(self, name: str, topic: str, why: str, is_error: bool = True) -> None:
         finding = Finding(topic, self._request.mask(why), is_error)
-        self._reports[name] = self._reports[name].with_finding(finding)
+        self._reports[name] = self._reports[name]._with_finding(finding)
 
 
 def _fewest_to_blame(broken: list[tuple[str, str]]) -> dict[str, str]:

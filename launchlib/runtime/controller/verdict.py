@@ -54,7 +54,7 @@ class Verdict:
     def result(self) -> tuple[list[Failure], bool]:
         """The job's failures with the cause first, and whether that is a timeout."""
         found = [
-            (_judged(Failure.from_dict(fields)), report["timed_out"])
+            (_judged(Failure._from_dict(fields)), report["timed_out"])
             for report in self._failure_reports()
             for fields in report["failures"]
         ]
