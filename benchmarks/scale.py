@@ -1,5 +1,6 @@
 """Many hosts, and much output."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -47,17 +48,22 @@ def output(repeats):
     def lines(megabytes):
         return f"yes {'x' * 99} | head -c {megabytes}000000"
 
-    def stream(megabytes):
+    def echo():
+        launcher = Launcher("node0:1", ssh=network.ssh, via="direct", backend=None)
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            launcher.run(["sh", "-c", lines(100)])
+
+    def peaks_for(megabytes):
         argv = PYTHON, WORK / "stream.py", network.ssh.config_file, "node0", lines(megabytes)
         return list(map(float, run(*argv, stdout=subprocess.DEVNULL).stderr.split()))
 
     with Network(1) as network:
         contestants = {
-            "launchlib, Python's start included": timed(lambda: stream(100)),
+            "launchlib": timed(echo),
             "pdsh": timed(lambda: pdsh(network, ["node0"], lines(100), stdout=subprocess.DEVNULL)),
         }
         show("100 MB of labelled 100-byte lines from one host", in_turn(contestants, repeats))
-        peaks = {megabytes: stream(megabytes) for megabytes in (100, 1000)}
+        peaks = {megabytes: peaks_for(megabytes) for megabytes in (100, 1000)}
     shutil.rmtree(os.environ["XDG_STATE_HOME"])
     for index, whose in enumerate(("caller", "controller")):
         show(f"Peak memory of the {whose}", {f"{mb} MB": [peak[index]] for mb, peak in peaks.items()}, "MB")
