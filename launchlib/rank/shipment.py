@@ -5,12 +5,12 @@ from __future__ import annotations
 import copyreg
 import importlib
 import io
-import marshal
 import pickle
 import sys
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
+from . import reducers
 from .modules import ShippedModules, remember_lines
 
 # The caller's own copy, so the host needs none, and one that it has is left alone.
@@ -29,7 +29,10 @@ def load_call(payload: bytes) -> Any:
     _shipped.renew([vars(sys.modules["__main__"]), *_namespaces.values(), _captured])
     for name, text in lines.items():
         remember_lines(name, text)
-    return _Unpickler(file).load()
+    unpickler, main = _Unpickler(file), vars(sys.modules["__main__"])
+    call = unpickler.load()
+    main.update(_sparing_ranks_values(main, unpickler.load()))  # Where torch.save() looks for a class.
+    return call
 
 
 def dump(value: object) -> bytes:
@@ -50,7 +53,12 @@ class _Unpickler(pickle.Unpickler):
         if name == "_make_function":
             return lambda code, namespace, *rest: found(code, _lasting(namespace), *rest)
         if name == "_function_setstate":
-            return lambda function, state: found(function, _sparing_ranks_values(function.__globals__, state))
+
+            def set_state(function: FunctionType, state: Any) -> None:
+                _sparing_ranks_values(function.__globals__, state[1]["__globals__"])
+                found(function, state)
+
+            return set_state
         if name == "subimport":
             return lambda wanted: found(f"_{wanted}" if wanted.startswith("launchlib.rank.") else wanted)
         return found
@@ -74,23 +82,20 @@ def _lasting(namespace: dict[str, Any]) -> dict[str, Any]:
     return _namespaces.setdefault(name, namespace) if name else namespace
 
 
-def _sparing_ranks_values(namespace: dict[str, Any], state: Any) -> Any:
-    """A function brings the caller's globals along, but never replaces one that this rank assigned."""
-    brought = state[1]["__globals__"]
+def _sparing_ranks_values(namespace: dict[str, Any], brought: dict[str, Any]) -> dict[str, Any]:
+    """Takes out of the caller's globals those that would replace one that this rank assigned."""
     for name, value in list(brought.items()):
         key = (id(namespace), name)
         if name in namespace and namespace[name] is not _captured.get(key, _captured):
             del brought[name]
         else:
             _captured[key] = value
-    return state
+    return brought
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind, torch = type(value), sys.modules.get("torch")
-        if kind is CodeType:
-            return marshal.loads, (marshal.dumps(value),)  # cloudpickle 3.1.3 would drop the file's name.
         # A Parameter reduces to its data, which then comes through here.
         if torch and kind is torch.Tensor:
             return _portable(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -98,7 +103,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_error and isinstance(kind.__init__, FunctionType):
             # Python would call __init__ with the message, which is seldom what it takes.
             return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+        return reducers.reduce(value) or super().reducer_override(value)
 
 
 def _portable(tensor: Any) -> Any:

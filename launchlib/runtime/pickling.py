@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import linecache
-import marshal
 import pickle
 import sys
 import types
@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 
 from launchlib.errors import LaunchError, SpecError
+from launchlib.rank import reducers
 from launchlib.runtime import sources
 
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -32,6 +33,7 @@ class Parcel:
         pickler = _Pickler(self._body)
         try:
             pickler.dump((fn, args, kwargs))
+            pickler.dump(pickler.classes_of_main.copy())
         except Exception as error:
             raise SpecError(
                 f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
@@ -41,7 +43,7 @@ class Parcel:
         self._lines = {name: linecache.getlines(name) for name in pickler.files}
 
     def payload(self, modules: dict[str, sources.Source] | None) -> bytes:
-        """Two pickles: what a rank needs first, then the call. With None it keeps the modules that it has."""
+        """What a rank needs first, the call, and its classes by name. With None it keeps its modules."""
         return pickle.dumps((modules, self._lines)) + self._body.getbuffer()
 
 
@@ -73,6 +75,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.modules: set[str] = set()
         self.files: set[str] = set()
+        self.classes_of_main: dict[str, type] = {}
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -80,16 +83,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             with _by_value_while_importing(getattr(value, "__module__", None)):
                 reduced = super().reducer_override(value)
         else:
-            reduced = super().reducer_override(value)
+            reduced = reducers.reduce(value) or super().reducer_override(value)
         if kind is types.CodeType:
             self.files.add(value.co_filename)
-            self.modules.update(sources.imported_by(value))
-            return marshal.loads, (marshal.dumps(value),)  # cloudpickle 3.1.3 would drop the file's name.
-        if issubclass(kind, types.ModuleType):
+        elif issubclass(kind, types.ModuleType):
             self.modules.add(value.__name__)
         elif reduced is not NotImplemented:
-            if issubclass(kind, type):
+            if kind is types.FunctionType:
+                self.modules.update(sources.imported_by(value.__code__, value.__globals__.get("__package__")))
+            elif issubclass(kind, type):
                 _sent_classes.add(value)
+                if getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+                    self.classes_of_main[value.__qualname__] = value
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
             self.modules.add(module)
         return reduced
@@ -129,21 +134,38 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _culprit(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Follows functions to the first thing in them that cannot be pickled."""
     suspects = {f"argument {number}": value for number, value in enumerate(args, 1)}
     suspects.update({f"argument {name!r}": value for name, value in kwargs.items()})
-    if isinstance(fn, types.FunctionType):
-        import inspect
-
-        used = inspect.getclosurevars(fn)
-        suspects.update(
-            {
-                f"{name!r}, which {fn.__name__} uses,": v
-                for name, v in {**used.globals, **used.nonlocals}.items()
-            }
-        )
-    for what, value in suspects.items():
+    pending, seen = [*suspects.items(), ("the function", fn)], {}
+    culprit = "the function"
+    while pending:
+        what, value = pending.pop(0)
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
         try:
-            cloudpickle.dumps(value)
+            _Pickler(io.BytesIO()).dump(value)
         except Exception:
-            return what
-    return "the function"
+            culprit, parts = what, _parts(value)
+            if not parts:
+                break
+            pending[:0] = parts
+    return culprit
+
+
+def _parts(value: object) -> list[tuple[str, object]]:
+    if isinstance(value, functools.partial):
+        given = [*value.args, *value.keywords.values()]
+        return [("the function", value.func), *(("an argument of the partial", part) for part in given)]
+    if isinstance(value, types.MethodType):
+        owner = f"the {type(value.__self__).__name__} that {value.__name__} belongs to"
+        return [("the function", value.__func__), (owner, value.__self__)]
+    if not isinstance(value, types.FunctionType):
+        return []
+    names = (step.argval for step in sources.instructions(value.__code__) if step.opname == "LOAD_GLOBAL")
+    used = {name: value.__globals__[name] for name in names if name in value.__globals__}
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            used[name] = cell.cell_contents
+    return [(f"{name!r}, which {value.__name__} uses,", part) for name, part in used.items()]

@@ -23,19 +23,24 @@ _NEVER_SHIPPED = ("", "__main__", "launchlib", "_launchlib", "cloudpickle")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-def imported_by(code: CodeType) -> Iterator[str]:
-    """The modules that a function imports when it runs."""
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """A function's, and those of the functions within it."""
+    yield from (found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from imported_by(inner)
-    if _IMPORT_NAME not in code.co_code[::2]:
+            yield from instructions(inner)
+
+
+def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
+    """The modules that a function of this package imports when it runs."""
+    if not _has_import(code):  # Taking code apart is slow.
         return
-    module = ""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            yield (module := instruction.argval)
-        elif instruction.opname == "IMPORT_FROM":
-            yield f"{module}.{instruction.argval}"
+    module, steps = "", list(instructions(code))
+    for index, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            yield (module := _absolute(step.argval, steps[index - 2].argval, package))
+        elif step.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{step.argval}"
 
 
 def imported_in(source: str) -> list[str]:
@@ -75,6 +80,18 @@ def collect(names: Iterable[str]) -> dict[str, Source]:
     # Any folder imports as a package. One without code, such as wandb/, must not hide the host's real one.
     with_code = {name.partition(".")[0] for name, source in found.items() if source[0]}
     return {name: source for name, source in found.items() if name.partition(".")[0] in with_code}
+
+
+def _has_import(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return _IMPORT_NAME in code.co_code[::2] or any(map(_has_import, inner))
+
+
+def _absolute(module: str | None, level: int, package: str | None) -> str:
+    """Empty for a relative import outside any package."""
+    if not level:
+        return module or ""
+    return ".".join(filter(None, [package.rsplit(".", level - 1)[0], module])) if package else ""
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -134,8 +151,6 @@ def _imports(text: bytes, package: str) -> list[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = ".".join(filter(None, [base, node.module]))
+        elif isinstance(node, ast.ImportFrom) and (module := _absolute(node.module, node.level, package)):
             names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
     return names

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import os
 import signal
 import subprocess
@@ -74,6 +75,46 @@ def test_classes_and_closures_travel_both_ways(cluster):
     assert config.phase is Phase.TRAIN
     assert Config.doubled is method
     assert (config.doubled(), foreign.tell(), closure(1)) == (2, 1, 2)
+
+
+def test_cached_functions_and_properties_travel_both_ways(cluster):
+    @functools.lru_cache(maxsize=7)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    class Series:
+        @functools.cached_property
+        def tenth(self):
+            return fibonacci(10)
+
+    tenth, series, returned = cluster.call(lambda: (Series().tenth, Series(), fibonacci))[0]
+    assert (tenth, series.tenth, returned(10), returned.cache_info().maxsize) == (55, 55, 55, 7)
+
+
+def test_a_rank_has_its_own_variables_and_random_numbers_however_they_were_imported(cluster):
+    from os import environ
+    from random import randbytes, random
+
+    from numpy.random import rand
+
+    first, second = cluster.call(lambda: (environ["RANK"], random(), randbytes(8), rand()))
+    assert all(ours != theirs for ours, theirs in zip(first, second, strict=True))
+
+
+def test_a_rank_can_pickle_an_argument_whose_class_is_from_a_cell(cluster, monkeypatch):
+    import pickle
+
+    config = type("Config", (), {"__module__": "__main__", "rate": 2})
+    monkeypatch.setattr(sys.modules["__main__"], "Config", config, raising=False)
+    assert cluster.call(lambda given: pickle.loads(pickle.dumps(given)).rate, config()) == [2, 2]
+
+
+@pytest.mark.parametrize("line", ["from . import units as u", "from .units import Unit as u"])
+def test_a_closure_brings_what_it_imports_from_its_own_package(cluster, project, line):
+    project.write("lab/__init__.py", "")
+    project.write("lab/units.py", "SCALE = 2\nclass Unit: SCALE = 2")
+    maker = project.load("lab.maker", f"def make():\n def work():\n  {line}; return u.SCALE\n return work")
+    assert cluster.call(maker.make()) == [2, 2]
 
 
 def test_a_script_needs_no_guard_and_is_never_forked(project):
@@ -150,6 +191,26 @@ def test_what_cannot_be_sent_is_named(cluster):
         cluster.call(print, file=lock)
     with pytest.raises(SpecError, match=r"run a command with run\(\)"):
         cluster.call("python train.py")
+
+
+def test_what_cannot_be_sent_is_found_behind_other_functions(cluster):
+    class Trainer:
+        def fit(self):
+            pass
+
+    def inner():
+        return lock, outer, not_yet_assigned
+
+    def outer():
+        return inner()
+
+    lock = (trainer := Trainer()).lock = threading.Lock()
+    for function in (outer, functools.partial(outer)):
+        with pytest.raises(SpecError, match="'lock', which inner uses, cannot be sent"):
+            cluster.call(function)
+    with pytest.raises(SpecError, match="the Trainer that fit belongs to cannot be sent"):
+        cluster.call(trainer.fit)
+    not_yet_assigned = None
 
 
 def test_what_cannot_come_back_is_named(cluster):

@@ -1,0 +1,39 @@
+"""What cloudpickle gets wrong, put right in the same way for a call and for its value."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import sys
+from types import CodeType
+from typing import Any
+
+_CACHED = type(functools.lru_cache(int))
+# Each process has its own. After `from random import random`, a copy would make all ranks draw alike.
+_OF_THE_PROCESS = {
+    "_Environ": ("os", "environ"),
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+}
+
+
+def reduce(value: Any) -> Any:
+    """As ``Pickler.reducer_override``, but None for what is left to cloudpickle."""
+    kind = type(value)
+    if kind is CodeType:
+        return marshal.loads, (marshal.dumps(value),)  # cloudpickle 3.1.3 would drop the file's name.
+    if kind is functools.cached_property:  # It holds a lock before Python 3.12.
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is _CACHED and (
+        value.__module__ == "__main__" or "<locals>" in str(vars(value).get("__qualname__"))
+    ):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if kind.__name__ in _OF_THE_PROCESS:
+        module, name = _OF_THE_PROCESS[kind.__name__]
+        if value is getattr(sys.modules.get(module), name, None):
+            return getattr, (sys.modules[module], name)
+    return None
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
