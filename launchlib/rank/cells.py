@@ -20,7 +20,8 @@ def execute(source: str, name: str, render: Callable[[Any], Any] | None) -> Any:
     if not isinstance(last, ast.Expr):
         return None
     value = eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), _namespace())
-    if value is None or source.rstrip().endswith(";"):
+    rest_of_line = source.encode().splitlines()[(last.end_lineno or 1) - 1][last.end_col_offset :]
+    if value is None or rest_of_line.lstrip().startswith(b";"):
         return None
     return render(value) if render else value
 

@@ -40,6 +40,7 @@ class _Worker:
         self._decoder = Decoder(marshal.loads)
         self._arrived: list[tuple[Any, bytes]] = []
         self._is_interruptible = False
+        self._pid = os.getpid()
 
     def call_once(self) -> None:
         self._reply(_call(self._receive()), None)
@@ -85,6 +86,8 @@ class _Worker:
         return self._arrived.pop(0)[1]
 
     def _reply(self, blob: bytes, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:  # The user's code forked, and the child has come to its end.
+            raise SystemExit if error is None else error
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

@@ -134,6 +134,10 @@ class Crew:
         if why := self.why_unusable():
             raise SessionBroken(why)
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._inbox.is_in_call
+
     def why_unusable(self) -> str | None:
         if self._busy:  # An interrupted call may have ended since.
             self._receive_for(Call(Silence()), 0)

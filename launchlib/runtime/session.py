@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
@@ -17,7 +15,7 @@ from launchlib.errors import SessionBroken, SpecError
 from launchlib.planning.plan import Plan
 from launchlib.rank import cells
 from launchlib.runtime import sources
-from launchlib.runtime.cluster import Describer, access_for, function_request
+from launchlib.runtime.cluster import Describer, access_for, function_request, send_when_dropped
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.crew import RESTART, Call, Crew
 from launchlib.runtime.echo import watcher_for_call
@@ -64,7 +62,8 @@ class Session:
     def is_usable(self) -> bool:
         """False if ``restart()`` is needed, or while a rank is still busy with an interrupted call."""
         with self._lock:
-            return self._crew is not None and self._crew.why_unusable() is None
+            crew = self._crew
+            return crew is not None and not crew.is_in_call and crew.why_unusable() is None
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a function on every rank, and return its values by rank."""
@@ -125,8 +124,7 @@ class Session:
             crew = self._crew = Crew(self._launcher, request, self._connection)
             self._plan, self._modules, self._delivered = crew.plan, set(), {}
             farewell = {"op": "close"} if self._owns_connection else {"op": "stop", "job": crew.job.id}
-            self._on_collection = weakref.finalize(self, _send_later, self._connection, farewell, os.getpid())
-            self._on_collection.atexit = False
+            self._on_collection = send_when_dropped(self, self._connection, **farewell)
             # It is answered once the process group is ready.
             call = Call(watcher_for_call(self._launcher.echo))
             crew.run(call, dump_call(int, (), {}), list(crew.hosts))
@@ -188,6 +186,8 @@ class Session:
             crew = self._crew
             if crew is None:
                 raise SessionBroken(f"The session has no ranks, since its last restart failed. {RESTART}")
+            if crew.is_in_call:
+                raise SpecError("a session cannot be used during one of its calls, as from on_output")
             if why := crew.why_unusable():
                 raise SessionBroken(why)
             chosen = _choose(ranks, list(crew.hosts))
@@ -213,12 +213,3 @@ def _choose(ranks: Iterable[int] | None, everyone: list[int]) -> list[int]:
     if not chosen or not all(rank in everyone for rank in chosen):
         raise SpecError(f"ranks must list some of {everyone[0]} to {everyone[-1]}, not {chosen or ranks!r}")
     return list(dict.fromkeys(map(int, chosen)))
-
-
-def _send_later(connection: Connection, message: dict[str, Any], owner: int) -> None:
-    """For a session that was dropped unclosed, as when its cell is run again.
-
-    In a thread, since the collector may strike in the middle of another send.
-    """
-    if os.getpid() == owner:
-        threading.Thread(target=connection.send, kwargs=message, name="launchlib-send", daemon=True).start()

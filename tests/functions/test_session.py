@@ -150,6 +150,27 @@ def test_a_rank_that_dies_between_calls_is_noticed(session):
         session.execute("1")
 
 
+@pytest.mark.parametrize(("end", "code"), [("pass", 0), ("sys.exit(3)", 3), ("1 / 0", 1)])
+def test_a_fork_of_a_rank_ends_with_the_cell_and_never_answers(session, end, code):
+    source = f"if not os.fork(): {end}\nelse: status = os.waitstatus_to_exitcode(os.wait()[1])"
+    session.execute(source, timeout=20)
+    assert session.pull("status") == [code, code]
+
+
+def test_on_output_cannot_take_the_answers_of_its_own_call(session):
+    def on_output(event):
+        assert not session.is_usable
+        with pytest.raises(SpecError, match="during one of its calls"):
+            session.execute("'inner'")
+
+    assert session.execute("print(); 'outer'", on_output=on_output) == ["outer", "outer"]
+
+
+def test_only_a_semicolon_in_the_code_hides_the_value(session):
+    assert session.execute("('é',\n 'é') ;  # quiet") == [None, None]
+    assert session.execute("x = 1; x  # loud;") == [1, 1]
+
+
 def test_sys_exit_does_not_end_a_rank(session):
     with pytest.raises(JobFailed, match="SystemExit: 4"):
         session.execute("sys.exit(4)")
