@@ -13,6 +13,10 @@ from launchlib.paddle.settings import launcher_from_environ
 
 _FLAGS = {
     "--ips": ("PADDLE_TRAINERS", "a static job's nodes, joined by commas"),
+    "--master": ("PADDLE_MASTER", "in place of --ips: the first node's address:port"),
+    "--nnodes": ("PADDLE_NNODES", "with --master: the number of nodes"),
+    "--rank": ("PADDLE_RANK", "with --master: this node's place, from 0"),
+    "--devices --gpus": ("PADDLE_DEVICES", "the GPUs to use, such as 0,1"),
     "--host": ("POD_IP", "this node's address"),
     "--nproc_per_node": ("PADDLE_NPROC_PER_NODE", "workers on this node; by default its GPUs, else 1"),
     "--elastic_server": ("PADDLE_ELASTIC_SERVER", "etcd's host:port"),
@@ -30,8 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def launch() -> int:
         launcher = launcher_from_environ(environ).replace(backend=args.backend)
-        if args.devices:
-            launcher = launcher.replace(env={"CUDA_VISIBLE_DEVICES": args.devices})
         folder = environ.get("PADDLE_LOG_DIR") or "log"
         return run([args.script, *args.arguments], launcher, worker_logs=folder).returncode
 
@@ -42,9 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m launchlib.paddle", description="Run this node's part of a Paddle job.", allow_abbrev=False
     )
-    for flag, (variable, meaning) in _FLAGS.items():
-        parser.add_argument(flag, dest=variable, help=meaning)
-    parser.add_argument("--devices", "--gpus", help="the GPUs to use, such as 0,1")
+    for spellings, (variable, meaning) in _FLAGS.items():
+        parser.add_argument(*spellings.split(), dest=variable, help=meaning)
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -15,19 +15,18 @@ _FIRST_PORT = 6170
 def launcher_from_environ(environ: Mapping[str, str] | None = None) -> Launcher:
     """This node's part of the job that Paddle's variables describe.
 
-    The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static on ``PADDLE_TRAINERS``, else it runs on
-    ``HostSet.detect()``.
+    The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static on ``PADDLE_TRAINERS`` or around
+    ``PADDLE_MASTER``, else it runs on ``HostSet.detect()``.
     """
     environ = os.environ if environ is None else environ
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
     elastic = _elastic(given)
-    if elastic:
-        hosts = HostSet.local()
-    else:
-        hosts = _trainers(given) if "PADDLE_TRAINERS" in given else HostSet.detect(environ)
-    slots = _number(given, "PADDLE_NPROC_PER_NODE", least=1)
+    hosts = HostSet.local() if elastic else _static_hosts(given)
+    devices = given.get("PADDLE_DEVICES", "").replace(",", " ").split()
+    slots = _number(given, "PADDLE_NPROC_PER_NODE", least=1) or len(devices)
     return Launcher(
         hosts.with_slots(slots) if slots else hosts,
+        env={"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else None,
         backend=None,
         via="direct",
         elastic=elastic,
@@ -46,8 +45,8 @@ def _elastic(given: Mapping[str, str]) -> Elastic | None:
         "PADDLE_ELASTIC_JOB_ID": given.get("PADDLE_ELASTIC_JOB_ID"),
         "PADDLE_ELASTIC_NP": given.get("PADDLE_ELASTIC_NP"),
     }
-    if not any(settings.values()):
-        return None
+    if not (settings["PADDLE_ELASTIC_SERVER"] or settings["PADDLE_ELASTIC_NP"]):
+        return None  # Static jobs have ids too.
     if all(service) and not settings["PADDLE_ELASTIC_SERVER"]:
         settings["PADDLE_ELASTIC_SERVER"] = ":".join(service)
     if missing := [name for name, value in settings.items() if not value]:
@@ -71,6 +70,39 @@ def _node_range(text: str) -> str:
         raise SpecError(f"PADDLE_ELASTIC_NP must be a number of nodes, or MIN:MAX; got {text!r}")
     least = max(1, int(found[1]))
     return f"{least}:{max(least, int(found[2] or 0))}"
+
+
+def _static_hosts(given: Mapping[str, str]) -> HostSet:
+    if ":" in given.get("PADDLE_NNODES", "") or given.get("PADDLE_MASTER", "").startswith("etcd:"):
+        raise SpecError(
+            "for an elastic job, give --np, --elastic_server and --job_id, not --nnodes and --master"
+        )
+    count = _number(given, "PADDLE_NNODES", least=1)
+    if "PADDLE_TRAINERS" in given:
+        hosts = _trainers(given)
+    elif count and count > 1 and "PADDLE_MASTER" in given:
+        hosts = _around_master(given, count)
+    else:
+        hosts = HostSet.detect(given)
+    if count not in (None, len(hosts)):
+        raise SpecError(
+            f"PADDLE_NNODES is {count}, but the job has {len(hosts)} node(s): {hosts}. "
+            "List them all in --ips, or give --master and --rank"
+        )
+    return hosts
+
+
+def _around_master(given: Mapping[str, str], count: int) -> HostSet:
+    """As on Kubeflow, a node is told only where the first one is."""
+    found = re.fullmatch(r"(?:http://)?([^:/]+):([0-9]{1,5})", given["PADDLE_MASTER"])
+    if not found:
+        raise SpecError(
+            f"PADDLE_MASTER must be the first node's address:port; got {given['PADDLE_MASTER']!r}"
+        )
+    if given.get("PADDLE_RANK", "-1") == "-1":
+        raise SpecError("with --master, give each node its own --rank or PADDLE_RANK: 0 on the master itself")
+    hosts = HostSet(Host(found[1])) + f"node-[1-{count - 1}].invalid"
+    return HostSet(hosts, share=Share(_number(given, "PADDLE_RANK") or 0, int(found[2])))
 
 
 def _trainers(given: Mapping[str, str]) -> HostSet:

@@ -96,19 +96,25 @@ def test_output_that_overtakes_its_workers_start_goes_to_the_right_log():
     assert [piece for piece in numbered(events, True) if piece[1]] == [(1, b"a"), (0, b"b"), (1, b"c")]
 
 
-def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, worker):
+@pytest.mark.parametrize("is_listed", [True, False], ids=["ips", "master"])
+def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, worker, is_listed):
     worker[1].touch()
     first, second = network.hosts[:2]
-    variables = {"PADDLE_TRAINERS": f"{first.address},{second.address}", "PADDLE_NPROC_PER_NODE": 5}
-    variables["POD_IP"] = ""  # Each node finds its own address in the list.
-    arguments = ["--nproc_per_node", "2", "--log_dir", "out", *worker]
+    variables = {"POD_IP": ""}  # Each node finds its own address.
+    if is_listed:
+        variables.update(PADDLE_TRAINERS=f"{first.address},{second.address}", PADDLE_NPROC_PER_NODE=5)
+        flags = ["--nproc_per_node", "2"]
+    else:
+        flags = ["--master", f"{first.address}:8090", "--nnodes", "2", "--gpus", "2,3", "--job_id", "j"]
+    arguments = [*flags, "--log_dir", "out", *worker]
     with (
-        PaddleNode(first, tmp_path, arguments, variables) as one,
-        PaddleNode(second, tmp_path, arguments, variables) as two,
+        PaddleNode(first, tmp_path, arguments, variables | {"PADDLE_RANK": 0}) as one,
+        PaddleNode(second, tmp_path, arguments, variables | {"PADDLE_RANK": 1}) as two,
     ):
         assert [one.process.wait(60), two.process.wait(60)] == [0, 0]
     workers = [json.loads(node.read(f"out/workerlog.{index}")) for node in (one, two) for index in (0, 1)]
     assert_one_world(workers, [first.address] * 2 + [second.address] * 2)
+    assert workers[3].get("CUDA_VISIBLE_DEVICES") == (None if is_listed else "2,3")
 
 
 def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
@@ -195,6 +201,11 @@ def test_other_ways_to_describe_a_job():
         (ELASTIC | {"PADDLE_ELASTIC_TTL": "0"}, "PADDLE_ELASTIC_TTL must be"),
         ({"PADDLE_TRAINERS": "a,b", "POD_IP": "c"}, "cannot tell which"),
         ({"PADDLE_TRAINERS": "a,a"}, "each node's address once"),
+        ({"PADDLE_NNODES": "2"}, "PADDLE_NNODES is 2, but the job has 1 node"),
+        ({"PADDLE_NNODES": "2:4"}, "give --np"),
+        ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a", "PADDLE_RANK": "0"}, "address:port"),
+        ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a:8090"}, "its own --rank"),
+        ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a:8090", "PADDLE_RANK": "2"}, "there are 2 hosts"),
         ({"PADDLE_NPROC_PER_NODE": "two"}, "PADDLE_NPROC_PER_NODE must be"),
     ],
 )
