@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 
@@ -14,11 +15,12 @@ from launchlib.parsing import locate_interpreter
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
     if args.command is None and args.extra_envs and _is_command(args.extra_envs[-1]):
         args.command = args.extra_envs.pop()  # That flag takes every word after it.
-    if args.command is None:
-        parser.error("give the command as one quoted argument, such as 'python3 train.py --epochs 3'")
+    if rest or args.command is None:
+        unknown = f"cannot place {shlex.join(rest)}; " if rest else ""
+        parser.error(f"{unknown}give the command as one quoted argument, such as 'python3 train.py --lr 1'")
 
     def launch() -> int:
         job = from_arguments(args)

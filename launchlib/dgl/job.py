@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
 from collections.abc import Sequence
@@ -97,7 +98,16 @@ class DistDGL:
 
     def check(self) -> None:
         """Raises HostError if a host lacks one of the two files, or its servers could not listen."""
-        question = [self.ip_config, self.part_config, self.num_servers, self._nodes(), _SERVER_PORT]
+        nodes = self._nodes()
+        for name, _ in nodes:
+            try:
+                ipaddress.IPv4Address(name)
+            except ValueError:
+                raise SpecError(
+                    f"{self.ip_config} lists {name}, but DGL's servers and clients take IPv4 addresses only; "
+                    "write the host's address"
+                ) from None
+        question = [self.ip_config, self.part_config, self.num_servers, nodes, _SERVER_PORT]
         probe = Role("dgl-check", _on_host("probe.py", json.dumps(question)), per_host=1, via="direct")
         launcher = self._launcher().replace(backend=None, warm=None, echo=False)
         result = launcher.run(probe)

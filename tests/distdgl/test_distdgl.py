@@ -136,6 +136,7 @@ def test_sigterm_to_the_command_line_during_start_up_stops_every_host(network, t
         ("127.0.0.1 1\n127.0.0.1 2", '{"num_parts": 2}', "lists 127.0.0.1 twice"),
         ("127.0.0.1 65535", '{"num_parts": 1}', "go past 65535"),
         ("127.0.0.1 30050 8", '{"num_parts": 1}', "line 1"),
+        ("localhost", '{"num_parts": 1}', "lists localhost, but DGL.* IPv4 addresses only"),
         ("", '{"num_parts": 1}', "lists no hosts"),
     ],
 )
@@ -169,3 +170,6 @@ def test_the_command_line_shows_a_plan_and_reports_bad_input(tmp_path, capsys):
     assert "--nproc_per_node=2 --nnodes=2 --node_rank=1 --master_addr=127.0.0.2" in capsys.readouterr().out
     assert main([*flags, "--extra_envs", "A", "python3 t.py"]) == 2
     assert "item 1 of extra_envs has no '='" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main([*flags, "python3", "t.py", "--lr", "1"])
+    assert "cannot place t.py --lr 1; give the command as one quoted" in capsys.readouterr().err
