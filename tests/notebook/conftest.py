@@ -1,11 +1,13 @@
 """A real kernel of this Python, driven as a front end drives it."""
 
+import contextlib
 import sys
 import time
 
 import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_core.utils import ensure_event_loop
 
 
 class Cell:
@@ -93,7 +95,8 @@ class Kernel:
 
 @pytest.fixture(scope="module")
 def start_kernel(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
+    # jupyter_client keeps one loop. Left to make it inside a test, it would fail that test's leak check.
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(ensure_event_loop()):
         patch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))
         patch.delenv("LAUNCHLIB_LIVE", raising=False)
         yield Kernel
