@@ -20,7 +20,9 @@ _PEER_IS_GONE = re.compile(
     r"|^Connection(Reset|Refused|Aborted)Error|^BrokenPipeError",
     re.I | re.S,
 )
-_EXCEPTION_LINE = re.compile(r"(?<=\n)[A-Za-z_][\w.]*(:.*)?$", re.M)
+# An exception group has a bar in front of its own lines, and indents its members further.
+_EXCEPTION_LINE = re.compile(r"^(?:  \| )?([^\W\d][\w.<>]*(?::.*)?)$", re.M)
+_FRAME_OR_CHAIN = re.compile(r'\A|^(?:  \| )?  File "|^During handling of|^The above exception was', re.M)
 _SCREEN_LINES, _SCREEN_WIDTH = 20, 200
 
 
@@ -62,8 +64,10 @@ class Failure:
 
 def raised(host: str, role: str, rank: int, traceback: str) -> Failure:
     """The exit code is the one that Python is about to give, whether or not the rank gets that far."""
+    # Some libraries begin their messages with a line break.
+    headline = re.sub(r"^(\S+:)\s+", r"\1 ", exception_text(traceback)).splitlines()[0]
     return Failure(
-        reason=f"raised {exception_text(traceback).splitlines()[0]}",
+        reason=f"raised {headline}",
         rank=rank,
         host=host,
         role=role,
@@ -94,9 +98,10 @@ def describe_exit(code: int, out_of_memory: str | None = None) -> str:
 
 def exception_text(traceback: str) -> str:
     """The last exception's type and message."""
-    last_frame = max(traceback.rfind('\n  File "'), 0)
-    found = _EXCEPTION_LINE.search("\n" + traceback, last_frame)
-    return traceback[found.start() - 1 :].strip() if found else traceback.strip().rpartition("\n")[2]
+    for mark in reversed([*_FRAME_OR_CHAIN.finditer(traceback)]):
+        if found := _EXCEPTION_LINE.search(traceback, mark.start()):
+            return traceback[found.start(1) :].strip()
+    return traceback.strip().rpartition("\n")[2]
 
 
 def blames_a_peer(traceback: str | None, tail: str) -> bool:

@@ -4,13 +4,14 @@ import pickle
 import shlex
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 from support import faults, wait_until
 from support.faults import Victim, failure_of, launcher_on
 
-from launchlib import JobFailed, JobTimeout, Stack
+from launchlib import JobFailed, JobTimeout, Stack, failure
 
 TRAIN = """
 import os, time, torch, torch.distributed as dist
@@ -38,6 +39,23 @@ MPI.COMM_WORLD.Barrier()
 if MPI.COMM_WORLD.rank == 3:
     {fault}
 MPI.COMM_WORLD.Barrier()
+"""
+HANDLED = """
+import atexit, pickle, sys, threading, time
+assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+try:
+    sys.exit(2)
+except SystemExit as request:
+    assert pickle.loads(pickle.dumps(request)).code == 2
+thread = threading.Thread(target=sys.exit, args=[3])
+thread.start()
+thread.join()
+try:
+    1 / 0
+except ZeroDivisionError:
+    sys.excepthook(*sys.exc_info())
+atexit.register(time.sleep, 5.5)
+raise SystemExit(0)
 """
 
 
@@ -77,8 +95,10 @@ def test_an_exception_before_mpi_finalize_blocks(network, via):
     assert "-----" not in str(error) and "=====" not in str(error)
 
 
-def test_sys_exit_before_mpi_finalize_blocks(network):
-    error = run(launcher_on(network, "openmpi4"), MPI.format(fault="sys.exit(7)"))
+def test_a_sys_exit_behind_a_blocked_exit_hook_is_a_failure_unless_the_user_handled_it(network):
+    with launcher_on(None).replace(hosts="localhost:1").start([sys.executable, "-c", HANDLED]) as handled:
+        error = run(launcher_on(network, "openmpi4"), MPI.format(fault="sys.exit(7)"))
+        assert handled.wait().ok
     assert (error.cause.rank, error.cause.exit_code, error.result.returncode) == (3, 7, 7)
 
 
@@ -86,27 +106,6 @@ def test_sys_exit_before_mpi_finalize_blocks(network):
 def test_mpi_abort_names_its_rank(network, via):
     error = run(launcher_on(network, via), MPI.format(fault="MPI.COMM_WORLD.Abort(5)"))
     assert (error.cause.rank, error.cause.exit_code) == (3, 5), error
-
-
-def test_what_the_user_handles_is_no_failure():
-    code = """
-import atexit, pickle, sys, threading, time
-assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
-try:
-    sys.exit(2)
-except SystemExit as request:
-    assert pickle.loads(pickle.dumps(request)).code == 2
-thread = threading.Thread(target=sys.exit, args=[3])
-thread.start()
-thread.join()
-try:
-    1 / 0
-except ZeroDivisionError:
-    sys.excepthook(*sys.exc_info())
-atexit.register(time.sleep, 5.5)
-raise SystemExit(0)
-"""
-    assert launcher_on(None).replace(hosts="localhost:1").run([sys.executable, "-c", code]).ok
 
 
 @pytest.mark.parametrize(
@@ -205,6 +204,29 @@ except KeyError as error:
     assert error.cause.traceback.count("in b") == 100
 
 
+@pytest.mark.parametrize(
+    ("code", "headline"),
+    [
+        ("raise ImportError('\\nneeds a package\\nInstall it')", "ImportError: needs a package"),
+        ("def f():\n class Bäd(Exception): pass\n raise Bäd('one\\nTwo')\nf()", "f.<locals>.Bäd: one"),
+        ("""raise OSError('remote:\\n  File "x.py", line 1, in f\\n    y')""", "OSError: remote:"),
+        ("try: 1 / 0\nexcept Exception: raise KeyError('k')", "KeyError: 'k'"),
+        pytest.param(
+            "try: 1 / 0\nexcept Exception as e: raise ExceptionGroup('tasks', [e])",
+            "ExceptionGroup: tasks (1 sub-exception)",
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups"),
+        ),
+    ],
+)
+@pytest.mark.parametrize("limit", [None, 0])
+def test_the_first_line_names_the_exception(code, headline, limit):
+    try:
+        exec(code, {"__name__": "__main__"})
+    except Exception:
+        text = traceback.format_exc(limit)
+    assert failure.raised("host", "worker", 0, text).reason == f"raised {headline}"
+
+
 def test_an_interrupted_rank_ends_by_sigint_as_it_would_alone():
     error = run(launcher_on(None, grace=30).replace(hosts="localhost:1"), "raise KeyboardInterrupt")
     assert (error.cause.reason, error.cause.signal) == ("raised KeyboardInterrupt", signal.SIGINT)
@@ -243,10 +265,10 @@ def test_a_rank_that_leaves_early_with_code_0_is_pointed_at(tmp_path):
 
 def test_a_stall_raises_with_the_odd_rank_standing_out(network, tmp_path):
     victim = Victim(tmp_path)
-    with launcher_on(network, "openmpi4", stall_timeout=6).start(victim.command) as job:
+    with launcher_on(network, stall_timeout=4).start(victim.command) as job:
         victim.wait()
         victim.order(1, "hang")
-        with pytest.raises(JobTimeout, match="no rank printed anything for 6 s") as caught:
+        with pytest.raises(JobTimeout, match="no rank printed anything for 4 s") as caught:
             job.wait()
     groups = caught.value.stacks.groups
     assert [[stack.rank for stack in group] for group in groups] == [[0, 2, 3], [1]]
@@ -255,8 +277,8 @@ def test_a_stall_raises_with_the_odd_rank_standing_out(network, tmp_path):
 
 
 def test_output_puts_off_a_stall_but_not_the_timeout():
-    launcher = launcher_on(None, timeout=4, stall_timeout=2.5).replace(hosts="localhost:1")
-    with pytest.raises(JobTimeout, match=r"did not end within 4 s \(Policy.timeout\)") as caught:
+    launcher = launcher_on(None, timeout=3, stall_timeout=2).replace(hosts="localhost:1")
+    with pytest.raises(JobTimeout, match=r"did not end within 3 s \(Policy.timeout\)") as caught:
         launcher.run(["sh", "-c", "while echo; do sleep 0.1; done"])
     assert caught.value.result.returncode == 124
     assert caught.value.stacks[0].where.startswith("with no Python stack (sh, ")
