@@ -141,6 +141,8 @@ class Rank:
     def _spawned(self, pid: int) -> None:
         self.pid = pid
         self._emit("started", pid=pid)
+        if self._signalled is not None:  # Its grace ran out before it had a process to kill.
+            self.kill()
 
     def _exited(self, code: int) -> None:
         self.code = code

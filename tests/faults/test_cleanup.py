@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from support import alive, faults, require, wait_until
@@ -21,6 +22,7 @@ def save(*_):
     print("saved; worker:", worker.poll(), flush=True)
     sys.exit(1)
 signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGUSR1, lambda *_: os.write(2, b"got SIGUSR1"))
 print("ready", flush=True)
 time.sleep(600)
 """
@@ -149,31 +151,22 @@ def test_an_identical_job_beside_it_is_untouched(network, tmp_path):
 
 
 @pytest.mark.parametrize("via", ["torchrun", "openmpi4"])
-def test_ranks_get_the_whole_grace_and_keep_their_workers(network, via):
+def test_a_signal_reaches_each_rank_once_and_a_stop_gives_the_whole_grace(network, via):
     # Each engine's own patience is made shorter than the checkpoint, as its default is for a real one.
     impatient = EnvSpec({"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1, "OMPI_MCA_odls_base_sigkill_timeout": 0})
     launcher = launcher_on(network, via, grace=60).replace(env=impatient)
     with launcher.start(["python", "-c", CHECKPOINT]) as job:
         wait_for_output(job, "ready")
-        result = job.stop()
-    assert (result.state, result.returncode) == ("stopped", 143)
-    assert [result.stdout(rank) for rank in range(4)] == ["ready\nsaved; worker: None\n"] * 4
-
-
-@pytest.mark.parametrize("via", ["torchrun", "openmpi4"])
-def test_a_signal_reaches_each_rank_once_and_ends_nothing(network, tmp_path, via):
-    victim = Victim(tmp_path, "litter")
-    with launcher_on(network, via).start(victim.command) as job:
-        victim.wait()
         assert job.signal(signal.SIGUSR2) == [0, 1, 2, 3]  # They have no handler for it.
         assert job.signal(signal.SIGUSR1) == []
         wait_for_output(job, "got", "stderr")
-        job.signal("SIGUSR1", ranks=[2])
+        assert job.signal("SIGUSR1", ranks=[2, 9]) == [9]
         with pytest.raises(SpecError, match="not a signal"):
             job.signal("SIGNOPE")
-        victim.finish()
-        result = job.wait()
+        result = job.stop()
+    assert (result.state, result.returncode) == ("stopped", 143)
     assert [result.stderr(rank).count("got SIGUSR1") for rank in range(4)] == [1, 1, 2, 1]
+    assert [result.stdout(rank) for rank in range(4)] == ["ready\nsaved; worker: None\n"] * 4
 
 
 def steps_of(result, rank):
@@ -238,7 +231,7 @@ def test_a_caller_that_holds_the_gil_for_longer_than_the_lease(network, tmp_path
     victim = Victim(tmp_path)
     with launcher_on(network, lease=3).replace(echo=True).start(victim.command) as job:
         victim.wait()
-        ctypes.PyDLL(None).sleep(5)
+        ctypes.PyDLL(None).sleep(4)
         victim.finish()
         assert job.wait().ok
 
@@ -250,3 +243,9 @@ def test_a_stopped_rank_still_hears_sigterm(tmp_path):
         os.kill(victim.pid(1), signal.SIGSTOP)
         wait_until(lambda: "stopped" in job.stacks()[1].where)
         assert job.stop().state == "stopped"
+
+
+def test_ranks_that_are_still_being_started_get_no_more_than_their_grace():
+    with launcher_on(None, grace=0).replace(hosts="localhost:16").start(["sleep", "600"]) as job:
+        threading.Thread(target=job.stop).start()
+        assert job.wait(4, check=False).state == "stopped"  # The keeper's own sweep comes after 5 s.

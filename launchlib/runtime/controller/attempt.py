@@ -85,9 +85,12 @@ class Attempt:
                 self.links[process.host].send("call", payload, run=self.run, ranks=ranks)
 
     async def signal(self, number: int, ranks: Sequence[int] | None) -> list[int]:
-        """Gives the ranks that it was withheld from."""
+        """Gives the ranks that it was withheld from, whose host is silent, or that are named in vain."""
+        absent = set(ranks or ()).difference(*self._running.values())
         answers = await self._ask_all("signal", self._policy.lease, number=number, ranks=ranks)
-        return sorted(rank for answer in answers.values() for rank in answer.get("missed", ()))
+        absent.update(rank for p in self._processes if p.host not in answers for rank in p.ranks)
+        missed = absent.union(*(answer.get("missed", ()) for answer in answers.values()))
+        return sorted(missed if ranks is None else missed.intersection(ranks))
 
     async def stacks(self) -> Stacks:
         answers = await self._ask_all("stacks", _STACK_SECONDS)
