@@ -132,6 +132,7 @@ class Starter:
             id=request.job_id, command=request.mask(command), created=time.time(), access=access.to_dict()
         )
         record.detach, record.synced = request.detach, bool(request.env.sync)
+        record.may_restart = bool(request.elastic or request.policy.restarts)
         folder = records.create_folder(record.id, launcher.log_dir)
         is_sole = self._connection is None or request.detach
         connection = self._connection
@@ -145,9 +146,12 @@ class Starter:
             connection.ask(
                 "start", payload, pickled=pickled, record=record, folder=folder, wants_output=wants_output
             )
-        except LaunchError:
+        except LaunchError as error:
             tracker.is_abandoned = True
             connection.close() if is_sole else tracker.finish()
+            if records.is_left_running(folder):
+                sequel = f"The ranks may run on; Job.attach({record.id!r}) takes the job up again"
+                raise LaunchError(f"{error}\n{sequel}") from None
             records.remove_folder(folder)  # No user code ran, so there is nothing in it to keep.
             raise
         except BaseException:

@@ -92,7 +92,7 @@ class Tracker:
 
 def mark_as_orphaned(record: Record, folder: Path, why: str) -> None:
     """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
-    can_adopt = record.detach and record.plan is not None
+    can_adopt = record.outlives_controller
     sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
     record.state, record.ended = "failed", time.time()
     record.message = f"{why}\nWithout it, {sequel}.\nLogs: {folder}"
@@ -113,23 +113,9 @@ class Job:
     def attach(cls, job: str | os.PathLike[str]) -> Job:
         """A handle for a job of this user, by its id or folder, running or not."""
         folder = records.find_folder(job)
-        record = Record.read(folder)
-        connection = None if record.state in ENDED else Connection.to_running_job(folder)
-        if connection:
-            tracker = Tracker(record, folder, connection, False, Silence())
-            tracker.when_done(connection.abandon)
-            with contextlib.suppress(LaunchError):  # The controller was on its way out.
-                connection.ask("follow", job=record.id)
-                return cls(tracker, owns_job=False)
-            connection.abandon()
-        record = Record.read(folder)  # It may have ended just now.
-        if record.state not in ENDED and record.controller_host != os.uname().nodename:
-            raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
-        if record.state not in ENDED and record.detach and record.plan:
-            return cls(_adopt(record, folder), owns_job=False)
-        if record.state not in ENDED:
-            mark_as_orphaned(record, folder, "launchlib's controller process was killed")
-        return cls(Tracker(record, folder, None, False, Silence()), owns_job=False)
+        with contextlib.suppress(records.Taken):
+            return cls(_track(folder), owns_job=False)
+        return cls(_track(folder), owns_job=False)
 
     @property
     def id(self) -> str:
@@ -274,6 +260,26 @@ class Job:
             if self.state in ENDED:
                 return if_ended
             raise
+
+
+def _track(folder: Path) -> Tracker:
+    record = Record.read(folder)
+    connection = None if record.state in ENDED else Connection.to_running_job(folder)
+    if connection:
+        tracker = Tracker(record, folder, connection, False, Silence())
+        tracker.when_done(connection.abandon)
+        with contextlib.suppress(LaunchError):  # The controller was on its way out.
+            connection.ask("follow", job=record.id)
+            return tracker
+        connection.abandon()
+    record = Record.read(folder)  # It may have ended just now.
+    if record.state not in ENDED and record.controller_host != os.uname().nodename:
+        raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
+    if record.outlives_controller:
+        return _adopt(record, folder)
+    if record.state not in ENDED:
+        mark_as_orphaned(record, folder, "launchlib's controller process was killed")
+    return Tracker(record, folder, None, False, Silence())
 
 
 def _adopt(record: Record, folder: Path) -> Tracker:

@@ -25,6 +25,10 @@ VERSION = 1
 _RECORD = "job.json"
 
 
+class Taken(LaunchError):
+    """Another process was first to give a job a new controller."""
+
+
 @attrs.define(kw_only=True)
 class Record:
     """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again."""
@@ -34,6 +38,7 @@ class Record:
     created: float
     access: dict[str, Any]
     detach: bool = False
+    may_restart: bool = False
     synced: bool = False
     controller_host: str = ""
     state: State = "starting"
@@ -47,6 +52,11 @@ class Record:
     timed_out: bool = False
     failures: list[dict[str, Any]] = attrs.Factory(list)
     stacks: list[dict[str, Any]] = attrs.Factory(list)
+
+    @property
+    def outlives_controller(self) -> bool:
+        """Hosts that may be replaced keep their lease: it is what tells a later attempt that they stopped."""
+        return self.detach and not self.may_restart and self.state in ("running", "stopping")
 
     def write(self, folder: Path) -> None:
         draft = folder / f"{_RECORD}.new"
@@ -117,6 +127,12 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
         (jobs_folder() / folder.name).unlink()
+
+
+def is_left_running(folder: Path) -> bool:
+    with contextlib.suppress(LaunchError):
+        return Record.read(folder).outlives_controller
+    return False
 
 
 def all_folders() -> list[Path]:

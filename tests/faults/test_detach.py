@@ -3,13 +3,28 @@
 import os
 import signal
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import alive, faults, wait_until
+from support.elastic import said
 from support.faults import Caller, Victim, failure_of, launcher_on
 
-from launchlib import EnvSpec, HostError, Job, LaunchError, Notice, Output, RankExited, RankStarted
+from launchlib import (
+    EnvSpec,
+    HostError,
+    Job,
+    JobInfo,
+    LaunchError,
+    Notice,
+    Output,
+    RankExited,
+    RankStarted,
+    Role,
+)
+from launchlib.runtime.connection import Connection
 
 
 def detach(launcher, victim):
@@ -32,8 +47,8 @@ def assert_whole(job):
         steps = [int(line.split()[1]) for line in result.stdout(rank).splitlines()]
         assert steps == list(range(len(steps))) != []
         told = [e for e in events if getattr(e, "rank", None) == rank]
-        said = "".join(e.text for e in told if isinstance(e, Output) and e.stream == "stdout")
-        assert said == result.stdout(rank)
+        text = "".join(e.text for e in told if isinstance(e, Output) and e.stream == "stdout")
+        assert text == result.stdout(rank)
         assert [type(e) for e in told if not isinstance(e, Output)] == [RankStarted, RankExited]
 
 
@@ -132,7 +147,8 @@ def test_a_closed_laptop(network, tmp_path, ends_meanwhile):
         faults.kill(*(pid for pid in host.pids() if faults.name_of(pid).startswith("sshd")))
 
 
-def test_attaching_without_a_network_changes_nothing(network, tmp_path):
+@pytest.mark.filterwarnings("ignore:launchlib. node1")
+def test_attaching_changes_nothing_if_hosts_cannot_be_reached(network, tmp_path):
     victim = Victim(tmp_path)
     job_id = detach(launcher_on(network), victim)
     victim.wait()
@@ -141,12 +157,75 @@ def test_attaching_without_a_network_changes_nothing(network, tmp_path):
         host.configure_sshd("DenyUsers root")
     with pytest.raises(HostError):
         Job.attach(job_id)
-    for host in network.hosts[:2]:
-        host.configure_sshd()
+    network.hosts[0].configure_sshd()
     with Job.attach(job_id) as job:
+        assert said(job, "The job goes on, and waits for it")[0].startswith("node1: ")
+        network.hosts[1].configure_sshd()
         victim.finish()
         assert job.wait().ok
         assert_whole(job)
+
+
+def test_ctrl_c_while_attaching_leaves_the_job_running(tmp_path):
+    victim = Victim(tmp_path)
+    job_id = detach(launcher_on(None), victim)
+    victim.wait()
+    switch_off()
+    agent = faults.helpers(None)["agent"]
+    faults.kill(agent, number=signal.SIGSTOP)
+    with subprocess.Popen([sys.executable, "-m", "launchlib", "logs", job_id]) as logs:
+        wait_until(lambda: JobInfo.find(job_id).state == "running")
+        logs.send_signal(signal.SIGINT)
+    faults.kill(agent, number=signal.SIGCONT)
+    with Job.attach(job_id) as job:
+        assert len(job.stacks()) == 4
+        victim.finish()
+        assert job.wait().ok
+
+
+def test_a_controller_that_dies_as_it_detaches_the_hosts(tmp_path):
+    def die_once_detached(place):
+        """The controller calls this."""
+        from launchlib.runtime.controller.link import Link
+
+        async def ask(link, op, *arguments, **fields):
+            answer, _ = await link.ask_for_blob(op, *arguments, **fields)
+            return os.kill(os.getpid(), signal.SIGKILL) if op == "detach" else answer
+
+        Link.ask = ask
+        return {}
+
+    victim = Victim(tmp_path)
+    with pytest.raises(LaunchError, match=r"SIGKILL\nThe ranks may run on; Job.attach"):
+        launcher_on(None).start(Role("worker", victim.command, rank_env=die_once_detached), detach=True)
+    victim.wait()
+    with Job.attach(JobInfo.all()[0].id) as job:
+        victim.finish()
+        assert job.wait().ok
+
+
+def test_two_who_attach_at_once_get_one_verdict(monkeypatch):
+    """The second finds no controller, and its own comes up only after the first has ended the job."""
+    with launcher_on(None).start(["sleep", "600"], detach=True) as job:
+        pass
+    switch_off()
+    to_new_controller = Connection.to_new_controller
+
+    def after_the_other(*arguments, **options):
+        monkeypatch.undo()
+        with Job.attach(job.id) as first:
+            first.stop()
+        return to_new_controller(*arguments, **options)
+
+    monkeypatch.setattr(Connection, "to_new_controller", after_the_other)
+    assert Job.attach(job.id).wait(check=False).state == "stopped"
+
+
+def test_a_job_that_may_restart_ends_with_its_controller_and_says_so():
+    with launcher_on(None, restarts=1).start(["sleep", "600"], detach=True) as job:
+        switch_off()
+        assert "Without it, the hosts stop the ranks" in str(failure_of(job))
+    assert "controller process was killed" in str(failure_of(Job.attach(job.id)).cause)
 
 
 def test_a_controller_that_dies_in_the_middle_of_a_stop(network, tmp_path):

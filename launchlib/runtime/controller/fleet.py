@@ -58,8 +58,8 @@ class Fleet:
             self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
 
-    async def adopt_all(self, links: Iterable[Link]) -> None:
-        """Reach agents that are running already. A host that cannot be reached is lost, unless none can."""
+    async def adopt_all(self, links: Iterable[Link]) -> dict[str, str]:
+        """Reach agents that are running already. Gives why some cannot be reached, or raises if none can."""
         adopted = {_login(link.host): (link, asyncio.ensure_future(link.connect())) for link in links}
         self._links.update(adopted)
         try:
@@ -67,9 +67,8 @@ class Fleet:
         except HostError as error:
             if len(error.hosts) == len(adopted):
                 raise
-            for link, _ in adopted.values():
-                if link.host.name in error.hosts:
-                    link.lose(error.hosts[link.host.name])
+            return dict(error.hosts)
+        return {}
 
     async def close(self) -> None:
         for _, connecting in self._links.values():

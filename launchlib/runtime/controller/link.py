@@ -62,6 +62,7 @@ class Link:
         self._last_words: list[str] = []
         self._damage = 0
         self._gone = asyncio.Event()
+        self._was_reached = False
         self._has_begun = self._is_leaving = self._has_rank_files = self._is_missed = False
 
     @property
@@ -70,7 +71,7 @@ class Link:
 
     async def connect(self) -> None:
         """Start an agent, or with a ``folder`` adopt the one that an earlier controller started."""
-        await self._dial("adopt", None)
+        await self._dial(None)
 
     def begin(self) -> None:
         """Start to listen."""
@@ -159,7 +160,8 @@ class Link:
     def _error(self, why: str) -> HostError:
         return HostError({self.host.name: why})
 
-    async def _dial(self, purpose: str, timeout: float | None) -> None:
+    async def _dial(self, timeout: float | None) -> None:
+        purpose = "resume" if self._was_reached else "adopt"
         settings, policy = self._settings, self._settings.policy
         options = {"folder": self.folder, "purpose": purpose, "journal": settings.journal}
         options.update(lease=policy.lease, allowance=self._allowance, grace=policy.grace, beat=settings.beat)
@@ -180,7 +182,8 @@ class Link:
             self._retired.append(self._line)
         self._line, self.folder, self._heard = line, folder, time.monotonic()
         self._channel.reconnected()
-        if purpose == "resume":
+        self._was_reached = True
+        if self._has_begun:
             line.begin_reading()
         self._flush(even_if_empty=True)
 
@@ -205,7 +208,7 @@ class Link:
 
     async def _resume(self) -> None:
         try:
-            await self._dial("resume", _REDIAL_SECONDS)
+            await self._dial(_REDIAL_SECONDS)
         except HostError as error:
             why = error.hosts[self.host.name]
             if not (self._line or (self._is_ssh and (self.outlasts_silence or _NO_WAY_THERE.search(why)))):

@@ -125,7 +125,13 @@ class Controller:
         reporter = Reporter(Record.read(folder), folder)
         reporter.followers[client] = False
         supervisor = Supervisor(self._fleet, reporter, self._access.policy)
-        await self._supervise(supervisor, SimpleNamespace(run=lambda: supervisor.adopt(self._access.hosts)))
+
+        async def run() -> Outcome:
+            if not records.is_left_running(folder):  # Only now is the lock held.
+                raise records.Taken(f"another process has just seen {folder.name} to its end; try again")
+            return await supervisor.adopt(self._access.hosts)
+
+        await self._supervise(supervisor, SimpleNamespace(run=run))
 
     async def on_follow(self, client: Client, job: str) -> None:
         if job in self._jobs:
@@ -277,11 +283,11 @@ class Controller:
             self._release("because the process that started it ended", False)
 
     def _release(self, reason: str, detached_too: bool) -> None:
-        attempts = [supervisor.current for supervisor in self._jobs.values() if supervisor.current]
-        if detached_too and any(all(link.outlasts_silence for link in a.links.values()) for a in attempts):
+        if detached_too and any(each.reporter.record.outlives_controller for each in self._jobs.values()):
             os._exit(0)  # This machine is shutting down. The job runs on, and Job.attach takes it up again.
         for supervisor in self._jobs.values():
-            if detached_too or not (supervisor.reporter.record.detach and supervisor.has_begun.is_set()):
+            record = supervisor.reporter.record
+            if detached_too or not record.detach or record.state == "starting":
                 supervisor.stop(reason)
         self._is_released = True
         self._changed.set()
@@ -296,7 +302,7 @@ def _lock(descriptor: int, folder: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise LaunchError(f"another process is attaching to {folder.name}; try again") from None
+        raise records.Taken(f"another process is attaching to {folder.name}; try again") from None
     except OSError:
         pass  # Some network file systems have no locks.
 

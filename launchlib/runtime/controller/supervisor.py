@@ -24,7 +24,7 @@ from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Prepared, Preparer
 from launchlib.runtime.controller.reporter import Reporter
-from launchlib.runtime.events import Event
+from launchlib.runtime.events import Event, Notice
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stacks, name_ranks
@@ -184,13 +184,9 @@ class Supervisor:
         await attempt.launch(prepared.orders)
         if request.mode == "call":
             attempt.call(self._payload)
-        if request.detach and not (request.elastic or self.policy.restarts):
-            # Hosts that may be replaced keep their lease: it is what tells a later attempt that they stopped.
-            for link in prepared.links.values():
-                with contextlib.suppress(HostError):
-                    await link.ask("detach")
-                link.outlasts_silence = True
-        self.reporter.set_state("running")
+        self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
+        if self.reporter.record.outlives_controller:
+            await asyncio.gather(*map(_detach, prepared.links.values()))
         self.has_begun.set()
 
     async def adopt(self, hosts: Sequence[Host]) -> Outcome:
@@ -202,16 +198,20 @@ class Supervisor:
             name: Link(by_name[name], self.fleet.settings, folder) for name, folder in record.agents.items()
         }
         # Nothing is touched until the hosts answer: the caller may simply be off the network.
-        await self.fleet.adopt_all(list(links.values()))
+        missed = await self.fleet.adopt_all(links.values())
         self.reporter.logs.rewind(record.attempt)
         attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
         for link in links.values():
             link.outlasts_silence = True
             link.begin()
-        with contextlib.suppress(HostError):
-            await asyncio.gather(
-                *(link.ask("detach") for link in links.values())
-            )  # Answered after the replay.
+        # Each host answers after its replay.
+        await asyncio.gather(*(_detach(link) for name, link in links.items() if name not in missed))
+        for name, why in missed.items():
+            if attempt.evidence.has_failure:
+                links[name].lose(why)
+            else:
+                links[name].send("detach")
+                self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
         self.has_begun.set()
         return await self._follow(attempt)
 
@@ -302,6 +302,12 @@ class Supervisor:
             ]
         lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
         reporter.conclude("stopped" if is_stopped else "failed", "\n".join(lines), failures, outcome.stacks)
+
+
+async def _detach(link: Link) -> None:
+    with contextlib.suppress(HostError):
+        await link.ask("detach")
+    link.outlasts_silence = True
 
 
 def _traceback_if_ours(error: Exception) -> str | None:
