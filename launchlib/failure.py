@@ -123,15 +123,17 @@ def explain(failures: Sequence[Failure], stacks: Stacks) -> str:
     """One screen: the cause with its evidence, then a line for everything else."""
     cause, *others = failures
     lines = [_clip(str(cause), 4 * _SCREEN_WIDTH)]
-    if cause.traceback:
+    if cause.traceback and cause.traceback.strip() not in lines[0]:
         lines += _excerpt(cause.traceback, keep_start=cause.traceback.startswith("Fatal"))
-    elif cause.tail.strip():
+    elif cause.tail.strip() and not cause.traceback:
         lines += ["Its last output:", *_excerpt(cause.tail, most=_SCREEN_LINES // 2)]
     alike: dict[tuple[str | None, str], list[Failure]] = {}
     for failure in others:
-        reason = (
-            "lost the connection to a peer, as a consequence" if failure.is_consequence else failure.reason
-        )
+        reason = failure.reason
+        if failure.is_consequence:
+            reason = "lost the connection to a peer, as a consequence"
+        elif reason == cause.reason and reason.startswith("raised "):
+            reason = "raised the same"
         alike.setdefault((failure.role, reason), []).append(failure)
     for (role, reason), group in list(alike.items())[:4]:
         ranks = [failure.rank for failure in group if failure.rank is not None]

@@ -74,6 +74,12 @@ def send_when_dropped(owner: object, connection: Connection, **message: Any) -> 
 class _Hold:
     """A cluster stays connected while it, a copy of it, a running job or a session refers to this."""
 
+    is_closed = False
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise SpecError("the cluster is closed; call connect() again")
+
 
 class Starter:
     """With no ``connection``, each job gets a controller of its own."""
@@ -123,6 +129,8 @@ class Starter:
         replied: Replied | None = None,
         watcher: Watcher | None = None,
     ) -> Tracker:
+        if self._hold:
+            self._hold.require_open()
         request = fitted(request, os.uname().nodename)
         launcher, access = self._launcher, access_for(request)
         discover = request.elastic and request.elastic.discover
@@ -198,6 +206,7 @@ class Cluster:
         """As ``Launcher.session``."""
         from launchlib.runtime.session import Session  # That module builds on this one.
 
+        self._hold.require_open()
         session = Session(self._launcher, self._connection)
         weakref.finalize(session, lambda hold: None, self._hold)
         return session
@@ -226,8 +235,12 @@ class Cluster:
     def close(self) -> None:
         """Stop the jobs that still run, and leave the hosts."""
         if self._owns_connection:
+            self._hold.is_closed = True
             self._when_dropped.detach()
             self._connection.close()
+
+    def __repr__(self) -> str:
+        return f"<Cluster on {self._access.hosts}: {'closed' if self._hold.is_closed else 'open'}>"
 
     def __enter__(self) -> Cluster:
         return self

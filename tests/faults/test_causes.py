@@ -11,7 +11,7 @@ import pytest
 from support import faults, wait_until
 from support.faults import Victim, failure_of, launcher_on
 
-from launchlib import JobFailed, JobTimeout, Stack, failure
+from launchlib import JobFailed, JobTimeout, Stack, Stacks, failure
 
 TRAIN = """
 import os, time, torch, torch.distributed as dist
@@ -225,6 +225,14 @@ def test_the_first_line_names_the_exception(code, headline, limit):
     except Exception:
         text = traceback.format_exc(limit)
     assert failure.raised("host", "worker", 0, text).reason == f"raised {headline}"
+
+
+def test_an_exception_is_not_spelled_out_twice():
+    failures = [failure.raised("host", "worker", rank, "NameError: no x\n") for rank in range(3)]
+    assert failure.explain(failures, Stacks()).splitlines() == [
+        "rank 0 on host raised NameError: no x",
+        "Then ranks 1-2 raised the same",
+    ]
 
 
 def test_an_interrupted_rank_ends_by_sigint_as_it_would_alone():

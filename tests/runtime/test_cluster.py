@@ -25,6 +25,10 @@ def test_a_copy_shares_the_agent_and_closing_it_does_nothing():
             with pytest.raises(SpecError, match="connect anew"):
                 cluster.replace(**change)
     assert not alive(agent)
+    assert repr(copy) == "<Cluster on localhost:2: closed>"
+    for use in lambda: cluster.run("true"), copy.session:
+        with pytest.raises(SpecError, match="the cluster is closed"):
+            use()
 
 
 def test_a_dropped_cluster_lasts_as_long_as_its_jobs_and_sessions(tmp_path):
