@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
@@ -75,9 +77,9 @@ def _slurm(environ: Environ) -> Allocation | None:
     nodes = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
     if not nodes:
         return None
-    if environ.get("SLURM_STEP_ID") and 0 <= _integer(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP:
+    if _is_in_step(environ):
         # Under `srun --pty bash` only task 0 has a terminal and lives on, so it drives the whole allocation.
-        if not environ.get("SLURM_PTY_PORT"):
+        if not _is_in_terminal_step(environ):
             return _slurm_step(environ)
         if environ.get("SLURM_PROCID", "0") != "0":
             raise SpecError("srun --pty has started this program several times; leave out --pty")
@@ -92,6 +94,28 @@ def _slurm(environ: Environ) -> Allocation | None:
         if set(tasks) != {1}:
             hosts = tuple(Host(host.name, count) for host, count in zip(hosts, tasks, strict=True) if count)
     return Allocation(hosts, srun=True)
+
+
+def _is_in_step(environ: Environ) -> bool:
+    """A batch job inherits the variables of the step that submitted it, so its slurmstepd has to tell."""
+    if not (environ.get("SLURM_STEP_ID") and 0 <= _integer(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP):
+        return False
+    with contextlib.suppress(OSError):
+        parent = (_task_folder(environ) / "stat").read_bytes().rpartition(b")")[2].split()[1]
+        return b".batch]" not in Path("/proc", parent.decode(), "cmdline").read_bytes()
+    return True
+
+
+def _is_in_terminal_step(environ: Environ) -> bool:
+    """Steps started from the terminal inherit its variable, but their tasks read from srun through a pipe."""
+    with contextlib.suppress(OSError):
+        if (_task_folder(environ) / "fd/0").is_fifo():
+            return False
+    return bool(environ.get("SLURM_PTY_PORT"))
+
+
+def _task_folder(environ: Environ) -> Path:
+    return Path("/proc", environ.get("SLURM_TASK_PID") or "unknown")
 
 
 def _slurm_step(environ: Environ) -> Allocation:

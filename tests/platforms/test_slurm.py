@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 
@@ -27,7 +28,7 @@ import os, pathlib, signal, subprocess, sys, time
 note = pathlib.Path(sys.argv[1], os.environ["RANK"])
 def save(number, frame):
     signal.signal(number, signal.SIG_IGN)
-    time.sleep(1)
+    time.sleep(0.5)
     note.with_suffix(".saved").touch()
     if os.environ["RANK"] != "1":  # That one has to be killed.
         sys.exit()
@@ -129,6 +130,20 @@ def test_mpirun_stays_inside_the_allocation(slurm, start):
     assert output.count("sum 2\n") == 2, output
 
 
+def test_what_an_interactive_shell_starts_is_not_taken_for_that_shell(slurm, tmp_path):
+    launch = shlex.join([*PLAIN, "--slots", "1", "sh", "-c", "echo $WHERE $RANK on $SLURMD_NODENAME"])
+    (tmp_path / "job.sh").write_text(f"#!/bin/sh\nWHERE=batch {launch}\n")
+    (tmp_path / "shell.sh").write_text(
+        f"[ $SLURM_PROCID = 0 ] || exit 0\nWHERE=shell {launch}\nWHERE=step srun --overlap {launch} || exit\n"
+        "sbatch -N2 -oout job.sh\n"
+    )
+    terminal = ["script", "--quiet", "--return", "--command", "srun -N2 --pty sh shell.sh", "/dev/null"]
+    output = slurm.run(*terminal, cwd=tmp_path).stdout
+    wait_until(lambda: not slurm.jobs(), 150, "the batch job")
+    seen = re.findall(r"\w+ \d on n\d", output + (tmp_path / "out").read_text())
+    assert sorted(seen) == [f"{how} {n} on n{n + 1}" for how in ("batch", "shell", "step") for n in (0, 1)]
+
+
 def test_several_tasks_on_a_node_start_nothing(slurm, tmp_path):
     ended = slurm.run("srun", "-N2", "--ntasks-per-node=2", *PLAIN, "touch", tmp_path / "ran", check=False)
     assert ended.returncode == 2 and "--ntasks-per-node=1" in ended.stdout
@@ -151,12 +166,12 @@ def test_a_node_outside_the_allocation_is_named(slurm):
 def test_scancel_gives_the_ranks_their_grace_and_leaves_nothing(slurm, tmp_path, how):
     rank = ["python", "-c", CHECKPOINT, str(tmp_path)]
     library = (
-        f"from launchlib import *; Launcher(via='direct', backend=None, policy=Policy(grace=4)).run({rank})"
+        f"from launchlib import *; Launcher(via='direct', backend=None, policy=Policy(grace=3)).run({rank})"
     )
     argv = {
         "library": [sys.executable, "-c", library],
-        "torchrun": [*LAUNCHLIB, "--backend", "none", "--grace", "4", *rank],
-        "once per node": ["srun", *PLAIN, "--grace", "4", *rank],
+        "torchrun": [*LAUNCHLIB, "--backend", "none", "--grace", "3", *rank],
+        "once per node": ["srun", *PLAIN, "--grace", "3", *rank],
     }
     before = set(os.listdir(slurm.env["TMPDIR"]))
     job = submit(slurm, tmp_path, ["--gres=gpu:2"], argv[how])
