@@ -378,7 +378,7 @@ class Membership:
         self._short_since = (self._short_since or time.monotonic()) if short else None
         if isinstance(decision, Done | GiveUp):
             self._end(decision)
-        elif isinstance(decision, Wait) and decision.reason:
+        elif isinstance(decision, Wait) and decision.reason and not (short and self._node.leaving):
             self._tell(decision.reason)
 
     def _check_patience(self) -> None:

@@ -226,6 +226,7 @@ def test_a_node_that_runs_out_of_patience_leaves_the_id_usable(job):
     [verdict] = job.verdicts(node := job.node("a", 3, wait=0.1))
     assert verdict.short and "needs 3 nodes and has 1, ['a'], after waiting 0.1 s" in str(verdict)
     node.leave()
+    assert node.lines == ["not ready: 1 of 3 nodes, with hosts ['a']"]
     job.trains(job.node("a"), job.node("b"))
 
 
