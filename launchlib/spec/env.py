@@ -251,13 +251,29 @@ def _read_dotenv(path: PathText) -> FrozenMap:
     for binding in parse_stream(io.StringIO(read_text(path, "env file"))):
         if binding.key is None and not binding.error:
             continue
-        if binding.key is None or binding.value is None or not _NAME.fullmatch(binding.key):
+        name, value, source = binding.key, binding.value, binding.original.string
+        line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        place = f"{os.fspath(path)}, line {line}"
+        if name is None or value is None or not _NAME.fullmatch(name):
             # Not even the name is shown: on a broken line it may be a piece of a secret.
-            source = binding.original.string
-            line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
             raise SpecError(
-                f"{os.fspath(path)}, line {line}: expected NAME=value, with a name of letters, digits and _; "
+                f"{place}: expected NAME=value, with a name of letters, digits and _; "
                 "close every quote, and quote a value that spans lines"
             )
-        variables[binding.key] = binding.value
+        if why := _meant_for_a_shell(name, value, source.strip()):
+            raise SpecError(f"{place}: {why}")
+        variables[name] = value
     return FrozenMap(variables)
+
+
+def _meant_for_a_shell(name: str, value: str, source: str) -> str | None:
+    """Lines that a shell would read one way and dotenv, in silence, another."""
+    quote = source.partition("=")[2].lstrip()[:1]
+    if quote != "'" and re.search(rf"\$\{{?{name}\b", value):
+        return (
+            f"nothing expands ${name} here. Use prepend to extend a host's {name}, or activate to source "
+            "the file; single quotes keep the text as it is"
+        )
+    if quote not in "'\"" and source.split()[0] == "export" and re.search(r"\s[A-Za-z_]\w*=", value):
+        return "export one variable on each line, or quote the value"
+    return None

@@ -73,7 +73,7 @@ def test_identity_is_never_forwarded_but_tuning_is():
     caller = dict.fromkeys(identity + innocent + tuning, "1")
     assert list(EnvSpec(forward="*")._resolve(caller)) == innocent + tuning
     assert not [name for name in innocent if matches(name, IDENTITY)]
-    assert EnvSpec({"OMPI_MCA_orte_x": 1}).resolve({}) == {"OMPI_MCA_orte_x": "1"}
+    assert EnvSpec({"OMPI_MCA_orte_x": 1})._resolve({}) == {"OMPI_MCA_orte_x": "1"}
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,16 @@ def test_dotenv_errors_give_the_line_but_not_its_text(tmp_path, line):
     with pytest.raises(SpecError, match=r"\.env, line 4") as caught:
         EnvSpec.from_file(tmp_path / ".env")
     assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("PATH=/x:$PATH", "prepend"), ('export L="/x:${L}"', "prepend"), ("export A=1 B=2", "each line")],
+)
+def test_dotenv_refuses_what_only_a_shell_would_get_right(tmp_path, line, message):
+    path = tmp_path / ".env"
+    path.write_text("A='$A'\nB=$BB\nexport C='x D=1'\nE=-a F=1\n")
+    assert EnvSpec.from_file(path).vars == {"A": "$A", "B": "$BB", "C": "x D=1", "E": "-a F=1"}
+    path.write_text(line)
+    with pytest.raises(SpecError, match=f"line 1: .*{message}"):
+        EnvSpec.from_file(path)
