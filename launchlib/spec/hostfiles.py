@@ -22,6 +22,7 @@ MAX_SLOTS = 1024
 
 _COMMENT = re.compile(r"(?:#|(?<!\S)//)[^\n]*|/\*.*?\*/", re.DOTALL)
 _WORD = re.compile(r"(?:\[[^\[\]]*\]|[^\s,])+")
+_BINDING = re.compile(r"[ \t:]binding=\S*")  # MPICH's, whose value may hold commas; not used
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _OPTIONS = {
     **dict.fromkeys(("slots", "cpu", "count"), "slots"),
@@ -30,7 +31,6 @@ _OPTIONS = {
     **dict.fromkeys(("address", "ifhn"), "address"),
     "port": "port",
     "interface": "interface",
-    "binding": "binding",  # MPICH's; accepted and not used
 }
 
 
@@ -140,7 +140,8 @@ class _Reader:
 
     def read(self, line: str) -> None:
         # Splitting, unlike a pattern with leading spaces, stays linear on a long run of blanks.
-        words = _WORD.findall("=".join(part.strip() for part in line.split("=")))
+        line = "=".join(part.strip() for part in line.split("="))
+        words = _WORD.findall(_BINDING.sub("", line))
         if self.format == "deepspeed":
             del words[2:]
         entries: list[tuple[str, dict[str, str]]] = []
@@ -162,6 +163,13 @@ class _Reader:
 
     def _read_option(self, word: str, entry: str, options: dict[str, str]) -> None:
         if word.isdigit():
+            if entry.endswith(":") and not is_ipv6(entry):
+                raise SpecError(f"write {entry}{word}, with nothing between the colon and the slots")
+            if _has_count(entry):
+                raise SpecError(
+                    f"{entry} has its slots already, and {word} is not a host name. To choose GPUs, set "
+                    "CUDA_VISIBLE_DEVICES; for an SSH port, write port=N"
+                )
             if self.format != "slots":
                 raise SpecError(
                     f"the {word} after {entry} could be slots or a port; write {entry}:{word} for slots or "
@@ -180,7 +188,7 @@ class _Reader:
         user, at, pattern = entry.rpartition("@")
         if at:
             _set_once(options, "user", user, entry)
-        if ":" in pattern and not is_ipv6(pattern) and not pattern.endswith("]"):
+        if _has_count(entry):
             pattern, _, count = pattern.rpartition(":")
             if _number(f"the slot count in {entry!r}", count) > MAX_SLOTS:
                 raise SpecError(
@@ -209,6 +217,11 @@ class _Reader:
                     interface=options.get("interface"),
                 )
             )
+
+
+def _has_count(entry: str) -> bool:
+    pattern = entry.rpartition("@")[2]
+    return ":" in pattern and not is_ipv6(pattern) and not pattern.endswith("]")
 
 
 def _set_once(options: dict[str, str], key: str, value: str, entry: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import overload
 
@@ -20,10 +21,12 @@ __all__ = ["Host", "HostSet", "HostsLike", "Share"]
 
 HostsLike = str | Host | Iterable[str | Host]
 
+_PATH = re.compile(r"[\w.~-]*(/[\w.-]+)+")
+
 
 def _to_hosts(given: HostsLike) -> tuple[Host, ...]:
-    if isinstance(given, os.PathLike):
-        raise SpecError(f"{os.fspath(given)!r} is a path; read it with HostSet.from_file")
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _PATH.fullmatch(given)):
+        raise SpecError(f"{os.fspath(given)!r} is a path; read it with HostSet.from_file, or --hostfile")
     if isinstance(given, set | frozenset):
         raise SpecError("the order of hosts assigns ranks, and a set has none; pass a list")
     if isinstance(given, Mapping | bytes) or not isinstance(given, Host | Iterable):

@@ -51,6 +51,9 @@ def test_parse(text, expected):
         ("a:two", "whole number"),
         ("a:2222", "port=2222"),
         ("a 8", "slots or a port"),
+        ("a: 8", "write a:8,"),
+        ("a:0,1,2", "CUDA_VISIBLE_DEVICES"),
+        ("~/cluster/hosts", "from_file"),
         ("a:2 slots=3", "two values"),
         ("a colour=red", "unknown option"),
         ("n[1-999999999]", "100,000"),
@@ -171,7 +174,7 @@ def test_folded_text_parses_back(hosts):
     [
         (None, "# rack\na slots=2 max_slots=4 // note\n/* old\nb */\nc SLOTS = 3\n", "a:2,c:3"),
         (None, "a username=me port=2222 cpu=2\nb max-slots=4", "me@a:2 port=2222,b:4"),
-        (None, "a:2 user=me binding=user:0\nb ifhn=10.0.0.2", "me@a:2,b address=10.0.0.2"),
+        (None, "a:2 user=me binding=user:0,-1,3\nb ifhn=10.0.0.2", "me@a:2,b address=10.0.0.2"),
         (None, "a\na\nb\n", "a:2,b:1"),
         (None, "a\nb\n", "a,b"),
         ("mpich", "a\nb:2\n", "a:1,b:2"),
