@@ -11,6 +11,7 @@ import attrs
 
 from launchlib import backends, jupyter
 from launchlib.backends import Backend
+from launchlib.backends.registry import to_instance
 from launchlib.errors import SpecError
 from launchlib.planning import planner
 from launchlib.planning.plan import Plan
@@ -144,8 +145,10 @@ class Launcher:
 
 
 def _to_backend(given: object) -> Backend | Literal["auto"] | None:
-    if given is None or isinstance(given, Backend):
-        return given
+    if given is None:
+        return None
+    if isinstance(given, Backend):
+        return to_instance(given, repr(given))
     if not isinstance(given, str):
         raise SpecError(f"backend must be a name, a Backend instance, 'auto' or None, not {given!r}")
     return "auto" if given == "auto" else backends.get(given)

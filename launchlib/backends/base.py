@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-import attrs
-
 from launchlib.spec.facts import HostFacts
 
 
-@attrs.frozen
 class Backend:
     """Subclass it, set ``name``, and override what differs. Methods must be pure.
 
@@ -19,6 +16,16 @@ class Backend:
 
     name: ClassVar[str]
     needs_gpus: ClassVar[bool] = False
+
+    # By hand, because a frozen base would forbid a subclass to set its own options in __init__.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     @property
     def modules(self) -> Sequence[str]:

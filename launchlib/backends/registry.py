@@ -18,7 +18,7 @@ _registered: dict[str, Backend] = {backend.name: backend for backend in (Gloo(),
 
 def register(backend: Backend | Callable[[], Backend], *, replace: bool = False) -> None:
     """Make a backend, or a class of one, available under its name."""
-    instance = _instance(backend, repr(backend))
+    instance = to_instance(backend, repr(backend))
     if instance.name in _registered and not replace:
         raise SpecError(f"a backend named {instance.name!r} exists already; pass replace=True to replace it")
     _registered[instance.name] = instance
@@ -40,7 +40,7 @@ def get(name: str) -> Backend:
         loaded = point.load()
     except Exception as error:
         raise SpecError(f"the backend {name!r} failed to load from {source}: {error!r}") from error
-    return _instance(loaded, source)
+    return to_instance(loaded, source)
 
 
 def names() -> list[str]:
@@ -53,11 +53,14 @@ def _entry_points() -> list[EntryPoint]:
     return list(entry_points(group="launchlib.backends"))
 
 
-def _instance(given: object, source: str) -> Backend:
+def to_instance(given: object, source: str) -> Backend:
     backend = given() if callable(given) else given
     if not isinstance(backend, Backend):
         raise SpecError(f"{source} is not a Backend, nor a class or function that makes one")
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or name in ("", "auto"):
         raise SpecError(f"{source} needs a name, other than 'auto'")
+    for member in ("modules", "programs", "libraries"):
+        if isinstance(value := getattr(backend, member), str):
+            raise SpecError(f"{member} of the backend {name} must be a list; write [{value!r}]")
     return backend

@@ -219,7 +219,7 @@ class _RolePlanner:
         if facts.mpi:
             defaults.update(engines.mpi_variables(facts.mpi, interface))
         if self._backend:
-            defaults.update(self._backend.variables(facts, len(self._sites)))
+            defaults.update(to_variables(self._backend.variables(facts, len(self._sites))))
         return defaults
 
     def _identity(self, index: int) -> dict[str, str]:

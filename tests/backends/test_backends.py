@@ -67,6 +67,29 @@ def test_a_backend_defined_on_the_spot(monkeypatch):
         direct(backend="picky").run("hostname")
 
 
+def test_a_backend_may_have_options_of_its_own():
+    class Tuned(Backend):
+        name, modules = "tuned", ()
+
+        def __init__(self, rings):
+            self.rings = rings
+
+        def variables(self, host, world_hosts):
+            return {"RINGS": self.rings}
+
+    assert direct(backend=Tuned(2)).run(["printenv", "RINGS"]).stdout(0) == "2\n"
+    assert len({direct(backend=Tuned(rings)) for rings in (2, 2, 3)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [({}, "needs a name"), ({"name": "mine", "libraries": "libx.so"}, r"write \['libx.so'\]")],
+)
+def test_a_malformed_backend_is_refused(members, message):
+    with pytest.raises(SpecError, match=message):
+        direct(backend=type("Mine", (Backend,), members)())
+
+
 @pytest.mark.parametrize(
     ("backend", "reason"),
     [
