@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from launchlib import markup
+from launchlib.errors import SpecError
 from launchlib.planning import script
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.ranges import fold_names, fold_numbers
@@ -70,6 +71,8 @@ class Plan:
 
     def script(self, host: str) -> str:
         """The shell text for one host."""
+        if host not in self.hosts:
+            raise SpecError(f"the plan has no host {host!r}, only {fold_names(self.hosts)}")
         return script.for_host([process for process in self.processes if process.host == host])
 
     def to_dict(self) -> dict[str, Any]:

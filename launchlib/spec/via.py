@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import attrs
 
 from launchlib.errors import SpecError
 
+_ROUND_ROBIN = re.compile(r"(?<!\S)--?((map|rank)-?by[ =]node|bynode)\b", re.IGNORECASE)
+
 
 def _to_options(given: str | Iterable[str | int]) -> tuple[str, ...]:
     try:
+        if isinstance(given, Mapping):
+            raise TypeError("a mapping would lose its values")
         return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
     except (TypeError, ValueError) as error:
         raise SpecError(
             f"options must be text such as '--bind-to numa', or a list of words: {error}"
         ) from None
+
+
+def _to_program(given: str | os.PathLike[str]) -> str:
+    program = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not (isinstance(program, str) and program.strip()):
+        raise SpecError(f"program must be mpirun's name or path on the hosts, not {given!r}")
+    return program
 
 
 def _refuse(engine: str, options: tuple[str, ...], remedies: dict[str, str]) -> None:
@@ -38,7 +50,7 @@ class Torchrun:
 
     def __attrs_post_init__(self) -> None:
         remedies = {
-            "nnodes nproc-per-node node-rank": "describe the hosts instead",
+            "nnodes nproc nproc-per-node node-rank": "describe the hosts instead",
             "standalone rdzv-backend rdzv-endpoint": "for a job whose hosts change, use Elastic",
             "master-addr master-port": "set MASTER_ADDR or MASTER_PORT in EnvSpec instead",
             "max-restarts": "use Policy(restarts=...) instead",
@@ -54,7 +66,7 @@ class Mpirun:
 
     name: ClassVar[str] = "mpirun"
     options: tuple[str, ...] = attrs.field(default=(), converter=_to_options)
-    program: str = attrs.field(default="mpirun", kw_only=True, converter=os.fspath)
+    program: str = attrs.field(default="mpirun", kw_only=True, converter=_to_program)
 
     def __attrs_post_init__(self) -> None:
         remedies = {
@@ -62,6 +74,11 @@ class Mpirun:
             "wdir wd": "use EnvSpec(cwd=...) instead",
         }
         _refuse("mpirun", self.options, remedies)
+        if found := _ROUND_ROBIN.search(" ".join(self.options)):
+            raise SpecError(
+                f"{found[0]} deals ranks out to the hosts in turn, but launchlib numbers them host by host; "
+                "leave it out, or map by slot, core, socket or numa"
+            )
 
 
 @attrs.frozen
