@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from launchlib import jupyter, markup
+from launchlib.errors import JobFailed, LaunchError
 from launchlib.rank import present
 from launchlib.runtime.events import Output
 from launchlib.spec.role import DEFAULT_ROLE
@@ -22,12 +24,18 @@ _LIVE_LINES, _LIVE_CHARACTERS = 16, 3000
 
 def show(session: Session, source: str, ranks: Iterable[int] | None) -> None:
     """Run ``source``, and show its output, then its last expression, then its figures."""
-    output = _CellOutput()
     try:
-        values = session.execute(source, ranks, on_output=output.take, render=present.value)
-    finally:
-        output.close()
+        with contextlib.closing(_CellOutput()) as output:
+            values = session.execute(source, ranks, on_output=output.take, render=present.value)
+    except JobFailed:
+        with contextlib.suppress(LaunchError):
+            _show_figures(session)  # Or they would turn up under the next cell.
+        raise
     _show_values(dict(filter(None, values)))
+    _show_figures(session)
+
+
+def _show_figures(session: Session) -> None:
     figures = session.call(present.figures)
     for index in range(max(len(own) for own in figures)):
         _show_values(dict(own[index] for own in figures if index < len(own)))

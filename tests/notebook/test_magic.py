@@ -77,6 +77,12 @@ def test_a_figure_comes_back_once(kernel, ending):
     assert "rank 1" in cell.text
 
 
+def test_a_figure_stays_with_the_cell_that_failed(kernel):
+    cell = kernel.run("%%ranks 1\nimport matplotlib.pyplot as plt\nplt.plot([1, 2]); typo", check=False)
+    assert ("NameError" in cell.error, len(cell.forms("image/png"))) == (True, 1)
+    assert kernel.run("%%ranks\npass").outputs == []
+
+
 def test_a_sessions_call_prints_into_its_own_cell(kernel):
     cell = kernel.run("session.call(print, '\\r1%\\r2%');")
     assert sorted(cell.text.split("\n")) == [f"rank {rank}  2%" for rank in range(3)]
