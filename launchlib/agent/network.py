@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import select
 import socket
 import struct
@@ -39,7 +40,13 @@ def interfaces() -> list[Message]:
                 speed = read_text(f"/sys/class/net/{name}/speed").strip()
                 address = socket.inet_ntop(family, _own_address(body[8:]))
                 found.append(
-                    {"name": name, "address": address, "prefix": prefix, "speed": max(0, int(speed or 0))}
+                    {
+                        "name": name,
+                        "address": address,
+                        "prefix": prefix,
+                        "speed": max(0, int(speed or 0)),
+                        "is_bridge": os.path.isdir(f"/sys/class/net/{name}/bridge"),
+                    }
                 )
     return found
 

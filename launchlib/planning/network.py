@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -59,6 +60,17 @@ def route_for(host: Host, facts: HostFacts, address: str) -> Route:
     return Route(host.address or (interface.address if interface else address), interface)
 
 
+def unfit_for_mpirun(addresses: Mapping[str, str]) -> dict[str, str]:
+    """Given each host's address, why mpirun cannot use some of the hosts."""
+    counts, reasons = Counter(addresses.values()), {}
+    for name, address in addresses.items():
+        if counts[address] > 1:
+            reasons[name] = "these are one machine to mpirun; list it once, with all its slots"
+        elif ":" in address:
+            reasons[name] = "the job's network is IPv6, and mpirun needs IPv4; use via='torchrun'"
+    return reasons
+
+
 def subnet(interface: Interface) -> str:
     return str(ipaddress.ip_network(f"{interface.address}/{interface.prefix}", strict=False))
 
@@ -70,4 +82,6 @@ def variables(name: str, facts: HostFacts) -> dict[str, str]:
     chosen = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}" if is_prefix else name}
     if name != "lo" and not facts.has_rdma:  # Naming an Ethernet device would turn RDMA off.
         chosen["UCX_NET_DEVICES"] = name
+        if any(other.name == name and other.is_bridge for other in facts.interfaces):
+            chosen["UCX_TCP_BRIDGE_ENABLE"] = "y"  # Or UCX passes over it, and is left with no device.
     return chosen

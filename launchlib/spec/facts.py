@@ -16,6 +16,7 @@ class Interface:
     address: str
     prefix: int
     speed: int = 0
+    is_bridge: bool = False
 
 
 @attrs.frozen

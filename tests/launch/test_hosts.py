@@ -96,7 +96,21 @@ def test_a_named_address_or_interface_is_used(network):
 def test_this_machine_can_be_one_of_the_hosts(network):
     result = on(network, "localhost,node0").run(["python", "-c", MEET])
     assert result.stdout(0) == "True\n"
-    assert result.plan.processes[0].address == network.controller_address
+    here, there = result.plan.processes
+    assert here.address == network.controller_address
+    assert (here.env["UCX_NET_DEVICES"], here.env["UCX_TCP_BRIDGE_ENABLE"]) == (network.ssh_bridge, "y")
+    assert "UCX_TCP_BRIDGE_ENABLE" not in there.env
+
+
+def test_a_network_with_only_ipv6_is_found_but_will_not_do_for_mpirun(make_network):
+    with make_network(2) as network:
+        for number, host in enumerate(network.hosts, 1):
+            host.run(f"ip address flush {host.interface}")
+            host.run(f"ip address add fd00::{number}/64 dev {host.interface} nodad")
+        launcher = on(network, network.hostset(1))
+        assert launcher.run("printenv MASTER_ADDR GLOO_SOCKET_IFNAME").stdout(1) == "fd00::1\nfab1\n"
+        with pytest.raises(HostError, match=r"IPv6.*via='torchrun'"):
+            launcher.replace(via=engine("openmpi4")).run("hostname")
 
 
 def test_a_host_that_finishes_first_keeps_torchruns_store_open(network, tmp_path):

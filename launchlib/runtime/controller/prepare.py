@@ -169,14 +169,10 @@ class Preparer:
             # With no engine and no process group, the ranks may well have nothing to say to each other.
             self._tell_once(f"MASTER_ADDR may not work: {str(error).splitlines()[0]}")
             found = [Route(member.host.address or member.host.name) for member in members]
-        addresses = [route.address for route in found]
-        if len(set(addresses)) < len(found) and any(
-            request.via_of(r).name == "mpirun" for r in request.roles
-        ):
-            twins = [m.host.name for m, a in zip(members, addresses, strict=True) if addresses.count(a) > 1]
-            raise HostError(
-                dict.fromkeys(twins, "these are one machine to mpirun; list it once, with all its slots")
-            )
+        if len(found) > 1 and any(request.via_of(role).name == "mpirun" for role in request.roles):
+            addresses = {m.host.name: route.address for m, route in zip(members, found, strict=True)}
+            if reasons := network.unfit_for_mpirun(addresses):
+                raise HostError(reasons)
         ports = await on_all(self._reserve(run, member, member is members[0]) for member in members)
         return [
             Site(m.host, m.facts, route, own) for m, route, own in zip(members, found, ports, strict=True)
