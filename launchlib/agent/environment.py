@@ -52,6 +52,7 @@ def compose(recipe: Message, cwd: str) -> dict[str, str]:
     identity, tuning, unset = (_matching(inherited, recipe[kind]) for kind in ("identity", "tuning", "unset"))
     unwanted = (identity - tuning) | unset
     env = {name: value for name, value in inherited.items() if name not in unwanted}
+    env.setdefault("PATH", os.defpath)  # Or the folders that go in front of it would be all there is.
     env.update(recipe["vars"])
     for name, value in recipe["prepend"].items():
         expanded = ":".join(map(os.path.expanduser, value.split(":")))

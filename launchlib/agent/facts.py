@@ -23,7 +23,7 @@ def gather(question: Message) -> Message:
     cwd = _working_folder(question)
     env = environment.compose(question["environment"], cwd)
     python = _interpreter(question, env, cwd)
-    env["PATH"] = os.path.dirname(python) + ":" + env.get("PATH", os.defpath)
+    env["PATH"] = os.path.dirname(python) + ":" + env["PATH"]
     if question["interpreter"]:
         python = _interpreter({"python": question["interpreter"]}, env, cwd)
     facts = {
@@ -67,6 +67,8 @@ def _interpreter(question: Message, env: dict[str, str], cwd: str) -> str:
         path = which(choice, env, cwd)
         if path:
             return path
+    if named and os.path.isdir(os.path.join(cwd, os.path.expanduser(named))):
+        raise HostProblem(f"{named} is a folder. Name the interpreter in it, such as {named}/bin/python")
     raise HostProblem(f"found no interpreter {named or 'python3'}. Set EnvSpec(python=...) or activate=...")
 
 

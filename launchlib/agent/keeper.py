@@ -8,6 +8,7 @@ further keepers: that is the warm interpreter.
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import gc
 import os
@@ -151,7 +152,8 @@ class Keeper:
                 self._warmth.run(request)
             os.execvpe(argv[0], argv, env)
         except OSError as error:
-            os.write(2, _exact(f"launchlib: cannot run {request['argv'][0]} in {request['cwd']}: {error}\n"))
+            what = f"launchlib: cannot run {request['argv'][0]} in {request['cwd']}"
+            os.write(2, _exact(f"{what}: {error.strerror}{_exec_hint(error)}\n"))
             os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
     def _reap(self) -> None:
@@ -193,6 +195,16 @@ class Keeper:
 def _exact(text: str) -> bytes:
     """The caller's bytes, whatever this host's locale is."""
     return text.encode("utf-8", "surrogateescape")
+
+
+def _exec_hint(error: OSError) -> str:
+    if error.errno == errno.ENOEXEC:
+        return ". A script needs a first line such as #!/bin/bash"
+    if error.errno == errno.E2BIG:
+        return ". Linux takes no argument or variable above 128 KiB; pass a file"
+    if error.errno == errno.ENOENT and error.filename and os.path.isfile(error.filename):
+        return ". Its #! line names a missing program, or has a Windows line end"
+    return ""
 
 
 def _place_descriptors(wanted: dict[int, int]) -> None:

@@ -138,6 +138,10 @@ def _search_path(name: str, given: object) -> str:
     path = ":".join(_text(f"prepend[{name!r}]", entry) for entry in entries)
     if "" in path.split(":"):
         raise SpecError(f"prepend[{name!r}] has an empty entry; write '.' if you mean the working directory")
+    if found := re.search(rf"\$\{{?(HOME|{name})\b", path):
+        raise SpecError(
+            f"nothing expands ${found[1]} in prepend[{name!r}]; give only the new folders, with ~ for home"
+        )
     return path
 
 

@@ -77,6 +77,14 @@ def test_a_program_that_is_not_python(project, via):
     assert [result.stdout(0), result.stdout(1)] == ["0\n2\n", "1\n2\n"]
 
 
+@pytest.mark.parametrize(("text", "hint"), [("true\n", "needs a first line"), ("#!/bin/sh\r\n", "Windows")])
+def test_a_script_that_the_kernel_will_not_run_is_explained(project, text, hint):
+    (project / "run.sh").write_text(text)
+    (project / "run.sh").chmod(0o755)
+    with pytest.raises(JobFailed, match=hint):
+        local(project).run("./run.sh")
+
+
 def test_a_pipe_does_not_hide_a_failure_and_what_follows_does_not_run(project):
     with pytest.raises(JobFailed) as failed:
         local(project).run("python -c 'import sys; sys.exit(3)' | cat; touch after")

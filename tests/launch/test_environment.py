@@ -170,3 +170,13 @@ def test_a_secret_that_is_spelled_out_in_shell_text_stays_out_of_it(network, via
         (result.log_dir / "job.json").read_text(),
     ]
     assert not [text for text in texts if "hunter" in text]
+
+
+def test_a_host_with_no_path_still_finds_the_systems_programs(monkeypatch):
+    monkeypatch.delenv("PATH")
+    assert Launcher("localhost:1", via="direct", backend=None).run(["sh", "-c", "true"]).ok
+
+
+def test_a_virtual_environment_in_place_of_its_interpreter_is_explained():
+    with pytest.raises(HostError, match=f"is a folder.*{sys.prefix}/bin/python"):
+        Launcher("localhost:1", env=EnvSpec(python=sys.prefix)).run("hostname")

@@ -30,6 +30,8 @@ def test_fields_are_converted_and_frozen():
         ({"secrets": "A=hunter2"}, "put values in vars"),
         ({"forward": "A,B"}, "give a list"),
         ({"prepend": {"PATH": ["/a", ""]}}, "empty entry"),
+        ({"prepend": {"PATH": "$HOME/bin"}}, "with ~"),
+        ({"prepend": {"PATH": "/a:$PATH"}}, "only the new folders"),
         ({"cwd": ""}, "cwd is empty"),
         ({"python": 3}, "python must be"),
     ],
