@@ -21,10 +21,23 @@ from launchlib.cli.streams import BAD_ARGUMENTS, COULD_NOT_RUN, drop_unwritable_
 
 __all__ = ["add_launcher_options", "exit_code_of", "launcher_from", "main"]
 
+# What people who come from torchrun and mpirun type.
+_BORROWED_FLAGS = {
+    **dict.fromkeys(("nproc-per-node", "np", "n"), "give the ranks per host with --slots"),
+    **dict.fromkeys(("nnodes", "node-rank", "host", "standalone"), "name the hosts with --hosts"),
+    **dict.fromkeys(("master-addr", "master-port"), "launchlib finds an address and a free port"),
+    "m": "write the command as python -m MODULE",
+    "x": "use --env NAME=VALUE or --forward NAME",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    args = _make_parser().parse_args(argv)
+    parser = _make_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        hint = _BORROWED_FLAGS.get(unknown[0].partition("=")[0].lstrip("-").replace("_", "-"))
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}" + (f"; {hint}" if hint else ""))
     return exit_code_of(lambda: args.handler(args))
 
 

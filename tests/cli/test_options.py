@@ -116,3 +116,12 @@ def test_one_argument_is_shell_text(capsys):
 def test_a_missing_or_unfit_command_is_a_usage_error(capsys, words):
     assert main(words) == 2
     assert "python train.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "ending"), [("--nproc_per_node=2", "--slots"), ("-m", "python -m MODULE"), ("--odd", ": --odd")]
+)
+def test_another_launchers_flag_is_translated(capsys, flag, ending):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", flag, "train.py"])
+    assert capsys.readouterr().err.endswith(f"{ending}\n")
