@@ -17,9 +17,9 @@ def assert_trained(result, world_size):
         assert f"rank {rank} of {world_size} learned [1.0, -2.0, 3.0, 0.5]" in result.stdout(rank)
 
 
-@pytest.mark.parametrize("via", ["torchrun", "mpirun"])
-def test_trains_on_this_machine(via):
-    via = Mpirun(program=require_mpirun("openmpi4")) if via == "mpirun" else via
+def test_trains_on_this_machine_under_mpirun():
+    """The command line's tests do the same under torchrun."""
+    via = Mpirun(program=require_mpirun("openmpi4"))
     assert_trained(Launcher("localhost:2", env=EXAMPLES, via=via).run("python train.py"), 2)
 
 
