@@ -115,7 +115,9 @@ class Keys:
         with _agent_keys(target, attempt) as held:
             for label, key in _in_order(files, held, bool(target.option("identitiesonly")), self._first):
                 try:
-                    if further := transport.auth_publickey(target.user, key):
+                    if "publickey" in (further := transport.auth_publickey(target.user, key)):
+                        raise NeedsOpenSSH
+                    if further:
                         raise LoginFailed(
                             f"{target} wants {' or '.join(further)} as well as a key, and launchlib never "
                             f"prompts. Set ControlMaster and ControlPath, and keep `ssh {target.alias}` open"
@@ -132,9 +134,14 @@ class Keys:
         beyond_paramiko = any(file.needs_openssh for file in files) or not all(
             _is_plain(k.blob) for k in held
         )
-        if beyond_paramiko or _takes_kerberos(transport, target):
+        is_up = transport.is_active()
+        offered = _ask_without_a_key(transport, target) if is_up else []
+        if transport.is_authenticated():
+            return
+        # Many distributions switch GSSAPI on in the client, so the server's offer decides.
+        if beyond_paramiko or (target.option("gssapiauthentication") and "gssapi-with-mic" in offered):
             raise NeedsOpenSSH
-        raise LoginFailed(_explain(target, refused, files, methods, transport.is_active()))
+        raise LoginFailed(_explain(target, refused, files, offered or methods, is_up))
 
     def _key_files(self, target: Target) -> list[_KeyFile]:
         paths = [self._first] if self._first else []
@@ -164,15 +171,12 @@ def _in_order(
     return [*early, *others, *late]
 
 
-def _takes_kerberos(transport: paramiko.Transport, target: Target) -> bool:
-    """Many distributions switch GSSAPI on in the client, so the server's offer decides."""
-    if not target.option("gssapiauthentication") or not transport.is_active():
-        return False
+def _ask_without_a_key(transport: paramiko.Transport, target: Target) -> list[str]:
+    """The methods that the server offers. One that knows the caller by other means lets it in."""
     try:
-        transport.auth_none(target.user)
+        return list(transport.auth_none(target.user))
     except (paramiko.SSHException, EOFError, OSError) as error:
-        return "gssapi-with-mic" in getattr(error, "allowed_types", ())
-    return True
+        return list(getattr(error, "allowed_types", ()))
 
 
 def _explain(target: Target, refused: list[str], files: list[_KeyFile], methods: list[str], up: bool) -> str:

@@ -314,6 +314,18 @@ def test_passwords_are_never_asked_for(connect, network):
     assert "takes only password" in refusal(connect())
 
 
+def test_a_host_that_asks_for_no_key_or_for_two(connect, network, tmp_path):
+    host = network.hosts[0]
+    authorize(host, make_key(tmp_path / "second"))
+    host.configure_sshd("AuthenticationMethods publickey,publickey")
+    assert output(connect(key=tmp_path / "second"), kind=ProgramStream) == "box0"
+
+    passwd = host.folder / "passwd"
+    passwd.write_text(passwd.read_text().replace("root:*:", "root::"))
+    host.configure_sshd("PasswordAuthentication yes", "PermitEmptyPasswords yes", "PermitRootLogin yes")
+    assert output(connect(identity="/absent")) == "box0"
+
+
 def test_certificates(connect, network, tmp_path):
     authority = make_key(tmp_path / "ca")
     sign = ["ssh-keygen", "-q", "-s", tmp_path / "ca", "-I", "test"]
