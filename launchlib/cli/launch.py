@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import itertools
 import json
 import re
@@ -83,6 +84,8 @@ def _run(args: argparse.Namespace) -> int:
 
 def _plan(args: argparse.Namespace) -> int:
     plan = launcher_from(args).plan(_command(args))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The bytes that a launch sends, whatever the locale is.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     print(json.dumps(plan.to_dict(), indent=2) if args.json else plan)
     return 0
 

@@ -154,6 +154,13 @@ def test_a_plan_that_cannot_be_written_is_no_success():
         assert "No space left" in launchlib("plan", "python train.py", code=125, stdout=full).stderr
 
 
+def test_a_plan_keeps_its_bytes_in_any_locale():
+    Path(".env").write_bytes(b"A=caf\xc3\xa9\xff")
+    ascii_only = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = launchlib("plan", "--env-file", ".env", "train.py", env=ascii_only, text=False)
+    assert b"A='caf\xc3\xa9\xff'" in done.stdout
+
+
 def test_a_detached_job_on_hosts_outlives_the_command(network):
     flags = [*DIRECT, "-H", network.hostset(1, 2), "--ssh-config", network.ssh.config_file]
     command = "hostname; until [ -e go ]; do sleep 0.02; done; exit $((RANK * 4))"
