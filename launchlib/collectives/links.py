@@ -112,6 +112,7 @@ def pairwise(
         raise SpecError("pairwise needs all hosts in one process's reach, and here each starts its own ranks")
     launcher = target.launcher.replace(hosts=hosts.with_slots(1) if len(hosts) > 1 else hosts)
     with Progress(2 * len(hosts), progress) as bar, launcher.session() as session:
+        target.confirm(session)
         ranks = range(session.world_size)
         if len(ranks) < 2:
             raise SpecError("pairwise needs two hosts, or two ranks on one, as in 'localhost:2'")

@@ -7,8 +7,9 @@ from typing import Literal
 
 import attrs
 
-from launchlib import Backend, Launcher, Mpirun, Session, SpecError
+from launchlib import Backend, Launcher, Mpirun, Session, SpecError, Unavailable
 from launchlib.backends import HostFacts
+from launchlib.collectives.ranks.group import mpi_has_ucc
 
 Api = Literal["torch", "mpi4py"]
 Status = Literal["passed", "failed", "unsupported"]
@@ -57,6 +58,12 @@ class Target:
             raise SpecError("torch needs a launcher with a backend, and mpi4py needs one with via='mpirun'")
         inner = launcher.backend if isinstance(launcher.backend, Backend) else Backend()
         return cls(launcher.replace(backend=_ForMpi(inner)), "mpi4py")
+
+    def confirm(self, session: Session) -> None:
+        """An MPI without UCC runs its own collectives in silence, and they would pass for UCC's."""
+        if self.label(session) == "mpi+ucc" and not all(session.call(mpi_has_ucc)):
+            why = "this MPI has not loaded UCC. Use an Open MPI built with it, such as conda-forge's"
+            raise Unavailable(dict.fromkeys(self.launcher.hosts.names, why))
 
     def label(self, session: Session | None) -> str:
         """Only a launch tells what "auto" stands for."""

@@ -135,6 +135,7 @@ def benchmark(
         Progress(len(names) * len(ways) * len(wanted), progress) as bar,
         target.launcher.session() as session,
     ):
+        target.confirm(session)
         world_size, last = session.world_size, max(map(max, links))
         if "send_recv" in names and last >= world_size:
             raise SpecError(f"send_recv needs rank {last}, and the launcher's last is {world_size - 1}")

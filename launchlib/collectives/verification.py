@@ -112,6 +112,7 @@ def verify(
             column: list[Outcome] = []
             try:
                 with cluster.replace(hosts=hosts).session() as session:
+                    target.confirm(session)
                     proven.update(hosts.names)
                     for outcome in _run_checks(session, target.api, names, bar):
                         column.append(outcome)

@@ -68,6 +68,10 @@ def misroutes(gloo, name, arguments):
 def breaks(gloo, name, arguments):
     if name == "gather":
         raise NotImplementedError("no <gather> here")
+    if name == "allgather":
+        if not arguments[1][0].is_floating_point():
+            raise NotImplementedError("no integers here")
+        return Done(None)
     if gloo.rank() == 1 and name == "broadcast":
         raise ValueError("a bug in the backend")
     if gloo.rank() == 1 and name == "reduce":

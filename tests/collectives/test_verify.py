@@ -12,8 +12,8 @@ import pytest
 from support.launching import engine
 
 import launchlib
-from launchlib import Backend, HostError, HostSet, Launcher, Policy, Share, SpecError
-from launchlib.collectives import Outcome, Verification, benchmark, verify
+from launchlib import Backend, HostError, HostSet, Launcher, Policy, Share, SpecError, Unavailable
+from launchlib.collectives import Outcome, Verification, benchmark, pairwise, verify
 from launchlib.collectives.verification import _deal
 
 FAULTY_GROUPS = str(Path(__file__).with_name("faulty_groups.py"))
@@ -75,6 +75,12 @@ def test_ucc_under_mpi4py_on_hosts_that_lack_launchlib(network, capfd):
     assert "coll_init: Allreduce" in capfd.readouterr().out
 
 
+@pytest.mark.parametrize("call", [verify, benchmark, pairwise])
+def test_an_mpi_without_ucc_is_not_passed_off_as_ucc(call):
+    with pytest.raises(Unavailable, match="has not loaded UCC"):
+        call(Launcher("localhost:1", backend="ucc", via=engine("mpich")), api="mpi4py")
+
+
 def test_a_backend_that_does_nothing_fails_every_check_and_gets_no_figures():
     launcher = faulty("does_nothing", echo=False)
     verification = verify(launcher, sizes=2)
@@ -109,12 +115,13 @@ def test_a_backend_that_misroutes_fails_by_its_values():
 
 def test_errors_crashes_and_hangs_fail_their_own_cells():
     launcher = faulty("breaks", policy=Policy(timeout=6), echo=False)
-    names = ["broadcast", "reduce", "gather", "scatter", "all_reduce"]
+    names = ["broadcast", "reduce", "gather", "all_gather", "scatter", "all_reduce"]
     verification = verify(launcher, sizes=[2, 3, 4], checks=names)
     expected = {
         ("broadcast", 2): ("failed", "a bug in the backend"),
         ("reduce", 2): ("failed", "SIGABRT"),
         ("gather", 2): ("unsupported", "no <gather> here"),
+        ("all_gather", 2): ("failed", "element 0 is -1"),  # wrong for floats, and refused for integers
         ("scatter", 2): ("failed", "it hangs"),
         ("all_reduce", 2): ("passed", ""),
         ("all_reduce", 3): ("failed", "three is a crowd"),

@@ -22,12 +22,15 @@ _TIMEOUT_WITH_CONNECTING_SECONDS = 5.0
 def run_check(api: str, name: str) -> tuple[str, str]:
     """This rank's status, and the reason."""
     group = world(api)
+    faults = []
     try:
-        faults = list(filter(None, CHECKS[name](group)))
+        for fault in CHECKS[name](group):
+            faults += [fault] if fault else []
     except Exception as error:
-        if reason := refusal(error):
+        if not (reason := refusal(error)):
+            raise
+        if not faults:  # Refusing one dtype does not excuse a wrong result for another.
             return "unsupported", reason
-        raise
     return ("failed", f"on rank {group.rank}, {faults[0]}") if faults else ("passed", "")
 
 

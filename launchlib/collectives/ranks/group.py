@@ -244,6 +244,12 @@ def world(api: str) -> Group:
     return MpiGroup() if api == "mpi4py" else TorchGroup()
 
 
+def mpi_has_ucc() -> bool:
+    MpiGroup()  # Starts MPI, which loads its components.
+    with open("/proc/self/maps", "rb") as maps:
+        return b"/libucc." in maps.read()
+
+
 def refusal(error: Exception) -> str | None:
     """The reason, if the error says that the backend lacks a feature."""
     text = str(error).strip().partition("\n")[0]
