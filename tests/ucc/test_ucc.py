@@ -34,6 +34,7 @@ AT_ANY_SIZE = [
     "float_sums_are_identical_on_all_ranks",
     "objects",
     "async_work_and_futures",
+    "a_barrier_waits_for_earlier_work",
     "subgroups",
     "destroy_and_start_again",
 ]
@@ -86,6 +87,7 @@ def test_one_rank(run_checks):
 def test_two_ranks_with_every_dtype_and_ddp(run_checks):
     checks = ["the_process_is_left_as_it_was", "sharing_switch", *AT_ANY_SIZE, "every_dtype_and_operation"]
     checks += ["reductions_match_gloo", "refusals", "unread_messages_die_with_their_group"]
+    checks += ["an_interrupt_does_not_average_twice"]
     assert_quiet(run_checks([*checks, "functional_collectives", "ddp", "destroy"], 2))
 
 

@@ -236,7 +236,7 @@ class Engine:
         statuses = [c_int.from_address(request.value or 0).value for request in task.requests]
         if min(statuses, default=abi.OK) < 0:
             self._fail(task.team, f"{task} failed: {self._library.describe(min(statuses))}.")
-        elif not any(statuses):
+        elif not any(statuses) and not self._is_held_back(task):
             while task.requests:
                 self._c.ucc_collective_finalize(task.requests.pop())
             if task.confirmation is not None:
@@ -247,13 +247,23 @@ class Engine:
                 task.operation.finish()
             except Exception as error:
                 task.error = error
-            task.done = True
-            self._last_activity = now
+            except BaseException:  # A second attempt would divide an average again.
+                task.error = UccError(f"ucc: {task} was interrupted while it stored its result.")
+                raise
+            finally:
+                task.done = True
+                self._last_activity = now
         elif now > task.deadline:
             self._fail(
                 task.team,
                 f"{task} timed out after {task.timeout:g} s: a peer is dead, late or in another call.",
             )
+
+    def _is_held_back(self, task: Task) -> bool:
+        """As in gloo, a barrier waits for the group's earlier collectives. In libucc it overtakes them."""
+        if not task.operation.is_barrier:
+            return False
+        return task is not next(t for t in self._collectives() if t.team is task.team and not t.done)
 
     def _fail_context(self, context: Context, reason: str) -> None:
         # libucc does not say which request was hit, so none of them can be trusted.

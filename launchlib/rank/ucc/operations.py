@@ -70,7 +70,7 @@ class Operation:
         self.name, self._rank, self._size = name, rank, size
         self.requests: list[abi.CollArgs] = []
         self.outputs: list[Tensor] = []
-        self.is_point_to_point = False
+        self.is_point_to_point = self.is_barrier = False
         self._memory: list[Any] = []
         self._last_steps: list[Callable[[], object]] = []
 
@@ -80,8 +80,7 @@ class Operation:
 
         After a failed receive libucc passes the garbage on, and a third rank would see nothing amiss.
         """
-        moves_data = any(request.coll_type != abi.Coll.BARRIER for request in self.requests)
-        return self._size > 2 and moves_data and not self.is_point_to_point
+        return self.is_barrier or (self._size > 2 and not self.is_point_to_point)
 
     def finish(self) -> None:
         """Bring the results into the caller's tensors."""
@@ -94,7 +93,9 @@ class Operation:
     # The collectives
 
     def barrier(self) -> Operation:
-        return self._request(abi.Coll.BARRIER)
+        """Only a confirmation, of all the group's earlier collectives."""
+        self.is_barrier = True
+        return self
 
     def broadcast(self, tensor: Tensor, root: int) -> Operation:
         self._accept([tensor])

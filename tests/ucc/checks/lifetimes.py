@@ -46,6 +46,34 @@ def async_work_and_futures():
     same([first, second], [reduced([data(r, part=i) for r in RANKS]) for i in (0, 1)])
 
 
+def a_barrier_waits_for_earlier_work():
+    """As gloo's does, so scripts use it in place of wait()."""
+    tensor = torch.ones(2_000_000)
+    work = dist.all_reduce(tensor, async_op=True)
+    dist.barrier()
+    assert work.is_completed()
+    same(tensor, torch.full_like(tensor, SIZE))
+
+
+def an_interrupt_does_not_average_twice():
+    interrupts = [KeyboardInterrupt()]
+
+    class Interrupting(torch.Tensor):
+        def copy_(self, other):
+            if interrupts:
+                raise interrupts.pop()
+            return super().copy_(other)
+
+    with dist.group.WORLD._engine.lock:  # or the progress thread could be the one to finish it
+        tensor = transposed(data(RANK)).as_subclass(Interrupting)
+        work = dist.all_reduce(tensor, dist.ReduceOp.AVG, async_op=True)
+        with raises(KeyboardInterrupt):
+            work.wait()
+    with raises(RuntimeError, "all_reduce", "interrupted"):
+        work.wait()
+    dist.barrier()
+
+
 def tags_and_order():
     group = dist.new_group()  # its first collectives use small tags of their own
     tags = [*range(12), 32759, 32760, 32761, 32767]
