@@ -56,6 +56,17 @@ class Delegate:
             )
         return (yield)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None, None, None]:
+        """As in pytest itself, the last test answers for the tear-down of session fixtures."""
+        yield
+        if nextitem is None and (unclean := self._worlds.close_all()):
+            told = (
+                f"Tearing down the class, module and session fixtures of {shape}: {_without_advice(error)}"
+                for shape, error in unclean.items()
+            )
+            pytest.fail("\n\n".join(told), pytrace=False)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
@@ -78,7 +89,7 @@ class Delegate:
         try:
             run.session = self._worlds.find(shape) or self._begin(shape)
         except LaunchError as error:
-            self._worlds.close(shape)
+            self._worlds.close(shape, is_spoiled=True)
             raise pytest.fail.Exception(_without_advice(error), pytrace=False) from None
         self._step(run, "setup")
 
@@ -99,7 +110,7 @@ class Delegate:
                 self._step(run, "teardown")
         finally:
             if run.is_spoiled:  # A message that nobody received would reach a later test.
-                self._worlds.close(marker.shape_of(run.item))
+                self._worlds.close(marker.shape_of(run.item), is_spoiled=True)
 
     def _step(self, run: _Run, phase: Phase) -> None:
         assert run.session

@@ -66,12 +66,16 @@ class Lockstep:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         is_member = self._comm.rank < self._size(item)
-        if report.failed and groups.uses_group(item):
+        if report.failed:
             told = "\n".join(
                 [report.longreprtext, *(f"--- {name}\n{text}" for name, text in report.sections)]
             )
             why = f"{item.nodeid} failed, and other ranks still wait for this one:\n{told}"
-            self._set_alarm(_SECONDS_AFTER_FAILURE, self._end_run, why)
+            # In a test without a group, the others may well be at work on their own.
+            seconds = (
+                _SECONDS_AFTER_FAILURE if groups.uses_group(item) else item.config.option.launchlib_timeout
+            )
+            self._set_alarm(seconds, self._end_run, why)
         self._share(item, report.when or "", report, is_member)
         if report.when == "setup" and not report.passed:
             self._share(item, "call", report, is_member)  # The others may have one, and this rank has none.
@@ -91,7 +95,7 @@ class Lockstep:
         """Every rank takes over another's failure, so that -x and the exit code agree everywhere."""
         own = (report.outcome, report.longrepr if report.skipped else report.longreprtext)
         is_skip = is_member and groups.uses_group(item) and isinstance(report.longrepr, tuple)
-        is_news = report.failed or (is_skip and phase == "setup")
+        is_news = report.failed or is_skip
         heard = enumerate(self._meet(f"the {phase} of {item.nodeid}", own if is_news else None))
         news = sorted((told[0], rank, told[1]) for rank, told in heard if told)  # "failed" sorts first.
         if not news:
@@ -103,7 +107,7 @@ class Lockstep:
             if not report.failed:
                 vars(report).pop("wasxfail", None)
                 report.outcome, report.longrepr = "failed", f"Failed on rank {rank}:\n\n{detail}"
-        elif report.passed:  # Without the rank that skipped, the test would hang.
+        elif report.passed:  # After a skip in set-up, the test would hang without that rank.
             path, line, reason = detail
             report.outcome, report.longrepr = "skipped", (path, line, f"rank {rank}: {reason}")
 

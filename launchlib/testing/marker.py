@@ -59,21 +59,30 @@ def shape_of(item: pytest.Item) -> Shape:
         if _arguments(item).keys() - {"timeout"}:
             _refuse(item, "takes only timeout on a test with mpi_group, which chooses the ranks itself")
         return Shape(groups.wanted_size(item) or _DEFAULT_SIZE, None, "mpirun")
-    if hasattr(item, "callspec") and PARAMETER in item.callspec.params:
-        shape: Any = item.callspec.params[PARAMETER]
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if PARAMETER in parameters:
+        shape: Any = parameters[PARAMETER]
+        if shape not in shapes(item):
+            _refuse(item, "on a pytest.param cannot change the ranks that the test's own marker chose")
     else:
         shape, *others = shapes(item)
         if others:
             _refuse(item, "takes no lists here, because pytest cannot parametrize this kind of test")
     assert isinstance(shape, Shape)
+    if parameters.get("world_size", shape.world_size) != shape.world_size:
+        _refuse(item, f"starts {shape.world_size} ranks; give it world_size=[...] in place of parametrize")
     return shape
 
 
 def timeout_of(item: pytest.Item) -> float:
     seconds = _arguments(item).get("timeout", item.config.getoption("launchlib_timeout"))
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
+    if not is_timeout(seconds):
         _refuse(item, f"takes a timeout in seconds, above 0, not {seconds!r}")
-    return seconds
+    return float(seconds)
+
+
+def is_timeout(seconds: object) -> bool:
+    return isinstance(seconds, int | float) and not isinstance(seconds, bool) and 0.001 <= seconds < 1e9
 
 
 def _arguments(node: pytest.Item) -> dict[str, Any]:

@@ -32,6 +32,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if not marker.is_timeout(seconds := config.getoption("launchlib_timeout")):
+        raise pytest.UsageError(f"--launchlib-timeout takes seconds, above 0, not {seconds:g}")
     config.addinivalue_line(
         "markers",
         "distributed(world_size=2, backend='auto', via='torchrun', timeout=120): run the test on every rank; "

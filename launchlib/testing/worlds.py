@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
 import os
 import shlex
@@ -25,6 +24,7 @@ class Worlds:
         self._cluster: Cluster | None = None
         self._live: dict[Shape, Session] = {}
         self._refused: dict[Shape | None, HostError] = {}
+        self._unclean: dict[Shape, LaunchError] = {}
 
     def find(self, shape: Shape) -> Session | None:
         session = self._live.pop(shape, None)
@@ -51,18 +51,27 @@ class Worlds:
             pytest.skip(str(error))
         raise error.with_traceback(None)
 
-    def close(self, shape: Shape) -> None:
+    def close(self, shape: Shape, is_spoiled: bool = False) -> None:
+        """In a spoiled world, a tear-down that fails only follows from what has been reported."""
         if session := self._live.pop(shape, None):
-            with session, contextlib.suppress(LaunchError):
-                session.execute("runner.end()")  # Tears down the fixtures that are wider than a test.
+            with session:
+                try:
+                    session.execute("runner.end()")  # Tears down the fixtures that are wider than a test.
+                except LaunchError as error:
+                    if not is_spoiled:
+                        self._unclean[shape] = error
 
-    def close_all(self) -> None:
+    def close_all(self) -> dict[Shape, LaunchError]:
+        """Gives the tear-downs that have failed since the last call."""
         try:
-            for shape in list(self._live):
-                self.close(shape)
+            for shape, session in list(self._live.items()):
+                self.close(shape, is_spoiled=not session.is_usable)
         finally:
-            if self._cluster:
-                self._cluster.close()
+            cluster, self._cluster = self._cluster, None
+            if cluster:
+                cluster.close()
+        unclean, self._unclean = self._unclean, {}
+        return unclean
 
     def _chosen(self, name: str, value: Any) -> dict[str, Any]:
         """``via="mpirun"`` in a marker keeps the mpirun and the options that the command line gave."""
@@ -84,6 +93,11 @@ def _launcher(config: pytest.Config) -> Launcher:
         launcher = launcher_from(parser.parse_args(flags if hosts is None else [f"--hosts={hosts}", *flags]))
     except ValueError as error:
         raise pytest.UsageError(f"--launchlib-hosts or --launchlib-options: {error}") from None
+    if launcher.hosts.share and len(launcher.hosts) > 1:
+        raise pytest.UsageError(
+            f"each of {len(launcher.hosts)} hosts runs this pytest, and would not hear of another's failure. "
+            "Run it on one, with --launchlib-hosts=localhost or with hosts that it can log in to"
+        )
     # The same for a world of one, which can then be forked from the same interpreter as the others.
     env = EnvSpec({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}) | launcher.env
     if env.cwd is None and env.sync is None:

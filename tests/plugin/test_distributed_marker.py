@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -162,6 +163,12 @@ PLAIN = """
         with subtests.test():
             assert rank == 0
 
+    @pytest.mark.parametrize("world_size", [3])
+    def test_size_as_parameter(world_size): pass
+
+    @pytest.mark.parametrize("x", [pytest.param(0, marks=pytest.mark.distributed(world_size=3))])
+    def test_size_on_parameter(x): pass
+
     @pytest.mark.distributed(wolrd_size=2)
     class TestTypo(unittest.TestCase):
         def test_typo(self): pass
@@ -187,6 +194,8 @@ PLAIN_OUTCOMES = {
     "test_failure_outweighs_skip[ranks2-direct]": "failure",
     "test_exit[ranks2-direct]": "failure",
     "test_subtest[ranks2-direct]": "failure",
+    "test_size_as_parameter[ranks2-direct-3]": "error",
+    "test_size_on_parameter[ranks2-direct-0]": "error",
     "test_typo": "error",
     "test_case": "failure",
     "test_local": "passed",
@@ -207,6 +216,13 @@ def test_x_and_k_apply_and_wide_fixtures_are_torn_down(run_suite):
     ran = run_suite(PLAIN, "-x", "-k", "wide or warning or subtest", conftest=OPTION)
     assert list(ran.outcomes.values()) == ["passed", "passed", "failure"]
     assert len(list(ran.folder.glob("torn-down-*"))) == 2
+
+
+def test_a_wide_fixture_that_fails_at_the_end_fails_the_run(run_suite):
+    suite = PLAIN.replace('"w").close()', '"w").close(); assert rank == 0, "left dirty"')
+    ran = run_suite(suite, "-k", "wide or test_local and not local_rank", conftest=OPTION, test_then=LOCAL)
+    assert list(ran.outcomes.values()) == ["passed", "passed", "error"]
+    assert "fixtures of ranks2-direct" in ran.text and "left dirty" in ran.detail("test_local")
 
 
 def test_options_point_the_suite_at_hosts(run_suite, network):
@@ -232,10 +248,18 @@ def test_options_point_the_suite_at_hosts(run_suite, network):
     assert list(ran.outcomes.values()) == ["error", "error"]
 
 
-def test_a_bad_option_is_a_usage_error(run_suite):
-    ran = run_suite(PLAIN, "--launchlib-options=--hots a", conftest=OPTION)
+@pytest.mark.parametrize(("option", "words"), [("options=--hots a", "--hots"), ("timeout=0", "above 0")])
+def test_a_bad_option_is_a_usage_error(run_suite, option, words):
+    ran = run_suite(PLAIN, f"--launchlib-{option}", conftest=OPTION)
     assert ran.code == pytest.ExitCode.USAGE_ERROR
-    assert "--hots" in ran.text
+    assert words in ran.text
+
+
+def test_one_pytest_on_each_pod_is_refused(run_suite):
+    pod = {"PET_NNODES": "2", "PET_NODE_RANK": "0", "PET_MASTER_ADDR": "127.0.0.1"}
+    ran = run_suite(PLAIN, conftest=OPTION, env={**os.environ, **pod})
+    assert ran.code == pytest.ExitCode.USAGE_ERROR
+    assert "each of 2 hosts runs this pytest" in ran.text
 
 
 def test_loading_the_plugin_is_light():

@@ -21,12 +21,23 @@ GOOD = """
         assert comm.allgather(MPI.COMM_WORLD.rank) == list(range(mpi_group.size))
         assert seen.setdefault(comm.size, comm) is comm
 """
+SKIPS = """
+    @parametrize_mpi_groups(2)
+    def test_skips(mpi_group):
+        if mpi_group.rank == 1:
+            pytest.skip("not here")
+"""
 FAILS = """
     @parametrize_mpi_groups(3)
     def test_fails(mpi_group):
         assert mpi_group.rank != 2, "the third"
 """
 HANGS = FAILS + "        mpi_group.comm.barrier()\n"
+HANGS_WITHOUT_GROUP = """
+    def test_world(rank):
+        assert rank != 1, "the second"
+        MPI.COMM_WORLD.recv(source=1)
+"""
 NEXT = """
     @parametrize_mpi_groups(3)
     def test_next(mpi_group):
@@ -40,9 +51,10 @@ def under_mpirun(run_suite, source, *args, ranks=4):
 
 
 def test_under_mpirun_groups_are_the_first_ranks(run_suite):
-    ran = under_mpirun(run_suite, HEAD + GOOD, ranks=8)
+    ran = under_mpirun(run_suite, HEAD + GOOD + SKIPS, ranks=8)
     assert ran.code == 0
-    assert sorted(ran.outcomes.values()) == ["passed"] * 4 + ["skipped"] * 2
+    assert sorted(ran.outcomes.values()) == ["passed"] * 4 + ["skipped"] * 3
+    assert "rank 1: Skipped: not here" in ran.detail("test_skips[ranks2]")
     assert "needs 9 ranks, and mpirun started 8" in ran.detail("test_first_ranks[ranks9-0]")
     assert "outside the group of 2" in ran.text
 
@@ -59,22 +71,22 @@ def test_under_mpirun_every_rank_hears_of_a_failure(run_suite, options, expected
     ("source", "evidence"),
     [
         (HANGS, "AssertionError: the third"),
+        (HANGS_WITHOUT_GROUP + NEXT, "AssertionError: the second"),
         (NEXT.replace("assert", "mpi_group.comm.recv();"), "in test_next"),
         ("    assert MPI.COMM_WORLD.rank != 1, 'at import'\n" + NEXT, "at import"),
         (NEXT + "    if MPI.COMM_WORLD.rank == 1: test_odd = test_next\n", "the end of the run"),
     ],
-    ids=["failure", "deadlock", "collection", "other tests"],
+    ids=["failure", "no group", "deadlock", "collection", "other tests"],
 )
 def test_under_mpirun_nothing_hangs_the_run(run_suite, source, evidence):
-    ran = under_mpirun(
-        run_suite, HEAD + source, "--launchlib-timeout=" + ("3" if "recv" in source else "100")
-    )
+    timeout = f"--launchlib-timeout={2 if 'recv' in source else 100}"
+    ran = under_mpirun(run_suite, HEAD + source, timeout, ranks=3)
     assert ran.code != 0
     assert evidence in ran.text
 
 
 def test_plain_pytest_launches_the_ranks(run_suite):
-    source = HEAD + GOOD.replace(", 9", "") + HANGS + NEXT
+    source = HEAD + GOOD.replace("4, 9", "3") + HANGS + NEXT
     ran = run_suite(source, f"--launchlib-options=--mpirun {require_mpirun('mpich')}")
     assert list(ran.outcomes.values()) == ["passed"] * 4 + ["failure", "passed"]
     assert "rank 2: AssertionError: the third" in ran.detail("test_fails[ranks3]")
