@@ -134,6 +134,8 @@ class Controller:
         await self._supervise(supervisor, SimpleNamespace(run=run))
 
     async def on_follow(self, client: Client, job: str) -> None:
+        if job in self._jobs and self._jobs[job].reporter.record.outlives_controller:
+            await self._jobs[job].has_begun.wait()  # Until it is adopted, it would seem to have no ranks.
         if job in self._jobs:
             self._jobs[job].reporter.followers[client] = False
             client.send({"op": "record", "job": job, "record": self._jobs[job].reporter.record})
