@@ -97,7 +97,7 @@ def verify(
     """
     target = Target.of(launcher, api)
     names = list(CHECKS) if checks is None else some_of("checks", checks, CHECKS)
-    layouts = {size: _deal(launcher.hosts, size) for size in _world_sizes(launcher.hosts, sizes)}
+    layouts = {size: launcher.hosts.spread(size) for size in _world_sizes(launcher.hosts, sizes)}
     widest = target.launcher.replace(
         hosts=layouts[max(layouts)],
         policy=attrs.evolve(launcher.policy, timeout=launcher.policy.timeout or _SECONDS_PER_CHECK),
@@ -158,13 +158,3 @@ def _world_sizes(hosts: HostSet, sizes: int | Iterable[int] | None) -> list[int]
             f"each of the {len(hosts)} hosts runs this call, so sizes must be {len(hosts)} or more"
         )
     return chosen
-
-
-def _deal(hosts: HostSet, size: int) -> HostSet:
-    """One rank to each host in turn, so that even two cross the network. Free slots are used first."""
-    counts = [0] * len(hosts)
-    for _ in range(size):
-        free = [index for index, host in enumerate(hosts) if counts[index] < (host.slots or size)]
-        counts[min(free or range(len(hosts)), key=counts.__getitem__)] += 1
-    dealt = [attrs.evolve(host, slots=count) for host, count in zip(hosts, counts, strict=True) if count]
-    return attrs.evolve(hosts, hosts=dealt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import os
 import re
@@ -18,6 +19,8 @@ from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
 from launchlib.spec.ranges import fold_names
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
+
+_MOST_SPREAD = 1_000_000
 
 HostsLike = str | Host | Iterable[str | Host]
 
@@ -86,6 +89,17 @@ class HostSet(Sequence[Host]):
 
     def with_slots(self, slots: int | None) -> HostSet:
         return self._holding(attrs.evolve(host, slots=slots) for host in self.hosts)
+
+    def spread(self, ranks: int) -> HostSet:
+        """So many ranks, one to each host in turn. No host gets more than its slots until all are full."""
+        if isinstance(ranks, bool) or not isinstance(ranks, int) or not 0 < ranks <= _MOST_SPREAD:
+            raise SpecError(f"ranks must be a whole number from 1 to {_MOST_SPREAD:,}, not {ranks!r}")
+        turns = [(False, 0, index) for index in range(len(self))]  # Is it full, its ranks, its place.
+        for _ in range(ranks):
+            _, count, index = turns[0]
+            heapq.heapreplace(turns, (count + 1 >= (self[index].slots or ranks), count + 1, index))
+        counts = sorted((index, count) for _, count, index in turns if count)
+        return self._holding(attrs.evolve(self[index], slots=count) for index, count in counts)
 
     def _holding(self, hosts: Iterable[Host]) -> HostSet:
         """Other hosts, reached in the same way. A share follows its host to its new place."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import shlex
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 import attrs
 import pytest
 
-from launchlib import Cluster, EnvSpec, HostError, HostSet, Launcher, LaunchError, Session, Unavailable
+from launchlib import Cluster, EnvSpec, HostError, Launcher, LaunchError, Session, Unavailable
 from launchlib.cli import add_launcher_options, launcher_from
 from launchlib.testing.marker import AS_LAUNCHER, Shape
 
@@ -36,7 +35,10 @@ class Worlds:
 
     def open(self, shape: Shape) -> Session:
         """Skips the test if the hosts lack what the shape needs."""
-        changes = {"hosts": _spread(self._launcher.hosts, shape.world_size)}
+        hosts, ranks = self._launcher.hosts, shape.world_size
+        if (slots := sum(host.slots or ranks for host in hosts)) < ranks:
+            pytest.skip(f"needs {ranks} ranks, and {hosts} has {slots} slots")
+        changes = {"hosts": hosts.spread(ranks)}  # Even two ranks talk over the network.
         changes.update(self._chosen("backend", shape.backend), **self._chosen("via", shape.via))
         if len(self._live) == _MOST_WORLDS:
             self.close(next(iter(self._live)))
@@ -105,17 +107,3 @@ def _launcher(config: pytest.Config) -> Launcher:
     policy = attrs.evolve(launcher.policy, timeout=launcher.policy.timeout or config.option.launchlib_timeout)
     modules = launcher.warm if isinstance(launcher.warm, tuple) else ()
     return launcher.replace(env=env, policy=policy, warm=["pytest", *modules], echo=False)
-
-
-def _spread(hosts: HostSet, ranks: int) -> HostSet:
-    """In turn over the hosts, so that even two ranks talk over the network."""
-    turns = (
-        index
-        for turn in range(ranks)
-        for index, host in enumerate(hosts)
-        if host.slots is None or turn < host.slots
-    )
-    chosen = list(itertools.islice(turns, ranks))
-    if len(chosen) < ranks:
-        pytest.skip(f"needs {ranks} ranks, and {hosts} has {len(chosen)} slots")
-    return HostSet.parse(attrs.evolve(hosts[i], slots=chosen.count(i)) for i in sorted(set(chosen)))

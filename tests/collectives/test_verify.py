@@ -14,7 +14,6 @@ from support.launching import engine
 import launchlib
 from launchlib import Backend, HostError, HostSet, Launcher, Policy, Share, SpecError, Unavailable
 from launchlib.collectives import Outcome, Verification, benchmark, pairwise, verify
-from launchlib.collectives.verification import _deal
 
 FAULTY_GROUPS = str(Path(__file__).with_name("faulty_groups.py"))
 NEED_TWO = {"send_recv", "isend_irecv", "timeout"}
@@ -150,19 +149,6 @@ def test_the_matrix_as_text_and_data():
     ]
     assert list(csv.DictReader(io.StringIO(verification.to_csv())))[1]["reason"] == outcomes[1].reason
     assert not Verification("x", tuple(outcomes[2:])).ok, "a backend that refuses everything"
-
-
-@pytest.mark.parametrize(
-    ("hosts", "size", "dealt"),
-    [
-        ("a:8,b:8,c:8", 2, "a:1,b:1"),
-        ("a:1,b:8", 4, "a:1,b:3"),
-        ("a,b", 3, "a:2,b:1"),
-        ("a:1,b:1", 4, "a:2,b:2"),
-    ],
-)
-def test_ranks_are_dealt_over_the_hosts(hosts, size, dealt):
-    assert _deal(HostSet.parse(hosts), size) == HostSet.parse(dealt)
 
 
 @pytest.mark.parametrize(

@@ -222,3 +222,22 @@ def test_a_missing_file_is_an_error(tmp_path):
 
 def test_dgl_nodes_keep_repeats_and_server_ports(saved):
     assert read_dgl(saved("a 30050\na 30060\nb\n")) == [("a", 30050), ("a", 30060), ("b", None)]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "size", "dealt"),
+    [
+        ("a:8,b:8,c:8", 2, "a:1,b:1"),
+        ("a:1,b:8", 4, "a:1,b:3"),
+        ("a,b", 3, "a:2,b:1"),
+        ("a:1,b:1", 4, "a:2,b:2"),
+    ],
+)
+def test_ranks_are_dealt_over_the_hosts(hosts, size, dealt):
+    assert HostSet(hosts, srun=True).spread(size) == HostSet(dealt, srun=True)
+
+
+@pytest.mark.parametrize("ranks", [0, -1, 1.5, True, "2", 10**9])
+def test_only_a_number_of_ranks_is_dealt(ranks):
+    with pytest.raises(SpecError, match="ranks must be a whole number"):
+        HostSet.parse("a,b").spread(ranks)
