@@ -53,10 +53,6 @@ class Round:
     members: tuple[Node, ...]
 
     @property
-    def master_address(self) -> str:
-        return self.members[0].address
-
-    @property
     def master_port(self) -> int:
         return self.members[0].port
 

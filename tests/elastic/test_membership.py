@@ -147,7 +147,7 @@ def test_two_nodes_are_replaced_one_by_one_without_using_a_restart(job):
     d = job.node("d")
     c.says("the ranks on ['a'] may still be running")
     current = job.trains(c, d, attempt=2)
-    assert (current.master_address, current.rank_of(d.membership.id)) == ("127.0.0.3", 1)
+    assert (current.members[0].address, current.rank_of(d.membership.id)) == ("127.0.0.3", 1)
     socket.create_server(("", current.master_port)).close()
 
     link.cut = False
