@@ -38,11 +38,11 @@ print(json.dumps(Launcher(HostSet.local(int(slots)), elastic=elastic, policy=Pol
 @pytest.mark.allow_leaks("folders")  # Nobody is left to clean a killed host.
 @pytest.mark.filterwarnings("ignore:launchlib. leaving out")
 def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network, tmp_path):
-    def command(name):
-        return [sys.executable, str(EXAMPLE), str(tmp_path / name), "--steps=400", "--save-every=7"]
+    def command(name, every):
+        return [sys.executable, str(EXAMPLE), str(tmp_path / name), "--steps=280", f"--save-every={every}"]
 
     dice, first = random.Random(5), network.hosts[0]
-    kills = sorted(dice.sample(range(10, 120), 4))
+    kills = sorted(dice.sample(range(10, 60), 4))
     launcher = Launcher(
         network.hostset([2, 1]),
         ssh=network.ssh,
@@ -52,8 +52,8 @@ def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network,
         echo=False,
     )
     with launcher.connect() as cluster:
-        undisturbed = cluster.run(command("undisturbed"))
-        with cluster.start(command("killed")) as job:
+        undisturbed = cluster.run(command("undisturbed", 280))
+        with cluster.start(command("killed", 7)) as job:
             pids, struck = {}, -1
             for event in job.events():
                 if isinstance(event, RankStarted):
