@@ -1,6 +1,7 @@
 """Empties network namespaces when the process that made them dies, even by SIGKILL."""
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -8,6 +9,8 @@ import signal
 import subprocess
 import sys
 import time
+
+_PIDFD_OPEN = 434  # conda's builds of Python have no os.pidfd_open.
 
 
 def pids_in(namespaces):
@@ -37,9 +40,16 @@ def kill_all_in(namespaces):
         time.sleep(0.005)
 
 
+def own_pidfd():
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_OPEN, os.getpid(), 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"pidfd_open: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def start(namespaces, folder):
     """The janitor holds the namespaces open, so their numbers cannot pass to someone else's."""
-    owner = os.pidfd_open(os.getpid())
+    owner = own_pidfd()
     try:
         return subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, folder, str(owner), *map(str, namespaces)],

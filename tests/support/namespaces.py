@@ -102,7 +102,7 @@ def isolate():
     if not find("ip"):
         return "needs the ip program (Debian: iproute2)"
     try:
-        os.close(os.pidfd_open(os.getpid()))  # The janitor needs this call.
+        os.close(janitor.own_pidfd())  # The janitor needs this call.
         unshare(NET | MOUNT)
     except OSError as error:
         return f"needs the right to make namespaces: {error}"
