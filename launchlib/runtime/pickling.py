@@ -93,8 +93,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.modules.update(sources.imported_by(value.__code__, value.__globals__.get("__package__")))
             elif issubclass(kind, type):
                 _sent_classes.add(value)
-                if getattr(sys.modules["__main__"], value.__qualname__, None) is value:
-                    self.classes_of_main[value.__qualname__] = value
+                name, main = value.__qualname__, vars(sys.modules["__main__"])
+                if name in main and main[name] is value:
+                    self.classes_of_main[name] = value
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
             self.modules.add(module)
         return reduced
