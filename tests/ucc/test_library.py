@@ -16,7 +16,8 @@ from launchlib.rank.ucc.library import Library, UccError
 
 def test_register_loads_nothing_and_yields_to_torchs_own_group():
     script = """
-import torch.distributed as dist
+from unittest import mock
+import pytest, torch, torch.distributed as dist
 from launchlib.rank.ucc import register
 
 dist.is_ucc_available = lambda: True
@@ -28,6 +29,9 @@ register()
 assert "UCC" in dist.Backend._plugins
 assert dist.Backend.default_device_backend_map["cpu"] == "gloo"
 assert "libucc" not in open("/proc/self/maps").read()
+with mock.patch("torch.__version__", type(torch.__version__)("2.6.0")):
+    with pytest.raises(RuntimeError, match="needs torch 2.8 or newer, not 2.6.0"):
+        dist.init_process_group("ucc", store=dist.HashStore(), rank=0, world_size=1)
 dist.init_process_group("ucc", store=dist.HashStore(), rank=0, world_size=1)
 assert "libucc" in open("/proc/self/maps").read()
 """

@@ -18,6 +18,8 @@ from .work import UccWork
 
 T = TypeVar("T")
 
+_OLDEST_TORCH = "2.8"  # 2.6 never tells a group that is written in Python to shut down or abort.
+
 # torch's stubs give each method several overloads; its Python functions and C++ call only the one below.
 _ProcessGroup: Any = dist.ProcessGroup
 
@@ -50,6 +52,10 @@ def _root(opts: Any) -> int:
 
 class UccGroup(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
+            raise UccError(
+                f"ucc: needs torch {_OLDEST_TORCH} or newer, not {torch.__version__}. Or use gloo."
+            )
         super().__init__(rank, size)
         shared = _switch("TORCH_UCC_SHARED_COMM", default=True)
         health_check = _switch("TORCH_UCC_ENABLE_HEALTH_CHECK", default=False)
