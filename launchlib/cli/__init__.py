@@ -65,10 +65,19 @@ def exit_code_of(action: Callable[[], int]) -> int:
         drop_unwritable_output()
 
 
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # Too slow for every command to import.
+
+        print(f"launchlib {version('launchlib')}")
+        parser.exit()
+
+
 def _make_parser() -> argparse.ArgumentParser:
     # With abbreviations, argparse would find fault with flags that belong to the user's command.
     exact = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
     parser = exact(prog="launchlib", description="Launch distributed training, and look after the jobs.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(
         required=True,
         metavar="COMMAND",

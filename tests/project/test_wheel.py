@@ -23,6 +23,10 @@ def test_the_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):
     shutil.rmtree(source)
     assert files(next(tmp_path.glob("env/lib/*/site-packages/launchlib"))) == files(ROOT / "launchlib")
 
+    installed = next(tmp_path.glob("env/lib/*/site-packages/launchlib-*.dist-info")).stem
+    said = subprocess.check_output([tmp_path / "env/bin/launchlib", "--version"], text=True)
+    assert said.split() == installed.split("-")
+
     command = [
         tmp_path / "env/bin/launchlib",
         "run",
