@@ -109,6 +109,7 @@ def isolate():
     folder = tempfile.mkdtemp(prefix="ll-etc-", dir="/tmp")
     network = hold("net")
     _janitors.append(janitor.start([network], folder))
+    _janitors[-1].returncode = 0  # It must outlive this process, so Popen need not warn of that.
     os.close(network)
     ip("link set lo up")
     overlay("/etc/hosts", f"{LOOPBACK_NAMES}127.0.0.1 {socket.gethostname()}\n", folder)
