@@ -7,7 +7,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from launchlib import SpecError
+import attrs
+
+from launchlib import Plan, SpecError
 from launchlib.cli import exit_code_of
 from launchlib.dgl.compat import from_arguments
 from launchlib.parsing import locate_interpreter
@@ -25,12 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     def launch() -> int:
         job = from_arguments(args)
         if args.dry_run:
-            print(job.plan(args.command))
+            print(_without_sweeper(job.plan(args.command)))
         else:
             job.run(args.command)
         return 0
 
     return exit_code_of(launch)
+
+
+def _without_sweeper(plan: Plan) -> Plan:
+    """Its command holds a whole program, which would bury the user's own on every host."""
+    note = "A launch also runs a sweeper on each host, for the shared memory that killed servers leave."
+    kept = tuple(process for process in plan.processes if process.role != "sweeper")
+    return attrs.evolve(plan, processes=kept, notes=(*plan.notes, note))
 
 
 def _is_command(text: str) -> bool:

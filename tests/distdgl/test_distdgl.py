@@ -167,7 +167,9 @@ def test_the_command_line_shows_a_plan_and_reports_bad_input(tmp_path, capsys):
     flags = [f"--{name}={path}" for name, path in DGL_FILES.items()]
     flags += [f"--workspace={tmp_path}", "--num_trainers=2", "--num_servers=1", "--dry_run"]
     assert main([*flags, "python3 t.py"]) == 0
-    assert "--nproc_per_node=2 --nnodes=2 --node_rank=1 --master_addr=127.0.0.2" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "--nproc_per_node=2 --nnodes=2 --node_rank=1 --master_addr=127.0.0.2" in shown
+    assert "also runs a sweeper" in shown and "def sweep" not in shown
     assert main([*flags, "--extra_envs", "A", "python3 t.py"]) == 2
     assert "item 1 of extra_envs has no '='" in capsys.readouterr().err
     with pytest.raises(SystemExit):
