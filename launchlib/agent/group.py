@@ -280,7 +280,7 @@ class Group:
         self._leave_shell(0)
         if not self.shell_is_running:
             self.is_finished = True
-            self.emit("finished")
+            self.emit("finished", at=time.monotonic())
 
     def _break(self, what: str, code: int | None, detail: str | None = None) -> None:
         if not self.run.is_stopping:

@@ -76,7 +76,7 @@ class Tracker:
             with contextlib.suppress(LaunchError):
                 self.record = Record.read(self.folder)
             if self.record.state not in ENDED:
-                mark_as_orphaned(self.record, self.folder, why)
+                mark_as_orphaned(self.record, self.folder, why, time.time())
         self.finish()
 
     def finish(self) -> None:
@@ -90,11 +90,11 @@ class Tracker:
             self._callbacks.pop()()
 
 
-def mark_as_orphaned(record: Record, folder: Path, why: str) -> None:
+def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> None:
     """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
     can_adopt = record.outlives_controller
     sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
-    record.state, record.ended = "failed", time.time()
+    record.state, record.ended = "failed", ended
     record.message = f"{why}\nWithout it, {sequel}.\nLogs: {folder}"
     record.failures = [Failure(reason=why).to_dict()]
     if not can_adopt:
@@ -278,7 +278,8 @@ def _track(folder: Path) -> Tracker:
     if record.outlives_controller:
         return _adopt(record, folder)
     if record.state not in ENDED:
-        mark_as_orphaned(record, folder, "launchlib's controller process was killed")
+        last_seen = max(record.created, records.last_written(folder))
+        mark_as_orphaned(record, folder, "launchlib's controller process was killed", last_seen)
     return Tracker(record, folder, None, False, Silence())
 
 

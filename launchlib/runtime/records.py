@@ -129,6 +129,13 @@ def remove_folder(folder: Path) -> None:
         (jobs_folder() / folder.name).unlink()
 
 
+def last_written(folder: Path) -> float:
+    """When the job's record or its journal last changed."""
+    with contextlib.suppress(OSError, ValueError):
+        return max(path.stat().st_mtime for path in folder.iterdir())
+    return time.time()
+
+
 def is_left_running(folder: Path) -> bool:
     with contextlib.suppress(LaunchError):
         return Record.read(folder).outlives_controller

@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,9 +86,12 @@ def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
     victim.wait()
     victim.finish()
     wait_until_idle(network.hosts)
+    idle_since = time.time()
     with Job.attach(job_id) as job:
         assert job.wait().ok
         assert_whole(job)
+    info = JobInfo.find(job_id)
+    assert info.created < info.ended < idle_since
     faults.wait_until_clean(network.hosts)
 
 
@@ -226,6 +230,17 @@ def test_a_job_that_may_restart_ends_with_its_controller_and_says_so():
         switch_off()
         assert "Without it, the hosts stop the ranks" in str(failure_of(job))
     assert "controller process was killed" in str(failure_of(Job.attach(job.id)).cause)
+
+
+def test_a_job_whose_controller_died_unseen_is_not_timed_to_the_attach():
+    with launcher_on(None, restarts=1).start(["sleep", "600"], detach=True) as job:
+        pass
+    switch_off()
+    wait_until(lambda: JobInfo.find(job.id).state == "unknown")
+    gone_since = time.time()
+    Job.attach(job.id).close()
+    info = JobInfo.find(job.id)
+    assert info.state == "failed" and info.created <= info.ended < gone_since
 
 
 def test_a_controller_that_dies_in_the_middle_of_a_stop(network, tmp_path):

@@ -55,6 +55,7 @@ class Attempt:
         self._pids: dict[str, list[int]] = {}
         self._changed = asyncio.Event()
         self._is_stopping = False
+        self._last_moment: float | None = None
         for link in links.values():
             link.listeners[run] = self._hear
             if link.lost:
@@ -63,6 +64,11 @@ class Attempt:
     @property
     def has_succeeded(self) -> bool:
         return not self._unfinished and not self.evidence.has_failure
+
+    @property
+    def ended_at(self) -> float | None:
+        """When the hosts last had something to report, if all ranks have ended. On our monotonic clock."""
+        return None if any(self._running.values()) else self._last_moment
 
     @property
     def rank_count(self) -> int:
@@ -194,9 +200,12 @@ class Attempt:
             self.evidence.closed_unasked(host, time.monotonic())
         elif op == "exited":
             self._exited(host, role, message["rank"], message["code"])
+        moment = time.monotonic()
+        if "at" in message:
+            moment = link.to_our_clock(message["at"])
+            self._last_moment = max(moment, self._last_moment or moment)
         # Once the workers are done, what happens to a service or a host changes nothing.
         if self._unfinished:
-            moment = link.to_our_clock(message["at"]) if "at" in message else time.monotonic()
             self.evidence.weigh(host, message, blob, message.get("since", moment), self._is_stopping)
         if self.evidence.has_failure or not self._unfinished:
             self.is_over.set()

@@ -71,7 +71,7 @@ class Reporter:
 
     def conclude(self, state: State, message: str, failures: Sequence[Failure], stacks: Stacks) -> None:
         record = self.record
-        record.ended, record.message = time.time(), self.mask(message)
+        record.ended, record.message = record.ended or time.time(), self.mask(message)
         record.failures = [failure.to_dict() for failure in failures]
         record.stacks = [attrs.asdict(stack) for stack in stacks]
         if self._reserve:

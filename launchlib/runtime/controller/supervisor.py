@@ -213,7 +213,10 @@ class Supervisor:
                 links[name].send("detach")
                 self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
         self.has_begun.set()
-        return await self._follow(attempt)
+        outcome = await self._follow(attempt)
+        if attempt.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
+            record.ended = max(record.created, time.time() - max(0.0, time.monotonic() - attempt.ended_at))
+        return outcome
 
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
