@@ -26,7 +26,7 @@ def fitted(request: Request, hostname: str) -> Request:
                 "leave detach out, or change the hosts with Job.attach(id).add_hosts and .remove_hosts"
             )
         return request
-    if any(request.via_of(role).name == "mpirun" for role in request.roles):
+    if request.uses_mpirun:
         raise SpecError(
             "with etcd each node starts its own ranks, which mpirun cannot do; "
             "use via='torchrun' or via='direct', or leave etcd out and name all hosts in one launcher"

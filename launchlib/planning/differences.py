@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport, describe_bytes, describe_mpi
 from launchlib.spec.ranges import fold_names
-from launchlib.spec.via import Mpirun
 
 _LEAST_SHARED_MEMORY = 500_000_000
 _MOST_SKEW_SECONDS = 2.0
@@ -58,7 +57,7 @@ def _software(request: Request, hosts: Sequence[HostReport]) -> Warnings:
         lambda host: f"torch {host.torch_version}" if host.torch_version else "no torch",
         "Install one build everywhere; collectives between different ones can hang",
     )
-    if any(isinstance(request.via_of(role), Mpirun) for role in request.roles):
+    if request.uses_mpirun:
         remedy = "Install one version everywhere, or name it with Mpirun(program=...)"
         yield from _odd_ones(hosts, "mpi", lambda host: describe_mpi(host.mpi) or "no MPI", remedy)
 

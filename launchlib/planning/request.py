@@ -63,12 +63,12 @@ class Request:
                 and (via != "direct" or (command.calls_python and not role.service))
             ):
                 raise SpecError(command.problem)
-            if self.env.sync:
-                self._require_that_the_copy_runs(role, self.env.sync)
+            if root := self.sync_folder:
+                self._require_that_the_copy_runs(role, root)
             if via == "mpirun" and self.hosts.share and len(self.hosts) > 1:
                 self._require_that_one_host_can_lead()
 
-    def _require_that_the_copy_runs(self, role: Role, sync: str) -> None:
+    def _require_that_the_copy_runs(self, role: Role, root: str) -> None:
         """A full path into the shipped folder leads to whatever a host has there, such as an old clone."""
         command, paths = role.command, [(self.env | role.env).cwd]
         if isinstance(command, Argv):
@@ -76,7 +76,6 @@ class Request:
         words = command.words if isinstance(command, Argv) else command.training and command.training.words
         if (call := wrapped_python_call(words or ())) and call.kind == "script":
             paths.append(call.target)
-        root = os.path.normpath(os.path.join(self.caller.cwd, os.path.expanduser(sync)))
         for path in filter(None, paths):
             if (full := PurePath(os.path.normpath(os.path.expanduser(path)))).is_relative_to(root):
                 raise SpecError(
@@ -93,6 +92,26 @@ class Request:
                 "under mpirun all hosts but the first only wait, so they cannot call functions; "
                 "run a script, or use via='torchrun'"
             )
+
+    @property
+    def lead_role(self) -> Role:
+        """The first that is no service."""
+        return next(role for role in self.roles if not role.service)
+
+    @property
+    def uses_mpirun(self) -> bool:
+        return any(self.via_of(role).name == "mpirun" for role in self.roles)
+
+    @property
+    def needs_network(self) -> bool:
+        """With no engine and no process group, the ranks may well have nothing to say to each other."""
+        return self.backend is not None or any(self.via_of(role).name != "direct" for role in self.roles)
+
+    @property
+    def sync_folder(self) -> str | None:
+        """The full path of the folder to ship."""
+        sync = self.env.sync
+        return sync and os.path.normpath(os.path.join(self.caller.cwd, os.path.expanduser(sync)))
 
     def via_of(self, role: Role) -> Via:
         return Direct() if role.service else role.via or self.via

@@ -66,7 +66,7 @@ def check(launcher: Describer, command: Work | None, timeout: float) -> Report:
 
 def _trial(request: Request, hosts: Sequence[HostReport], timeout: float) -> Request:
     """The user's job with another program. It keeps the id, so that it runs in the survey's shipped copy."""
-    role = next(role for role in request.roles if not role.service)
+    role = request.lead_role
     name = next(host.backend for host in hosts if host.ok)
     backend = next(backend for backend in request.backends_of(role) if backend.name == name)
     words = [named_interpreter(role.command) or "python", "-c", _ALL_REDUCE.format(on_gpu=backend.needs_gpus)]

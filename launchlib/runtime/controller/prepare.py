@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -54,12 +53,11 @@ class Preparer:
     def __init__(self, request: Request, fleet: Fleet, notice: Callable[[str], None]) -> None:
         self._request, self._fleet, self._notice = request, fleet, notice
         self._backend_asked = request.backend
-        self._lead = next(role for role in request.roles if not role.service)
+        self._lead = request.lead_role
         self.shipper: Shipper | None = None
-        if request.env.sync:
+        if folder := request.sync_folder:
             from launchlib.runtime import sync
 
-            folder = os.path.normpath(os.path.join(request.caller.cwd, os.path.expanduser(request.env.sync)))
             self.shipper = sync.Shipper(folder, request.job_id, notice)
         self._told: set[str] = set()
 
@@ -164,12 +162,11 @@ class Preparer:
         try:
             found = await self.find_routes(members)
         except HostError as error:
-            if request.backend is not None or any(request.via_of(r).name != "direct" for r in request.roles):
+            if request.needs_network:
                 raise
-            # With no engine and no process group, the ranks may well have nothing to say to each other.
             self._tell_once(f"MASTER_ADDR may not work: {str(error).splitlines()[0]}")
             found = [Route(member.host.address or member.host.name) for member in members]
-        if len(found) > 1 and any(request.via_of(role).name == "mpirun" for role in request.roles):
+        if len(found) > 1 and request.uses_mpirun:
             addresses = {m.host.name: route.address for m, route in zip(members, found, strict=True)}
             if reasons := network.unfit_for_mpirun(addresses):
                 raise HostError(reasons)

@@ -57,7 +57,7 @@ class _Node:
         self._supervisor, self._request, self._preparer = supervisor, request, preparer
         self._hosts, self._share, self._own = hosts, share, share.node_rank
         # mpirun cannot start a part of a job, so the first host starts all of it, and the others wait.
-        self._is_led = any(request.via_of(role).name == "mpirun" for role in request.roles)
+        self._is_led = request.uses_mpirun
 
     async def attempt(self, launch: Callable[..., Awaitable[Outcome]]) -> Outcome:
         supervisor, record = self._supervisor, self._supervisor.reporter.record

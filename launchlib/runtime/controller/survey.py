@@ -35,7 +35,7 @@ class Survey:
 
     def __init__(self, request: Request, fleet: Fleet, preparer: Preparer, timeout: float) -> None:
         self._request, self._fleet, self._preparer, self._timeout = request, fleet, preparer, timeout
-        self._role = next(role for role in request.roles if not role.service)
+        self._role = request.lead_role
         share = request.hosts.share
         self._hosts = [request.hosts[share.node_rank]] if share else list(request.hosts)
         self._reports = {host.name: HostReport(name=host.name) for host in self._hosts}
@@ -107,10 +107,8 @@ class Survey:
                 blamed.update(_fewest_to_blame(await self._broken_pairs(routed)))
             except HostError as error:
                 blamed.update(error.hosts)
-        request = self._request
-        has_engine = any(request.via_of(role).name != "direct" for role in request.roles)
         for name, why in blamed.items():
-            self._blame(name, "network", why, is_error=has_engine or request.backend is not None)
+            self._blame(name, "network", why, is_error=self._request.needs_network)
 
     async def _route(self, members: Sequence[Member]) -> dict[str, str]:
         """Note how these hosts reach each other, or return why some cannot."""
