@@ -13,7 +13,7 @@ from launchlib.backends import Backend
 from launchlib.errors import SpecError
 from launchlib.spec.command import Argv, ShellText
 from launchlib.spec.elastic import Elastic
-from launchlib.spec.env import EnvSpec
+from launchlib.spec.env import EnvSpec, star_out
 from launchlib.spec.hosts import Host, HostSet
 from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.policy import Policy
@@ -21,8 +21,6 @@ from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.role import Role
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Via
-
-_SHORTEST_SECRET = 4  # Masking a shorter one would garble the text around it, and hide nothing.
 
 
 @attrs.frozen
@@ -143,7 +141,4 @@ class Request:
         }
         # Local ranks inherit the caller's other secrets. A short one is more likely a switch, such as "true".
         inherited = {v for name, v in self.caller.environ.items() if len(v) >= 8 and self.env.is_secret(name)}
-        for secret in sorted(sent | inherited, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
-        return text
+        return star_out(sent | inherited, text)

@@ -54,6 +54,7 @@ _LOOKS_SECRET = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE|(^|_)(TOKEN|APIKEY|CREDENTIALS?)$|_(KEY|KEY_ID|PASS|PAT|AUTH)$",
     re.IGNORECASE,
 )
+_SHORTEST_SECRET = 4  # Masking a shorter one would garble the text around it, and hide nothing.
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -63,6 +64,13 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def is_identity(name: str) -> bool:
     """Whether the variable would tell a process that it belongs to another job."""
     return matches(name, IDENTITY) and not matches(name, TUNING)
+
+
+def star_out(secrets: Iterable[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+    return text
 
 
 def to_variables(given: Mapping[str, Value] | None) -> FrozenMap:

@@ -12,9 +12,9 @@ import attrs
 from launchlib import failure
 from launchlib.failure import Failure
 from launchlib.runtime.controller.line import Message
+from launchlib.spec.env import star_out
 
 _TAIL_BYTES = 4096
-_SHORTEST_SECRET = 4
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # An engine may well crash because a rank did.
 _MPICH_ABORT = re.compile(r"application called MPI_Abort\(.*?, (-?\d+)\)")
 _Key = tuple[str | None, str | None, int | None]  # Host, role, rank.
@@ -89,10 +89,7 @@ class Evidence:
         """The cause first."""
 
         def hide(text: str) -> str:
-            text = mask(text)
-            for secret in sorted(self._exposed, key=len, reverse=True):
-                text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
-            return text
+            return star_out(self._exposed, mask(text))
 
         # An engine that gives up after something else has failed adds nothing. One that is killed does.
         self._find_aborts()
