@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from launchlib import jupyter
 
@@ -58,6 +58,14 @@ def table(head: Sequence[str], rows: Sequence[Iterable[object]], verbatim: str =
     body = line(head, "th") + "".join(line(row, "td") for row in rows[:_MOST_ROWS])
     more = note(f"and {len(rows) - _MOST_ROWS} more") if len(rows) > _MOST_ROWS else ""
     return f'<table style="border-collapse:collapse;margin:4px 0">{body}</table>{more}'
+
+
+def columns(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> str:
+    """A table for where HTML cannot be shown. ``justify`` pads all columns but the first."""
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([row[0].ljust(first), *map(justify, row[1:], others)]).rstrip() for row in rows
+    )
 
 
 def pre(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import attrs
 
@@ -85,7 +85,7 @@ class Report:
         return {"ok": self.ok, **attrs.asdict(self, recurse=False), "hosts": hosts}
 
     def __str__(self) -> str:
-        table = _align([("hosts", "status", *_COLUMNS), *self._rows()])
+        table = markup.columns([("hosts", "status", *_COLUMNS), *self._rows()])
         return "\n\n".join([self._summary(), table, "\n".join(self._remarks())])
 
     def __repr__(self) -> str:
@@ -121,11 +121,6 @@ class Report:
             for finding, names in sorted(alike.items(), key=lambda item: not item[0].is_error)
         ]
         return [line.replace("\n", "\n    ") for line in (*lines, f"all_reduce: {self.all_reduce}")]
-
-
-def _align(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def describe_bytes(count: int) -> str:

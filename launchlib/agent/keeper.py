@@ -143,17 +143,17 @@ class Keeper:
             if signal.getsignal(number) not in (None, signal.SIG_DFL):
                 signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        env = {_exact(name): _exact(value) for name, value in request["env"].items()}
-        argv = [_exact(word) for word in request["argv"]]
+        env = {exact(name): exact(value) for name, value in request["env"].items()}
+        argv = [exact(word) for word in request["argv"]]
         try:
             _inherit(request["inherit"])
-            os.chdir(_exact(request["cwd"]))
+            os.chdir(exact(request["cwd"]))
             if self._warmth and request["python"]:
                 self._warmth.run(request)
             os.execvpe(argv[0], argv, env)
         except OSError as error:
             what = f"launchlib: cannot run {request['argv'][0]} in {request['cwd']}"
-            os.write(2, _exact(f"{what}: {error.strerror}{_exec_hint(error)}\n"))
+            os.write(2, exact(f"{what}: {error.strerror}{_exec_hint(error)}\n"))
             os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
     def _reap(self) -> None:
@@ -192,7 +192,7 @@ class Keeper:
         os._exit(0)
 
 
-def _exact(text: str) -> bytes:
+def exact(text: str) -> bytes:
     """The caller's bytes, whatever this host's locale is."""
     return text.encode("utf-8", "surrogateescape")
 

@@ -8,7 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from launchlib import Launcher, LaunchError, SpecError
-from launchlib.cli.options import add_launcher_options, launcher_from
+from launchlib.cli.options import add_launcher_options, given_flags, launcher_from
 
 if TYPE_CHECKING:
     from launchlib.cli.options import Subparsers
@@ -78,10 +78,6 @@ def _byte_sizes(text: str) -> list[int]:
     return sizes
 
 
-def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-
 def _launcher(args: argparse.Namespace) -> Launcher:
     """What a library prints in the ranks must not land in the middle of CSV or JSON."""
     launcher = launcher_from(args)
@@ -91,7 +87,7 @@ def _launcher(args: argparse.Namespace) -> Launcher:
 def _verify(args: argparse.Namespace) -> int:
     from launchlib.collectives import verify
 
-    return _report(verify(_launcher(args), **_options(args, "sizes", "checks", "api")), args)
+    return _report(verify(_launcher(args), **given_flags(args, "sizes", "checks", "api")), args)
 
 
 def _benchmark(args: argparse.Namespace) -> int:
@@ -105,7 +101,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         _check_plot_path(args.plot)
     launcher = _launcher(args)
     others = [_with_backend(launcher, name) for name in args.compare or ()]
-    options = _options(args, "collectives", "sizes", "modes", "dtype", "pairs", "iterations")
+    options = given_flags(args, "collectives", "sizes", "modes", "dtype", "pairs", "iterations")
     result = benchmark(launcher, api=args.api, **options)
     try:
         for other in others:
@@ -137,9 +133,9 @@ def _with_backend(launcher: Launcher, name: str) -> Launcher:
 def _pairwise(args: argparse.Namespace) -> int:
     from launchlib.collectives import pairwise
 
-    if unused := _options(args, "collectives", "modes", "dtype", "pairs", "compare", "plot"):
+    if unused := given_flags(args, "collectives", "modes", "dtype", "pairs", "compare", "plot"):
         raise SpecError(f"--{next(iter(unused))} does not go with --pairwise")
-    options = _options(args, "slowdown", "iterations", "api")
+    options = given_flags(args, "slowdown", "iterations", "api")
     if args.sizes:
         if len(args.sizes) > 1:
             raise SpecError("--pairwise takes one size, such as --sizes 4M")

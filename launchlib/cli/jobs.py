@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 
-from launchlib import Job, JobInfo, LaunchError, Notice, Output, SpecError
+from launchlib import Job, JobInfo, LaunchError, Notice, Output, SpecError, markup
 from launchlib.cli.options import seconds
 from launchlib.cli.streams import BAD_ARGUMENTS, COULD_NOT_RUN, say
 
@@ -65,9 +65,7 @@ def _ls(args: argparse.Namespace) -> int:
         print(json.dumps([attrs.asdict(job) for job in jobs], indent=2, default=str))
         return 0
     rows = [("ID", "STATE", "EXIT", "TIME", "HOSTS", "COMMAND"), *map(_row, jobs)]
-    layout = "  ".join(f"{{:{max(map(len, column))}}}" for column in zip(*rows, strict=True))
-    for row in rows:
-        print(layout.format(*row).rstrip())
+    print(markup.columns(rows))
     return 0
 
 

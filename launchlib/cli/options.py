@@ -93,7 +93,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
 
 def launcher_from(args: argparse.Namespace) -> Launcher:
     """Raises SpecError for flags that are wrong or do not go together."""
-    policy = _given(args, "timeout", "stall_timeout", "grace", "lease", "join_timeout", "restarts")
+    policy = given_flags(args, "timeout", "stall_timeout", "grace", "lease", "join_timeout", "restarts")
     ssh = {"config_file": args.ssh_config, "user": args.ssh_user, "key": args.ssh_key}
     ssh.update(host_keys=args.ssh_host_keys, connect_timeout=args.ssh_timeout)
     return Launcher(
@@ -110,12 +110,12 @@ def launcher_from(args: argparse.Namespace) -> Launcher:
     )
 
 
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _require(args: argparse.Namespace, needed: str, *dependents: str) -> None:
-    if getattr(args, needed) is None and (given := _given(args, *dependents)):
+    if getattr(args, needed) is None and (given := given_flags(args, *dependents)):
         raise SpecError(f"--{next(iter(given))} has no effect without --{needed}".replace("_", "-"))
 
 
@@ -144,7 +144,7 @@ def _env(args: argparse.Namespace) -> EnvSpec:
         forward=args.forward,
         secrets=args.secret,
         unset=args.unset,
-        **_given(args, "cwd", "python", "activate", "sync"),
+        **given_flags(args, "cwd", "python", "activate", "sync"),
     )
 
 
@@ -155,9 +155,9 @@ def _assignments(flag: str, texts: list[str]) -> list[tuple[str, str]]:
 
 
 def _via(args: argparse.Namespace) -> Mpirun | Torchrun | str:
-    for_mpirun = _given(args, "mpirun", "mpirun_options")
+    for_mpirun = given_flags(args, "mpirun", "mpirun_options")
     via: str = args.via or ("mpirun" if for_mpirun else "torchrun")
-    for engine, given in (("mpirun", for_mpirun), ("torchrun", _given(args, "torchrun_options"))):
+    for engine, given in (("mpirun", for_mpirun), ("torchrun", given_flags(args, "torchrun_options"))):
         if given and via != engine:
             raise SpecError(f"--{next(iter(given))} is for --via {engine}, not {via}".replace("_", "-"))
     if via == "mpirun":
@@ -170,7 +170,7 @@ def _elastic(args: argparse.Namespace) -> Elastic | None:
     _require(args, "etcd", "job_id", "address", "etcd_ca", "etcd_cert", "etcd_key", "etcd_user")
     if args.elastic is None:
         return None
-    return Elastic(args.elastic, etcd=_etcd(args), **_given(args, "job_id", "address", "settle", "wait"))
+    return Elastic(args.elastic, etcd=_etcd(args), **given_flags(args, "job_id", "address", "settle", "wait"))
 
 
 def _etcd(args: argparse.Namespace) -> Etcd | None:

@@ -56,7 +56,10 @@ class Table(abc.ABC):
         return self.ok
 
     def __repr__(self) -> str:
-        tables = [f"{s.title}\n{_align([s.head, *s.rows])}".lstrip("\n") for s in self._sections()]
+        tables = [
+            f"{s.title}\n{markup.columns([s.head, *s.rows], str.rjust)}".lstrip("\n")
+            for s in self._sections()
+        ]
         return "\n\n".join(filter(None, [self._summary(), *tables, "\n".join(self._remarks())]))
 
     def _repr_html_(self) -> str:
@@ -66,12 +69,6 @@ class Table(abc.ABC):
             parts.append(markup.table(section.head, section.rows))
         parts += [markup.pre("\n".join(remarks))] if (remarks := self._remarks()) else []
         return markup.panel(self._summary(), *parts, tone="good" if self.ok else "bad")
-
-
-def _align(rows: Sequence[Sequence[str]]) -> str:
-    """Names to the left, figures to the right."""
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
 
 
 def byte_size(count: float) -> str:

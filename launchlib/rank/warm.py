@@ -17,7 +17,7 @@ import time
 import types
 from typing import Any, Mapping
 
-from ..agent.keeper import Keeper
+from ..agent.keeper import Keeper, exact
 from ..agent.wire import frame, to_marshal
 from . import forking, hook
 from .ending import Ending
@@ -77,7 +77,7 @@ class Warmth:
         """Become the requested Python program. Returns only if it has to be started cold after all."""
         call = request["python"]
         call = {**call, "target": _as_read(call["target"]), "args": [*map(_as_read, call["args"])]}
-        env = {_exact(name): _exact(value) for name, value in request["env"].items()}
+        env = {exact(name): exact(value) for name, value in request["env"].items()}
         first_path = _first_path(call)
         why_cold = _why_not_this_program(call, first_path) or self._why_not_these_variables(env)
         if why_cold:
@@ -156,13 +156,9 @@ def _why_not_this_program(call: dict[str, Any], first_path: str) -> str | None:
     return None
 
 
-def _exact(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
 def _as_read(word: str) -> str:
     """What this interpreter would have made of the word on its command line."""
-    return os.fsdecode(_exact(word))
+    return os.fsdecode(exact(word))
 
 
 def _first_path(call: dict[str, Any]) -> str:
