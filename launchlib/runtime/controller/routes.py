@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from launchlib.errors import HostError
 from launchlib.planning import network
 from launchlib.planning.network import Route
 from launchlib.runtime.controller.fleet import on_all
+from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host
 
 _SECONDS = 5.0
 _PATIENCE = 0.2
-_RESOLVE_SECONDS = (
-    900.0  # A cluster's name service may learn of the first host minutes after this one started.
-)
+# A cluster's name service may learn of the first host minutes after this one started.
+_RESOLVE_SECONDS = 900.0
 _REMEDY = "Check the firewall, or name the job's network with Host(address=...) or Host(interface=...)"
 
 
@@ -28,13 +29,19 @@ async def find_routes(
     if len(hosts) == 1:
         is_chosen = hosts[0].address or hosts[0].interface
         return [network.route_for(hosts[0], facts[0], "127.0.0.1") if is_chosen else network.LOOPBACK]
-    tokens = [os.urandom(8).hex() for _ in links]
-    try:
-        answers = await on_all(link.ask("beacon", token=t) for link, t in zip(links, tokens, strict=True))
-        beacons = [{"port": a["port"], "token": t} for a, t in zip(answers, tokens, strict=True)]
+    async with beacons_on(links) as beacons:
         return await _Search(hosts, links, facts, beacons).run(
             network.candidates(hosts[0], facts[0], facts, named)
         )
+
+
+@contextlib.asynccontextmanager
+async def beacons_on(links: Sequence[Link]) -> AsyncIterator[list[Message]]:
+    """A port on each host that answers with a token, by which others know that they reached that host."""
+    tokens = [os.urandom(8).hex() for _ in links]
+    try:
+        answers = await on_all(link.ask("beacon", token=t) for link, t in zip(links, tokens, strict=True))
+        yield [{"port": a["port"], "token": t} for a, t in zip(answers, tokens, strict=True)]
     finally:
         for link, token in zip(links, tokens, strict=True):
             link.send("let_go", token=token)
@@ -56,7 +63,7 @@ class _Search:
         hosts: Sequence[Host],
         links: Sequence[Link],
         facts: Sequence[HostFacts],
-        beacons: Sequence[dict[str, object]],
+        beacons: Sequence[Message],
     ) -> None:
         self._hosts, self._links, self._facts, self._beacons = hosts, links, facts, beacons
 

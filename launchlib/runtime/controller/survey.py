@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from launchlib.report import Finding, HostReport
 from launchlib.runtime.controller.fleet import Fleet, on_all
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Member, Preparer
+from launchlib.runtime.controller.routes import beacons_on
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host
 from launchlib.spec.ranges import fold_names
@@ -123,28 +123,20 @@ class Survey:
 
     async def _broken_pairs(self, members: Sequence[Member]) -> list[tuple[str, str]]:
         """Who cannot reach whom at the chosen addresses. A launch tries only a few of the pairs."""
-        tokens = [os.urandom(8).hex() for _ in members]
 
         async def reaches(origin: int, target: int) -> bool:
-            beacon = {"port": beacons[target]["port"], "token": tokens[target]}
             addresses = [self._reports[names[target]].address]
             link = members[origin].link
             answer = await link.ask(
-                "reach", addresses=addresses, timeout=_REACH_SECONDS, patience=0, **beacon
+                "reach", addresses=addresses, timeout=_REACH_SECONDS, patience=0, **beacons[target]
             )
             return bool(answer["sources"])
 
         count, names = len(members), [member.host.name for member in members]
         steps = range(1, min(count, _MOST_PEERS + 1))
         pairs = [(origin, (origin + step) % count) for origin in range(count) for step in steps]
-        try:
-            beacons = await on_all(
-                m.link.ask("beacon", token=t) for m, t in zip(members, tokens, strict=True)
-            )
+        async with beacons_on([member.link for member in members]) as beacons:
             outcomes = await on_all(reaches(*pair) for pair in pairs)
-        finally:
-            for member, token in zip(members, tokens, strict=True):
-                member.link.send("let_go", token=token)
         return [(names[a], names[b]) for (a, b), works in zip(pairs, outcomes, strict=True) if not works]
 
     def _note(self, name: str, **fields: Any) -> None:
