@@ -18,10 +18,11 @@ from launchlib.planning.plan import Plan
 from launchlib.planning.request import Caller, Request
 from launchlib.report import Report
 from launchlib.runtime import records
-from launchlib.runtime.cluster import Cluster, Starter
+from launchlib.runtime.cluster import Cluster
 from launchlib.runtime.job import Job
 from launchlib.runtime.result import Result
 from launchlib.runtime.session import Session
+from launchlib.runtime.starter import Starter
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, Value
 from launchlib.spec.hosts import HostSet, HostsLike

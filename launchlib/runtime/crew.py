@@ -15,13 +15,13 @@ from launchlib import failure
 from launchlib.errors import JobFailed, JobTimeout, SessionBroken
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
-from launchlib.runtime.cluster import Describer, Starter
 from launchlib.runtime.connection import TICK_SECONDS, Connection
 from launchlib.runtime.echo import Echo, Silence, Watcher
 from launchlib.runtime.events import Event, Notice, Output, RankExited
 from launchlib.runtime.job import Job
 from launchlib.runtime.lockstep import Lockstep
 from launchlib.runtime.result import Result
+from launchlib.runtime.starter import Describer, Starter
 from launchlib.spec.role import DEFAULT_ROLE
 from launchlib.stacks import Stacks, name_ranks
 

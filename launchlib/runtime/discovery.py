@@ -13,7 +13,7 @@ from launchlib.errors import SpecError
 from launchlib.planning.request import Request
 from launchlib.runtime.echo import Silence
 from launchlib.runtime.events import Notice
-from launchlib.runtime.job import Tracker
+from launchlib.runtime.tracker import Tracker
 from launchlib.spec.hosts import Host, HostSet
 
 _PAUSE_SECONDS = 1.0

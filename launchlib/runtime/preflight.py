@@ -14,10 +14,10 @@ from launchlib.planning.program import named_interpreter
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport, Report
 from launchlib.runtime import records
-from launchlib.runtime.cluster import Describer, Starter, access_for, dump_request
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.echo import Silence
 from launchlib.runtime.job import Job
+from launchlib.runtime.starter import Describer, Starter, access_for, dump_request
 from launchlib.spec.command import Argv
 from launchlib.spec.policy import Policy
 from launchlib.spec.ranges import fold_names

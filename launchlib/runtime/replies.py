@@ -6,7 +6,7 @@ import collections
 import io
 from typing import Any
 
-from launchlib.runtime.job import Replied
+from launchlib.runtime.tracker import Replied
 
 
 def joining(replied: Replied) -> Replied:

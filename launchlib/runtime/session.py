@@ -15,11 +15,11 @@ from launchlib.errors import SessionBroken, SpecError
 from launchlib.planning.plan import Plan
 from launchlib.rank import cells
 from launchlib.runtime import sources
-from launchlib.runtime.cluster import Describer, access_for, function_request, send_when_dropped
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.crew import RESTART, Call, Crew
 from launchlib.runtime.echo import watcher_for_call
 from launchlib.runtime.events import Output
+from launchlib.runtime.starter import Describer, access_for, function_request, send_when_dropped
 from launchlib.stacks import Stacks
 
 P = ParamSpec("P")

@@ -1,0 +1,187 @@
+"""Starts jobs through a controller: its own for a single job, or one that is kept for many."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shlex
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from launchlib.elastic.fit import fitted
+from launchlib.errors import LaunchError, SpecError
+from launchlib.planning.request import Request
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+from launchlib.runtime.connection import Connection
+from launchlib.runtime.discovery import Discovery
+from launchlib.runtime.echo import Silence, Watcher, watcher_for
+from launchlib.runtime.job import Job
+from launchlib.runtime.records import Record
+from launchlib.runtime.replies import joining
+from launchlib.runtime.result import Result
+from launchlib.runtime.tracker import Replied, Tracker
+from launchlib.spec.command import Argv
+from launchlib.spec.role import Role, Work
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Describer(Protocol):
+    """The launcher, as far as the runtime knows it."""
+
+    @property
+    def log_dir(self) -> str | None: ...
+    @property
+    def echo(self) -> bool: ...
+    def replace(self, **changes: Any) -> Describer: ...
+    def _request(self, work: Work, **changes: Any) -> Request: ...
+
+
+def access_for(request: Request) -> Access:
+    return Access(request.hosts, request.ssh, request.policy, request.env.python, request.env.activate)
+
+
+def function_request(launcher: Describer, mode: str) -> Request:
+    return launcher._request(
+        ["python", "-c", "import _launchlib.rank.worker as w; w.main()", mode], mode=mode
+    )
+
+
+def send_when_dropped(owner: object, connection: Connection, **message: Any) -> weakref.finalize[[], object]:
+    """For a handle that is dropped unclosed, as when its notebook cell is run again."""
+    pid = os.getpid()
+
+    def send() -> None:
+        if os.getpid() == pid:  # In a thread, since the collector may strike in the middle of another send.
+            threading.Thread(
+                target=connection.send, kwargs=message, name="launchlib-send", daemon=True
+            ).start()
+
+    finalizer = weakref.finalize(owner, send)
+    finalizer.atexit = False
+    return finalizer
+
+
+class Hold:
+    """A cluster stays connected while it, a copy of it, a running job or a session refers to this."""
+
+    is_closed = False
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise SpecError("the cluster is closed; call connect() again")
+
+
+class Starter:
+    """With no ``connection``, each job gets a controller of its own."""
+
+    def __init__(
+        self, launcher: Describer, connection: Connection | None = None, hold: Hold | None = None
+    ) -> None:
+        self._launcher, self._connection, self._hold = launcher, connection, hold
+
+    def run(self, command: Work, *, check: bool = True) -> Result:
+        """Run a command on every rank and wait for it. Ctrl-C stops it."""
+        with self.start(command) as job:
+            return job.wait(check=check)
+
+    def start(self, command: Work, *, detach: bool = False) -> Job:
+        """Start a command, and return once every host has launched it."""
+        request = self._launcher._request(command, detach=detach)
+        return Job(self.launch(request, "; ".join(map(_describe, request.roles))), owns_job=True)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a function on every rank, with the process group ready, and return its values by rank."""
+        from launchlib.runtime import pickling
+
+        payload = pickling.dump_call(fn, args, kwargs)
+        replies: dict[tuple[int, int], bytes] = {}
+
+        def keep(message: dict[str, Any], blob: bytes) -> None:
+            replies[message["attempt"], message["rank"]] = blob
+
+        name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+        tracker = self.launch(function_request(self._launcher, "call"), name, payload, keep)
+        with Job(tracker, owns_job=True) as job:
+            result = job.wait()
+        last = tracker.record.attempt
+        ranks = [rank for p in result.plan.processes if p.host in tracker.record.agents for rank in p.ranks]
+        if silent := [rank for rank in ranks if (last, rank) not in replies]:
+            raise LaunchError(
+                f"rank {silent[0]} exited before {name} returned; its output is in {result.log_dir}"
+            )
+        return [pickling.load_value(replies.pop((last, rank)), rank) for rank in ranks]
+
+    def launch(
+        self,
+        request: Request,
+        command: str,
+        payload: bytes = b"",
+        replied: Replied | None = None,
+        watcher: Watcher | None = None,
+    ) -> Tracker:
+        if self._hold:
+            self._hold.require_open()
+        request = fitted(request, os.uname().nodename)
+        launcher, access = self._launcher, access_for(request)
+        discover = request.elastic and request.elastic.discover
+        discovery = Discovery(discover) if discover else None
+        pickled = dump_request(discovery.stand_in(request) if discovery else request)
+        record = Record(
+            id=request.job_id, command=request.mask(command), created=time.time(), access=access.to_dict()
+        )
+        record.detach, record.synced = request.detach, bool(request.env.sync)
+        record.may_restart = bool(request.elastic or request.policy.restarts)
+        folder = records.create_folder(record.id, launcher.log_dir)
+        is_sole = self._connection is None or request.detach
+        connection = self._connection
+        if connection is None or is_sole:
+            connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
+        watcher = watcher or watcher_for(launcher.echo, record.id)
+        tracker = Tracker(record, folder, connection, is_sole, watcher)
+        tracker.replied = joining(replied) if replied else tracker.replied
+        wants_output = not isinstance(watcher, Silence)
+        try:
+            connection.ask(
+                "start", payload, pickled=pickled, record=record, folder=folder, wants_output=wants_output
+            )
+        except LaunchError as error:
+            tracker.is_abandoned = True
+            connection.close() if is_sole else tracker.finish()
+            if records.is_left_running(folder):
+                sequel = f"The ranks may run on; Job.attach({record.id!r}) takes the job up again"
+                raise LaunchError(f"{error}\n{sequel}") from None
+            records.remove_folder(folder)  # No user code ran, so there is nothing in it to keep.
+            raise
+        except BaseException:
+            connection.send("stop", job=record.id)
+            connection.close() if is_sole else Job(tracker, owns_job=True).stop()
+            raise
+        if not is_sole:
+            tracker.when_done(lambda: self._hold)
+        if discovery:
+            discovery.follow(tracker)
+        return tracker
+
+
+def _describe(role: Role) -> str:
+    return shlex.join(role.command.words) if isinstance(role.command, Argv) else role.command.text
+
+
+def dump_request(request: Request) -> bytes:
+    """A user's backend or ``rank_env`` may come from a notebook cell, which only cloudpickle can send."""
+    is_ours = type(request.backend).__module__.startswith(("launchlib.", "builtins"))
+    if is_ours and not any(role.rank_env for role in request.roles):
+        return pickle.dumps(request)
+    import cloudpickle
+
+    try:
+        pickled: bytes = cloudpickle.dumps(request)
+    except Exception as error:
+        raise SpecError(f"a backend or rank_env cannot be pickled: {error}") from error
+    return pickled

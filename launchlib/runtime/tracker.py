@@ -1,0 +1,130 @@
+"""What the caller knows of one job, and how it finds that out for a job that it did not start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from launchlib.errors import LaunchError
+from launchlib.failure import Failure
+from launchlib.runtime import records
+from launchlib.runtime.access import Access
+from launchlib.runtime.connection import Connection
+from launchlib.runtime.echo import Silence, Watcher
+from launchlib.runtime.events import ENDED
+from launchlib.runtime.records import Record
+
+Replied = Callable[[dict[str, Any], bytes], object]
+
+
+class Tracker:
+    """Keeps what the controller says about one job. ``is_sole``: the connection serves no other."""
+
+    def __init__(
+        self, record: Record, folder: Path, connection: Connection | None, is_sole: bool, watcher: Watcher
+    ) -> None:
+        self.record, self.folder, self.connection = record, folder, connection
+        self.is_sole, self.watcher = is_sole, watcher
+        self.replied: Replied = lambda message, blob: None
+        self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.is_done = connection is None
+        self.is_abandoned = False
+        self.changed = threading.Condition()
+        self._callbacks: list[Callable[[], object]] = []
+        if connection:
+            connection.listeners[record.id] = self
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        with self.changed:
+            if not self.is_done:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def hear(self, message: dict[str, Any], blob: bytes) -> None:
+        if message["op"] == "reply":
+            self.replied(message, blob)
+            return
+        if message["op"] == "event":
+            self.watcher.show(message["event"])
+        elif message["op"] == "record":
+            self.record = message["record"]
+        else:
+            self.exceptions = message["exceptions"]
+            if not self.is_sole:
+                self.finish()
+        with self.changed:
+            self.changed.notify_all()
+
+    def tick(self) -> None:
+        self.watcher.tick()
+
+    def disconnected(self, why: str) -> None:
+        if self.record.state not in ENDED and not self.is_abandoned:
+            with contextlib.suppress(LaunchError):
+                self.record = Record.read(self.folder)
+            if self.record.state not in ENDED:
+                _mark_as_orphaned(self.record, self.folder, why, time.time())
+        self.finish()
+
+    def finish(self) -> None:
+        self.watcher.close()
+        if self.connection:
+            self.connection.listeners.pop(self.record.id, None)
+        with self.changed:
+            self.is_done = True
+            self.changed.notify_all()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+
+def _mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> None:
+    """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
+    can_adopt = record.outlives_controller
+    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
+    record.state, record.ended = "failed", ended
+    record.message = f"{why}\nWithout it, {sequel}.\nLogs: {folder}"
+    record.failures = [Failure(reason=why).to_dict()]
+    if not can_adopt:
+        with contextlib.suppress(OSError):
+            record.write(folder)
+
+
+def track(folder: Path) -> Tracker:
+    record = Record.read(folder)
+    connection = None if record.state in ENDED else Connection.to_running_job(folder)
+    if connection:
+        tracker = Tracker(record, folder, connection, False, Silence())
+        tracker.when_done(connection.abandon)
+        with contextlib.suppress(LaunchError):  # The controller was on its way out.
+            connection.ask("follow", job=record.id)
+            return tracker
+        connection.abandon()
+    record = Record.read(folder)  # It may have ended just now.
+    if record.state not in ENDED and record.controller_host != os.uname().nodename:
+        raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
+    if record.outlives_controller:
+        return _adopt(record, folder)
+    if record.state not in ENDED:
+        last_seen = max(record.created, records.last_written(folder))
+        _mark_as_orphaned(record, folder, "launchlib's controller process was killed", last_seen)
+    return Tracker(record, folder, None, False, Silence())
+
+
+def _adopt(record: Record, folder: Path) -> Tracker:
+    connection = Connection.to_new_controller(
+        Access.from_dict(record.access), serves_one_job=True, journal=True
+    )
+    tracker = Tracker(record, folder, connection, True, Silence())
+    try:
+        connection.ask("adopt", folder=folder)
+    except BaseException:
+        tracker.is_abandoned = True
+        connection.abandon()
+        raise
+    return tracker
