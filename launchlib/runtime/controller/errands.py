@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launchlib.errors import HostError, SpecError
-from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.fleet import Fleet
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.runtime.download import download
 from launchlib.runtime.sync import Ask, discard
 from launchlib.spec.hosts import Host

@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 from launchlib.errors import HostError
 from launchlib.runtime.controller.line import LinkSettings
 from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.hosts import Host
-
-T = TypeVar("T")
-
-
-async def on_all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Await everything at once. All the hosts that fail are reported together."""
-    outcomes = await asyncio.gather(*work, return_exceptions=True)
-    reasons: dict[str, str] = {}
-    for outcome in outcomes:
-        if isinstance(outcome, HostError):
-            reasons.update(outcome.hosts)
-        elif isinstance(outcome, BaseException):
-            raise outcome
-    if reasons:
-        raise HostError(reasons)
-    return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
 
 
 class Fleet:

@@ -25,11 +25,12 @@ from launchlib.runtime.access import Access
 from launchlib.runtime.controller import strategies
 from launchlib.runtime.controller.bootstrap import Interpreters
 from launchlib.runtime.controller.client import Client
-from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import LinkSettings, Message
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.runtime.records import Record
 from launchlib.spec.hosts import Host
 from launchlib.stacks import Stacks

@@ -18,7 +18,8 @@ from launchlib.failure import Failure
 from launchlib.planning.request import Request
 from launchlib.runtime.controller.pool import rehearse
 from launchlib.runtime.controller.prepare import Preparer
-from launchlib.runtime.controller.supervisor import Outcome, Supervisor, in_background
+from launchlib.runtime.controller.supervisor import Outcome, Supervisor
+from launchlib.runtime.controller.waiting import in_background
 from launchlib.spec.hosts import Host, Share
 
 T = TypeVar("T")

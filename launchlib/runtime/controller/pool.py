@@ -15,7 +15,8 @@ from launchlib.planning.request import Request
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Preparer
-from launchlib.runtime.controller.supervisor import Supervisor, new_run, within
+from launchlib.runtime.controller.supervisor import Supervisor, new_run
+from launchlib.runtime.controller.waiting import within
 from launchlib.runtime.events import Notice
 from launchlib.spec.hosts import Host
 

@@ -16,9 +16,10 @@ from launchlib.planning.plan import Plan, Process
 from launchlib.planning.planner import Site
 from launchlib.planning.request import Request
 from launchlib.runtime.controller import routes
-from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Sequence
 from launchlib.errors import HostError
 from launchlib.planning import network
 from launchlib.planning.network import Route
-from launchlib.runtime.controller.fleet import on_all
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host
 

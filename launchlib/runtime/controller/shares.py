@@ -18,8 +18,9 @@ from launchlib.runtime.controller import meeting
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.meeting import Peer
 from launchlib.runtime.controller.prepare import Preparer
-from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor, within
+from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor
 from launchlib.runtime.controller.verdict import Verdict
+from launchlib.runtime.controller.waiting import within
 from launchlib.spec.hosts import HostSet, Share
 from launchlib.spec.ranges import fold_names
 

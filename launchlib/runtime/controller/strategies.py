@@ -17,7 +17,8 @@ from launchlib.runtime.access import Access
 from launchlib.runtime.controller import shares
 from launchlib.runtime.controller.pool import Pool
 from launchlib.runtime.controller.prepare import Preparer
-from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor, in_background, within
+from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
+from launchlib.runtime.controller.waiting import in_background, within
 from launchlib.spec.hosts import Host, HostSet
 
 _LOGIN_SECONDS = 5.0

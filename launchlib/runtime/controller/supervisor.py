@@ -7,8 +7,8 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
 
 import attrs
 
@@ -24,6 +24,7 @@ from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Prepared, Preparer
 from launchlib.runtime.controller.reporter import Reporter
+from launchlib.runtime.controller.waiting import in_background, within
 from launchlib.runtime.events import Event, Notice
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
@@ -65,29 +66,6 @@ class Strategy(Protocol):
 
 def new_run() -> str:
     return os.urandom(4).hex()
-
-
-@contextlib.contextmanager
-def in_background(work: Coroutine[Any, Any, T]) -> Iterator[asyncio.Task[T]]:
-    task = asyncio.ensure_future(work)
-    try:
-        yield task
-    finally:
-        task.cancel()
-
-
-async def within(work: Awaitable[T], seconds: float, *unless: asyncio.Event) -> T | None:
-    """The work's result; or None, with the work cancelled, after so long or once an event is set."""
-    task = asyncio.ensure_future(work)
-    rivals: list[asyncio.Future[Any]] = [task, *(asyncio.ensure_future(event.wait()) for event in unless)]
-    timeout = None if seconds == math.inf else max(0.0, seconds)
-    try:
-        await asyncio.wait(rivals, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for rival in rivals:
-            rival.cancel()
-    await asyncio.wait([task])
-    return None if task.cancelled() else task.result()
 
 
 class Supervisor:

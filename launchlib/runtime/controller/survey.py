@@ -15,10 +15,11 @@ from launchlib.errors import HostError
 from launchlib.planning import needs
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport
-from launchlib.runtime.controller.fleet import Fleet, on_all
+from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Member, Preparer
 from launchlib.runtime.controller.routes import beacons_on
+from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host
 from launchlib.spec.ranges import fold_names
