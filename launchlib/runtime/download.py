@@ -19,8 +19,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import attrs
 
-from ..errors import HostError, LaunchError, SpecError
-from .sync import BATCH_BYTES, Ask, batches
+from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.runtime.sync import BATCH_BYTES, Ask, batches
 
 _READ_ATTEMPTS = 3
 _DIGEST_BYTES = 16 * BATCH_BYTES  # hashed on the host for one request; they do not travel

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..agent.files_in import cache_folder
-from ..errors import SpecError
-from .gitignore import Rules
+from launchlib.agent.files_in import cache_folder
+from launchlib.errors import SpecError
+from launchlib.runtime.gitignore import Rules
 
 CHUNK_BYTES = 1_000_000
 MAX_MB = 500

@@ -9,10 +9,10 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ..errors import LaunchError
-from ..report import describe_bytes
-from ..spec.ranges import fold_names
-from .snapshot import Snapshot, scan
+from launchlib.errors import LaunchError
+from launchlib.report import describe_bytes
+from launchlib.runtime.snapshot import Snapshot, scan
+from launchlib.spec.ranges import fold_names
 
 __all__ = ["Ask", "Shipper", "Snapshot", "discard", "scan", "ship"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ..errors import SpecError
+from launchlib.errors import SpecError
 
 _HOST_KEY_MODES = ("strict", "accept-new", "off")
 

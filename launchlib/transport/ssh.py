@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..errors import HostError
-from ..spec.ssh import SSH
-from .ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
-from .ssh_config import Config, Target
-from .ssh_keys import Keys
-from .ssh_known_hosts import KnownHosts
-from .ssh_login import ChannelStream, Login, dial
-from .ssh_program import ProgramStream, needs_program
-from .stream import Stream
+from launchlib.errors import HostError
+from launchlib.spec.ssh import SSH
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_config import Config, Target
+from launchlib.transport.ssh_keys import Keys
+from launchlib.transport.ssh_known_hosts import KnownHosts
+from launchlib.transport.ssh_login import ChannelStream, Login, dial
+from launchlib.transport.ssh_program import ProgramStream, needs_program
+from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
-    from ..spec.hosts import Host
+    from launchlib.spec.hosts import Host
 
 _jitter = random.SystemRandom()  # The caller's seeded generator must not advance.
 

@@ -19,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from ..spec.ssh import SSH
-from .ssh_attempt import Attempt, LoginFailed
+from launchlib.spec.ssh import SSH
+from launchlib.transport.ssh_attempt import Attempt, LoginFailed
 
 Options = Mapping[str, Sequence[str]]
 _Line = tuple[str, str]

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 from paramiko.agent import AgentSSH
 
-from .ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
-from .ssh_config import Target
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_config import Target
 
 _OPENSSH_MAGIC = b"openssh-key-v1\0"
 

@@ -11,8 +11,8 @@ import shlex
 import threading
 from typing import NamedTuple
 
-from .ssh_attempt import LoginFailed, NeedsOpenSSH
-from .ssh_config import Patterns, Target
+from launchlib.transport.ssh_attempt import LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_config import Patterns, Target
 
 _MODES = {"false": "off", "no": "off", "accept-new": "accept-new"}
 

@@ -17,10 +17,10 @@ from typing import Any
 import fabric
 import paramiko
 
-from .ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
-from .ssh_config import Target
-from .ssh_keys import Keys, shut_down
-from .ssh_known_hosts import KnownHosts
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_config import Target
+from launchlib.transport.ssh_keys import Keys, shut_down
+from launchlib.transport.ssh_known_hosts import KnownHosts
 
 _WINDOW = 8 << 20
 _PACKET = 32 << 10

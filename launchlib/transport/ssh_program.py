@@ -8,10 +8,10 @@ import secrets
 import shutil
 from collections.abc import Callable
 
-from ..spec.ssh import SSH
-from .process import ProcessStream
-from .ssh_attempt import Attempt, Dropped, LoginFailed
-from .ssh_config import Target
+from launchlib.spec.ssh import SSH
+from launchlib.transport.process import ProcessStream
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed
+from launchlib.transport.ssh_config import Target
 
 _BEYOND_PARAMIKO = (
     "bindaddress",
