@@ -8,13 +8,12 @@ from launchlib.errors import SpecError
 from launchlib.spec.command import locate_training
 from launchlib.spec.detect import SageMakerResources, read_sagemaker
 from launchlib.spec.hostfiles import read_dgl
-from launchlib.spec.programs import PythonCall, wrapped_python_call
+from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.shell import scan
 from launchlib.spec.textfile import read_text
 
 __all__ = [
     "Interpreter",
-    "PythonCall",
     "SageMakerResources",
     "locate_interpreter",
     "read_dgl",
@@ -25,11 +24,11 @@ __all__ = [
 
 @attrs.frozen
 class Interpreter:
-    """``text[start:end]`` names the Python that runs ``call``."""
+    """``text[start:end]`` names the Python. It ``has_options`` of its own, such as ``-u`` or ``-c``."""
 
     start: int
     end: int
-    call: PythonCall
+    has_options: bool
 
 
 def locate_interpreter(text: str) -> Interpreter:
@@ -41,5 +40,5 @@ def locate_interpreter(text: str) -> Interpreter:
             if token.start >= training.start and token.text in training.words and "=" not in token.text:
                 alone = wrapped_python_call([token.text, "-m", "module"])
                 if alone and alone.interpreter:
-                    return Interpreter(token.start, token.end, call)
+                    return Interpreter(token.start, token.end, bool(call.options) or call.kind == "code")
     raise SpecError("the command starts no Python; write it as 'python3 train.py ...'")

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import sys
 
 from . import environment, network
@@ -27,7 +26,6 @@ def gather(question: Message) -> Message:
     if question["interpreter"]:
         python = _interpreter({"python": question["interpreter"]}, env, cwd)
     facts = {
-        "hostname": socket.gethostname(),
         "cwd": cwd,
         "python": python,
         "python_version": ".".join(map(str, sys.version_info[:3])),

@@ -148,7 +148,7 @@ def _extra_variables(items: Iterable[str]) -> dict[str, str]:
 def _with_torchrun(text: str, process: Process) -> str:
     python = locate_interpreter(text)
     torchrun = shlex.join(process.engine[1:])
-    if python.call.options or python.call.kind == "code":
+    if python.has_options:
         # torchrun would take the interpreter's options for its own.
         torchrun += f" --no-python {text[python.start : python.end]}"
     return f"{text[: python.end]} {torchrun}{text[python.end :]}"

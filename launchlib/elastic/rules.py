@@ -135,9 +135,6 @@ class State:
         """The nodes that are used only when the job is too small without them."""
         return tuple(node for node in dict.fromkeys(self.strikes) if self.strikes.count(node) >= STRIKES)
 
-    def to_dict(self) -> dict[str, Any]:
-        return attrs.asdict(self)
-
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> State:
         fields: dict[str, Any] = {

@@ -43,7 +43,6 @@ class HostFacts:
 
     python: str
     cwd: str
-    hostname: str = ""
     python_version: str = ""
     has_plain_python: bool = True
     torch_version: str | None = None

@@ -32,7 +32,6 @@ class Statement:
 
 @attrs.define
 class _Block:
-    opener: str
     downstream: bool
     repeated: bool
     list_start: int  # the first statement that a & here would put in the background
@@ -48,7 +47,7 @@ class _Parser:
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = deque(token for token in tokens if token.kind != "redirect")
         self.found: list[Statement] = []
-        self.blocks = [_Block("", downstream=False, repeated=False, list_start=0)]
+        self.blocks = [_Block(downstream=False, repeated=False, list_start=0)]
         self.function_follows = False
 
     def parse(self) -> list[Statement]:
@@ -96,9 +95,7 @@ class _Parser:
         block = self.blocks[-1]
         if keyword in _OPENERS:
             repeated = block.repeated or keyword in _LOOPS or self.function_follows
-            self.blocks.append(
-                _Block(keyword, block.downstream or block.after_pipe, repeated, len(self.found))
-            )
+            self.blocks.append(_Block(block.downstream or block.after_pipe, repeated, len(self.found)))
             self.function_follows = False
         elif keyword in _CLOSERS and len(self.blocks) > 1:
             self.blocks.pop()

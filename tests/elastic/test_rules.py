@@ -1,5 +1,6 @@
 import json
 
+import attrs
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -151,7 +152,7 @@ class Job(RuleBasedStateMachine):
     def decide(self):
         rules = self.rules
         self.state, decision = rules.decide(self.state, self.nodes, self.now)
-        assert State.from_dict(json.loads(json.dumps(self.state.to_dict()))) == self.state
+        assert State.from_dict(json.loads(json.dumps(attrs.asdict(self.state)))) == self.state
         assert isinstance(decision, Done) == self.done
         assert isinstance(decision, GiveUp) == (len(self.blamed) > rules.restarts)
         sound = [node for node in self.nodes if self.blamed.count(node) < 2]
