@@ -9,6 +9,7 @@ import attrs
 
 HERE = Path(__file__).parent
 MODULES = ["", ".backends", ".cli", ".collectives", ".dgl", ".paddle", ".parsing", ".sagemaker", ".testing"]
+MODULES += [".rank.ucc"]
 MADE_BY_LAUNCHLIB = {"Cluster", "Job", "JobFailed", "JobTimeout", "Result", "Session"}
 
 
