@@ -1,5 +1,6 @@
 """Interpreters that differ from the one that runs the tests."""
 
+import glob
 import os
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ def other_pythons():
     found = {}
     for version in (f"3.{minor}" for minor in range(8, 16) if minor != sys.version_info.minor):
         for path in filter(
-            None, [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+            None, [*glob.glob(f"{pyenv}/versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
         ):
             # pyenv's shims are on PATH, and fail for a version that is not selected.
             if (
