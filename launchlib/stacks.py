@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from launchlib import markup
-from launchlib.spec.ranges import fold_numbers
+from launchlib.spec.ranges import counted, fold_numbers
 from launchlib.spec.role import DEFAULT_ROLE
 
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?\?\?) in (.*)$', re.M)
@@ -116,7 +116,7 @@ class Stacks:
 
     def _repr_html_(self) -> str:
         parts = [markup.details(_title(group), _trace(group[0])) for group in self.groups]
-        return markup.panel(f"Stacks of {len(self)} ranks", *parts)
+        return markup.panel(f"Stacks of {counted(len(self), 'rank')}", *parts)
 
 
 def _title(group: list[Stack]) -> str:

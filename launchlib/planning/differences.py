@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport, describe_bytes, describe_mpi
-from launchlib.spec.ranges import fold_names
+from launchlib.spec.ranges import counted, fold_names
 
 _LEAST_SHARED_MEMORY = 500_000_000
 _MOST_SKEW_SECONDS = 2.0
@@ -67,7 +67,7 @@ def _gpus(request: Request, hosts: Sequence[HostReport]) -> Warnings:
     having = [host for host in hosts if host.gpus]
     if not having:
         return
-    yield from _odd_ones(having, "gpus", lambda host: f"{host.gpus} GPU{'s' * (host.gpus != 1)}", remedy)
+    yield from _odd_ones(having, "gpus", lambda host: counted(host.gpus or 0, "GPU"), remedy)
     sequel = ", so backend='auto' puts the whole job on gloo" if request.backend == "auto" else ""
     text = f"no GPU is visible here, unlike on {fold_names(host.name for host in having)}{sequel}. {remedy}"
     yield from ((host.name, Finding("gpus", text)) for host in hosts if not host.gpus)

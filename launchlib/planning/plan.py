@@ -11,7 +11,7 @@ from launchlib import markup
 from launchlib.errors import SpecError
 from launchlib.planning import script
 from launchlib.spec.mapping import FrozenMap
-from launchlib.spec.ranges import fold_names, fold_numbers
+from launchlib.spec.ranges import counted, fold_names, fold_numbers
 
 
 @attrs.frozen(kw_only=True)
@@ -115,7 +115,7 @@ class Plan:
         return markup.panel(self._summary(), table, markup.details("Shell text", str(self)))
 
     def _summary(self) -> str:
-        ranks = "1 rank" if self.world_size == 1 else f"{self.world_size} ranks"
+        ranks = counted(self.world_size, "rank")
         return f"{ranks} on {fold_names(self.hosts)}, backend {self.backend or 'none'}"
 
 

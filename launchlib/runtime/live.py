@@ -9,7 +9,7 @@ import attrs
 
 from launchlib import jupyter, markup
 from launchlib.runtime.events import ENDED, Event, Notice, Output, RankExited, RankStarted, State
-from launchlib.spec.ranges import fold_names
+from launchlib.spec.ranges import counted, fold_names
 from launchlib.stacks import name_ranks
 from launchlib.transcript import Line, Transcript, clip, tail
 
@@ -136,7 +136,7 @@ class JobView(OutputView):
             title = f"{self._state.capitalize()}, {_duration(seconds, 0)}"
         if count := len(self._ranks):
             hosts = fold_names(list(dict.fromkeys(rank.host for rank in self._in_order())))
-            title += f": {count} {'rank' if count == 1 else 'ranks'} on {clip(hosts, 60)}"
+            title += f": {counted(count, 'rank')} on {clip(hosts, 60)}"
         return title + (f", attempt {self._attempt}" if self._attempt else "")
 
     def _in_order(self) -> list[_Rank]:

@@ -20,7 +20,7 @@ from launchlib.runtime.job import Job
 from launchlib.runtime.starter import Describer, Starter, access_for, dump_request
 from launchlib.spec.command import Argv
 from launchlib.spec.policy import Policy
-from launchlib.spec.ranges import fold_names
+from launchlib.spec.ranges import counted, fold_names
 from launchlib.spec.role import Work
 
 # A command, since a function would need the caller's version of Python on the hosts.
@@ -96,7 +96,7 @@ def _all_reduce(starter: Starter, request: Request, hosts: Sequence[HostReport])
     records.remove_folder(result.log_dir)  # Ours, not the user's; those of a failure stay as evidence.
     plan, seconds = result.plan, time.monotonic() - began
     how = f"{request.backends_of(request.roles[0])[0].name} and {request.via_of(request.roles[0]).name}"
-    ranks = f"{plan.world_size} rank{'s' * (plan.world_size != 1)} on {fold_names(plan.hosts)}"
+    ranks = f"{counted(plan.world_size, 'rank')} on {fold_names(plan.hosts)}"
     return Report(tuple(hosts), f"passed with {how}, {ranks}, in {seconds:.1f} s")
 
 

@@ -19,7 +19,7 @@ from launchlib.runtime.connection import Connection
 from launchlib.runtime.events import State
 from launchlib.runtime.logs import output_path
 from launchlib.runtime.records import Record
-from launchlib.spec.ranges import fold_names
+from launchlib.spec.ranges import counted, fold_names
 from launchlib.stacks import Stack, Stacks
 
 _TIMEOUT_CODE = 124  # As timeout(1) has it.
@@ -125,8 +125,9 @@ class Result:
 
     def _summary(self) -> str:
         record, plan = self._record, self.plan
+        ranks = counted(plan.world_size, "rank")
         seconds = f" after {record.ended - record.created:.1f} s" if record.ended else ""
-        return f"{self.state}{seconds}, {plan.world_size} ranks on {fold_names(plan.hosts) or 'no host'}"
+        return f"{self.state}{seconds}, {ranks} on {fold_names(plan.hosts) or 'no host'}"
 
     def _repr_html_(self) -> str:
         detail = (

@@ -20,6 +20,7 @@ from launchlib.runtime.crew import RESTART, Call, Crew
 from launchlib.runtime.echo import watcher_for_call
 from launchlib.runtime.events import Output
 from launchlib.runtime.starter import Describer, access_for, function_request, send_when_dropped
+from launchlib.spec.ranges import counted
 from launchlib.stacks import Stacks
 
 P = ParamSpec("P")
@@ -149,7 +150,7 @@ class Session:
         raise TypeError("a session cannot be pickled")
 
     def __repr__(self) -> str:
-        return "<Session, closed>" if self._is_closed else f"<Session of {self.world_size} ranks>"
+        return "<Session, closed>" if self._is_closed else f"<Session of {counted(self.world_size, 'rank')}>"
 
     def _dismiss(self) -> None:
         crew, self._crew = self._crew, None

@@ -16,7 +16,7 @@ from launchlib.errors import SpecError
 from launchlib.spec.detect import detect
 from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
-from launchlib.spec.ranges import fold_names
+from launchlib.spec.ranges import counted, fold_names
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
 
@@ -156,14 +156,10 @@ class HostSet(Sequence[Host]):
         used = [index for index in range(len(head)) if any(row[index] for row in rows)]
         table = markup.table([head[i] for i in used], [[row[i] or "" for i in used] for row in rows])
         slots = [host.slots or 0 for host in self.hosts]
-        title = _count(len(self), "host") + (f", {_count(sum(slots), 'slot')}" if all(slots) else "")
+        title = counted(len(self), "host") + (f", {counted(sum(slots), 'slot')}" if all(slots) else "")
         reach = f"this is node {self.share.node_rank}" if self.share else "through srun" if self.srun else ""
         return markup.panel(title, table, aside=reach)
 
 
 def _shown_fields(host: Host) -> tuple[object, ...]:
     return host.slots or "auto", host.user, host.port, host.address, host.interface, ", ".join(host.env)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -46,6 +46,11 @@ def _bounds(item: str, pattern: str) -> tuple[int, int, int]:
     return int(first), int(last), len(first)
 
 
+def counted(number: int, noun: str) -> str:
+    """``1 rank``, ``2 ranks``."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def fold_numbers(numbers: Iterable[int]) -> str:
     """``[0, 1, 2, 4]`` becomes ``0-2,4``. The order is kept."""
     return _fold_digits(map(str, numbers))
