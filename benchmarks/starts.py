@@ -87,11 +87,13 @@ def warm(repeats):
 def session(repeats):
     import ipyparallel
 
+    nothing = ipyparallel.interactive(lambda: None)  # As if it came from a cell.
+
     def each_of_200(call):
         def measure():
             began = time.perf_counter()
             for _ in range(200):
-                call(lambda: None)
+                call(nothing)
             return (time.perf_counter() - began) / 200
 
         return measure
