@@ -22,7 +22,8 @@ from launchlib.transport.stream import Stream
 _PACKAGE = Path(__file__).parents[2]
 _MOST_NOISE = 1 << 20
 _HOOK = ("rank/__init__.py", "rank/hook.py", "rank/site/sitecustomize.py")
-_IS_RECENT = shlex.quote("import sys; sys.exit(sys.version_info < (3, 8))")
+# For the output of python -V, which answers without starting up: that is a tenth of a host's work.
+_IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
 
 
@@ -89,7 +90,7 @@ def _shell_line(interpreters: Interpreters, size: int) -> str:
     ]
     steps = [
         f'run() {{ exec "$1" -I -S -X utf8 -c {shlex.quote(code)}; }}',
-        f'try() {{ "$1" -I -S -c {_IS_RECENT} </dev/null >/dev/null 2>&1 && run "$1"; }}',
+        f'try() {{ case $("$1" -V </dev/null 2>/dev/null) in {_IS_RECENT}) run "$1";; esac; }}',
         f'p={_one_line(interpreters.caller)}; [ -x "$p" ] && try "$p"',
         *(f"try {python}" for python in dict.fromkeys(others)),
     ]
