@@ -29,7 +29,8 @@ from support.etcd import EtcdCluster
 from launchlib import Elastic, Launcher, Policy
 
 SHORT_LEASE = {"lease": 5, "grace": 1}
-TUNED = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+TUNED = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+FORKING = ("--start-method=fork", "--run-path")
 PATIENCE = 150
 WORKER = """
 import os, sys, time
@@ -111,14 +112,13 @@ def on_etcd(trial):
             yield
 
 
-def torchrun(trial, conf=None):
+def torchrun(trial, *options):
     def describe(host):
         argv = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--nproc-per-node=2"]
         argv += ["--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=recovery"]
         argv += [f"--rdzv-endpoint={trial.network.hosts[0].name}:29400"]
-        argv += [f"--rdzv-conf={conf}"] if conf else []
         env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": host.interface}
-        return [*argv, *trial.command[1:]], env
+        return [*argv, *options, *trial.command[1:]], env
 
     return on_each_host(trial, describe)
 
@@ -144,7 +144,8 @@ _SHORT = f"lease {SHORT_LEASE['lease']} s, grace {SHORT_LEASE['grace']} s"
 JOBS = [
     ("launchlib", one_caller, KILLS),
     ("torchrun", torchrun, KILLS),
-    ("torchrun tuned", functools.partial(torchrun, conf=TUNED), KILLS),
+    ("torchrun tuned", lambda trial: torchrun(trial, TUNED), KILLS),
+    ("torchrun tuned, forking", lambda trial: torchrun(trial, TUNED, *FORKING), KILLS),
     (f"launchlib on etcd ({_SHORT})", on_etcd, KILLS),
     (f"launchlib ({_SHORT})", functools.partial(one_caller, **SHORT_LEASE), PARTITION),
     (f"launchlib on etcd ({_SHORT})", on_etcd, PARTITION),

@@ -20,7 +20,12 @@ from support import hosts, namespaces
 
 
 def recoveries(repeats):
-    measure.show("Recovery, from the fault to the next all_reduce", recovery.measure(repeats))
+    faults = {}
+    for label, seconds in recovery.measure(repeats).items():
+        fault, _, launcher = label.partition(", ")
+        faults.setdefault(fault, {})[launcher] = seconds
+    for fault, figures in faults.items():
+        measure.show(f"Recovery from a {fault}, to the next all_reduce", figures)
 
 
 CASES = {

@@ -13,9 +13,12 @@ from support.hosts import Network
 
 from launchlib import Launcher
 
+# What Paramiko agrees on. OpenSSH's defaults cost more, the post-quantum key exchange above all.
+SAME_CRYPTO = "-o KexAlgorithms=curve25519-sha256 -o Ciphers=aes128-gcm@openssh.com"
 
-def pdsh(network, names, command, **options):
-    env = {**os.environ, "PDSH_SSH_ARGS_APPEND": f"-F {network.ssh.config_file}"}
+
+def pdsh(network, names, command, crypto=SAME_CRYPTO, **options):
+    env = {**os.environ, "PDSH_SSH_ARGS_APPEND": f"-F {network.ssh.config_file} {crypto}"}
     return run(
         "pdsh", "-S", "-R", "ssh", "-f", len(names), "-w", ",".join(names), command, env=env, **options
     )
@@ -29,12 +32,13 @@ def trivial_job(network, count):
 def hosts(repeats):
     with Network(64, trust=True, resolvable=True) as network:
         mpirun = [MPIRUNS["openmpi4"], "--allow-run-as-root", "--host", ",".join(network.names)]
-        mpirun += ["--mca", "plm_rsh_args", f"-F {network.ssh.config_file}"]
+        mpirun += ["--mca", "plm_rsh_args", f"-F {network.ssh.config_file} {SAME_CRYPTO}"]
         mpirun += ["--mca", "oob_tcp_if_include", f"{network.controller_job_address[:-1]}0/16"]
         mpirun += ["--mca", "plm_rsh_no_tree_spawn", "1", "true"]  # Hosts cannot use the ssh configuration.
         contestants = {
             "launchlib": trivial_job(network, 64),
             "pdsh": timed(lambda: pdsh(network, network.names, "true")),
+            "pdsh, OpenSSH's default key exchange": timed(lambda: pdsh(network, network.names, "true", "")),
             "mpirun": timed(lambda: run(*mpirun)),
         }
         show("`true` on 64 SSH hosts", in_turn(contestants, repeats))
