@@ -35,6 +35,17 @@ def timed(action):
     return measure
 
 
+def cpu_of_children(action):
+    """CPU seconds of the processes that the action starts and waits for. Not the test hosts."""
+
+    def measure():
+        before = sum(os.times()[2:4])
+        action()
+        return sum(os.times()[2:4]) - before
+
+    return measure
+
+
 def in_turn(contestants, repeats):
     """Each round runs everyone once, in the reverse order of the round before: drift favours nobody."""
     figures = {label: [] for label in contestants}

@@ -154,6 +154,7 @@ JOBS = [
 
 def measure(repeats=1, only=""):
     """{"FAULT, LAUNCHER": [seconds, ...]}, for the jobs that have a label with ``only`` in it."""
+    warnings.filterwarnings("ignore", "launchlib: leaving out")
     seconds = {}
     with hosts.Network(2, resolvable=True) as network:
         for name, start, faults in JOBS * repeats:
@@ -180,7 +181,6 @@ def main():
     args = parser.parse_args()
     if reason := hosts.unavailable():
         sys.exit(f"this benchmark {reason}")
-    warnings.filterwarnings("ignore", "launchlib: leaving out")
     seconds = measure(args.repeats, args.only)
     if args.json:
         print(json.dumps(seconds, indent=2))

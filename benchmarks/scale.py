@@ -7,7 +7,7 @@ import subprocess
 import time
 import tracemalloc
 
-from measure import PYTHON, WORK, in_turn, run, show, timed
+from measure import PYTHON, WORK, cpu_of_children, in_turn, run, show, timed
 from support import MPIRUNS
 from support.hosts import Network
 
@@ -42,10 +42,13 @@ def hosts(repeats):
             "mpirun": timed(lambda: run(*mpirun)),
         }
         show("`true` on 64 SSH hosts", in_turn(contestants, repeats))
+        own = {label: cpu_of_children(contestants[label]) for label in ("launchlib", "pdsh")}
+        show("The same: CPU time on the calling machine", in_turn(own, repeats))
     with Network(200) as network:
         jobs = {count: trivial_job(network, count) for count in (20, 200)}
         per_host = {f"{n} hosts": lambda n=n, job=job: job() / n for n, job in jobs.items()}
         show("The same with launchlib, for each host", in_turn(per_host, repeats), "ms")
+        show("CPU time on the calling machine", in_turn({"200 hosts": cpu_of_children(jobs[200])}, repeats))
 
 
 def output(repeats):
