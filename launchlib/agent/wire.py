@@ -94,6 +94,8 @@ class Channel:
 
     def send(self, message: Message, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))
+        if self.outbox.disk_failed:  # Make room now: until the next acknowledgement, output would be dropped.
+            self.outbox.release(self._acknowledged)
 
     def save(self) -> bool:
         """Says whether the disk now holds all that was ever sent."""

@@ -278,7 +278,7 @@ def test_more_output_than_a_host_keeps_in_memory(network, tmp_path, has_room):
     script = f"head -c 20000000 /dev/zero; until [ -e {go} ]; do sleep 0.05; done; echo end"
     with launcher_on(network).replace(hosts="node0:1").start(["sh", "-c", script], detach=True) as job:
         log = job.log_dir / "attempt-0" / "worker-0.stdout"
-        wait_until(lambda: log.exists() and log.stat().st_size > 19_000_000, 60)
+        wait_until(lambda: log.exists() and log.stat().st_size == 20_000_000, 60)
     switch_off()
     with Job.attach(job.id) as job:
         go.touch()

@@ -155,3 +155,13 @@ def test_a_journal_is_replayed_to_the_old_peer_and_to_a_new_one(tmp_path_factory
         for peer, expected in ((old, missed), (new, heard + missed)):
             with channel(path) as agent:
                 assert pump(agent, peer) == expected
+
+
+def test_a_journal_with_no_disk_makes_room_before_the_next_acknowledgement(tmp_path):
+    host, controller = Channel(Spool(str(tmp_path / "gone/journal")), replayable=True), Channel(Spool())
+    while not host.outbox.disk_failed:
+        host.send({}, b"x")
+        assert not host.outbox.full, "output would be dropped, though the controller keeps up"
+        while packet := host.packet(0):
+            controller.feed(packet)
+        host.feed(controller.packet(0, even_if_empty=True))
