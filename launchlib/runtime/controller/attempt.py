@@ -15,6 +15,7 @@ from launchlib.runtime.controller.evidence import Evidence
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.reporter import Reporter
+from launchlib.runtime.controller.waiting import within
 from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stack, Stacks
@@ -146,13 +147,13 @@ class Attempt:
     def _warn(self, text: str) -> None:
         self._audience.publish(Notice(text, warning=True))
 
-    async def _ask_all(self, op: str, within: float, **fields: Any) -> dict[str, Message]:
+    async def _ask_all(self, op: str, seconds: float, **fields: Any) -> dict[str, Message]:
         """The answers of the hosts that give one."""
         answers = {}
 
         async def ask(name: str, link: Link) -> None:
             with contextlib.suppress(HostError):
-                answers[name] = await link.ask(op, b"", within, run=self.run, **fields)
+                answers[name] = await link.ask(op, b"", seconds, run=self.run, **fields)
 
         await asyncio.gather(*(ask(name, link) for name, link in self.links.items()))
         return answers
@@ -161,8 +162,7 @@ class Attempt:
         deadline = time.monotonic() + seconds
         while not condition() and (left := deadline - time.monotonic()) > 0:
             self._changed.clear()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), left)
+            await within(self._changed.wait(), left)
 
     def _hear(self, link: Link, message: Message, blob: bytes) -> None:
         op, host = message["op"], link.host.name

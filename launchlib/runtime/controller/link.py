@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import contextlib
 import itertools
 import os
 import re
@@ -17,6 +16,7 @@ from launchlib.agent.wire import Channel, WireError
 from launchlib.errors import HostError
 from launchlib.runtime.controller.bootstrap import rank_files
 from launchlib.runtime.controller.line import Line, LinkSettings, Message
+from launchlib.runtime.controller.waiting import within
 from launchlib.spec.hosts import Host
 
 Listener = Callable[["Link", Message, bytes], None]
@@ -87,12 +87,12 @@ class Link:
             self._flush()
 
     async def ask(
-        self, op: str, blob: bytes = b"", within: float = _ANSWER_SECONDS, **fields: Any
+        self, op: str, blob: bytes = b"", seconds: float = _ANSWER_SECONDS, **fields: Any
     ) -> Message:
-        return (await self.ask_for_blob(op, blob, within, **fields))[0]
+        return (await self.ask_for_blob(op, blob, seconds, **fields))[0]
 
     async def ask_for_blob(
-        self, op: str, blob: bytes = b"", within: float = _ANSWER_SECONDS, **fields: Any
+        self, op: str, blob: bytes = b"", seconds: float = _ANSWER_SECONDS, **fields: Any
     ) -> tuple[Message, bytes]:
         if self.lost:
             raise self._error(self.lost)
@@ -100,11 +100,11 @@ class Link:
         future = self._answers[question] = self._loop.create_future()
         self.send(op, blob, ask=question, **fields)
         try:
-            await asyncio.wait([future], timeout=within)
+            await asyncio.wait([future], timeout=seconds)
         finally:
             del self._answers[question]
         if not future.done():
-            raise self._error(f"the agent gave no answer within {within:g} s")
+            raise self._error(f"the agent gave no answer within {seconds:g} s")
         answer, blob = future.result()
         if "error" in answer:
             raise self._error(answer["error"])
@@ -127,8 +127,7 @@ class Link:
         if self._has_begun and self._line and not self.lost and not self.is_silent:
             self._is_leaving = True
             self.send("leave")
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._gone.wait(), self._settings.policy.grace + 15)
+            await within(self._gone.wait(), self._settings.policy.grace + 15)
         lines = self._lines()
         self.lose("the connection was closed")
         await asyncio.gather(*(line.finished for line in lines))

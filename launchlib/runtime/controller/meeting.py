@@ -9,9 +9,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import math
 import socket
 
 from launchlib.runtime.controller.line import Message
+from launchlib.runtime.controller.waiting import within
 
 _GREETING = {"op": "launchlib-meeting", "version": 1}
 _LONGEST_MESSAGE = 1 << 24
@@ -40,17 +42,17 @@ class Peer:
         if not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 
-    async def receive(self, within: float | None = None) -> Message:
+    async def receive(self, seconds: float = math.inf) -> Message:
         """Empty if the connection has ended, or carries something else."""
-        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
-            message = json.loads(await asyncio.wait_for(self._reader.readline(), within))
+        with contextlib.suppress(OSError, ValueError):
+            message = json.loads(await within(self._reader.readline(), seconds) or b"")
             return message if isinstance(message, dict) else {}
         return {}
 
     async def close(self) -> None:
         self._writer.close()
-        with contextlib.suppress(OSError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._writer.wait_closed(), _ANSWER_SECONDS)
+        with contextlib.suppress(OSError):
+            await within(self._writer.wait_closed(), _ANSWER_SECONDS)
 
 
 class Reception:
@@ -128,12 +130,14 @@ class Visitor:
     async def _dial(self) -> Peer | None:
         opening = asyncio.open_connection(self._address, self._port, limit=_LONGEST_MESSAGE)
         try:
-            return Peer(*await asyncio.wait_for(opening, _DIAL_SECONDS), self._lease)
+            if streams := await within(opening, _DIAL_SECONDS):
+                return Peer(*streams, self._lease)
+            self.setback = "it cannot be reached"
         except socket.gaierror:
             self.setback = "its name does not resolve"
         except ConnectionError:
             self.setback = "nothing listens there"
-        except (OSError, asyncio.TimeoutError):
+        except OSError:
             self.setback = "it cannot be reached"
         return None
 

@@ -51,7 +51,7 @@ async def own_route(hosts: Sequence[Host], own: int, link: Link, facts: HostFact
     """For a host that starts only its own share, and knows the others by name."""
     routes = [Route(host.address or host.name) for host in hosts]
     names = [route.address for route in routes if not route.address.endswith(".invalid")][:3]
-    answer = await link.ask("route", within=_RESOLVE_SECONDS + 60, names=names, timeout=_RESOLVE_SECONDS)
+    answer = await link.ask("route", seconds=_RESOLVE_SECONDS + 60, names=names, timeout=_RESOLVE_SECONDS)
     interface = network.route_for(hosts[own], facts, answer["source"] or "").interface
     routes[own] = Route(routes[own].address, interface)
     return routes

@@ -37,7 +37,11 @@ def in_background(work: Coroutine[Any, Any, T]) -> Iterator[asyncio.Task[T]]:
 
 
 async def within(work: Awaitable[T], seconds: float, *unless: asyncio.Event) -> T | None:
-    """The work's result; or None, with the work cancelled, after so long or once an event is set."""
+    """The work's result; or None, with the work cancelled, after so long or once an event is set.
+
+    Unlike ``asyncio.wait_for`` before Python 3.12, it never loses a cancellation that comes as the work ends,
+    which would keep a loop around it going for ever.
+    """
     task = asyncio.ensure_future(work)
     rivals: list[asyncio.Future[Any]] = [task, *(asyncio.ensure_future(event.wait()) for event in unless)]
     timeout = None if seconds == math.inf else max(0.0, seconds)
