@@ -57,6 +57,11 @@ class Group:
     def shell_is_running(self) -> bool:
         return "shell" in self._helpers
 
+    @property
+    def is_needed(self) -> bool:
+        """mpirun fails the job if it loses a daemon, even one whose ranks have finished."""
+        return not self.is_finished or "daemon" in self._helpers
+
     def start(self) -> None:
         if self.spec["shell"] is None:
             self._begin()
@@ -248,6 +253,8 @@ class Group:
             self._break(self.spec["via"], None, f"did not start its ranks within {_ENGINE_START_SECONDS} s")
 
     def _engine_exited(self, what: str, code: int) -> None:
+        if self.is_finished:
+            return  # Only a daemon outlasts that, and mpirun says whether its end matters.
         name = "mpirun's daemon" if what == "daemon" else self.spec["via"]
         if what == "daemon" and code - 128 in (signal.SIGKILL, signal.SIGTERM):
             code = 128 - code  # It runs under a shell.

@@ -143,7 +143,7 @@ class Run:
         for group in self.groups.values():
             group.release(everywhere=False)
         workers = [group for group in self.groups.values() if not group.spec["service"]]
-        is_done = bool(workers) and all(group.is_finished for group in workers)
+        is_done = bool(workers) and not any(group.is_needed for group in workers)
 
         def end_with(stacks: Message) -> None:
             self.agent.uplink.send({"op": "last_stacks", "run": self.id, **stacks})

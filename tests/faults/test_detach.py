@@ -95,6 +95,19 @@ def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
     faults.wait_until_clean(network.hosts)
 
 
+@pytest.mark.parametrize("via", ["openmpi4", "openmpi5", "mpich"])
+def test_a_host_that_finishes_early_while_nobody_looks_stays_for_mpirun(network, tmp_path, via):
+    go = tmp_path / "go"
+    script = f'until [ -e {go} ]; do sleep 0.05; done; [ "$RANK" != 0 ] || sleep 2.5'  # Rank 0 works longer.
+    with launcher_on(network, via, lease=3).start(["sh", "-c", script], detach=True) as job:
+        pass
+    switch_off()
+    go.touch()
+    wait_until_idle(network.hosts)
+    with Job.attach(job.id) as job:
+        assert job.wait().ok
+
+
 def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, tmp_path):
     victim, secret = Victim(tmp_path, "litter"), "hunter2-" + os.urandom(4).hex()
     env = EnvSpec({"VICTIM_TOKEN": secret}, secrets=["VICTIM_TOKEN"])
