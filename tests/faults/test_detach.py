@@ -187,8 +187,8 @@ def test_ctrl_c_while_attaching_leaves_the_job_running(tmp_path):
     victim = Victim(tmp_path)
     job_id = detach(launcher_on(None), victim)
     victim.wait()
+    agent = faults.helpers(None)["agent"]  # Now: a walk of the tree can miss a process that changes parents.
     switch_off()
-    agent = faults.helpers(None)["agent"]
     faults.kill(agent, number=signal.SIGSTOP)
     with subprocess.Popen([sys.executable, "-m", "launchlib", "logs", job_id]) as logs:
         wait_until(lambda: JobInfo.find(job_id).state == "running")
