@@ -20,6 +20,7 @@ from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.waiting import on_all
+from launchlib.runtime.events import Notice
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share
@@ -41,11 +42,12 @@ class Member:
 
 @attrs.frozen
 class Prepared:
-    """``orders`` start the plan's processes that are ours to start, in order."""
+    """``orders`` start the plan's processes that are ours to start, in order. ``notices`` go before them."""
 
     plan: Plan
     links: dict[str, Link]
     orders: list[tuple[Process, Message]]
+    notices: Sequence[Notice] = ()
 
 
 class Preparer:
@@ -61,6 +63,7 @@ class Preparer:
 
             self.shipper = sync.Shipper(folder, request.job_id, notice)
         self._told: set[str] = set()
+        self._announced: Sequence[Notice] = ()
 
     async def examine(self, host: Host) -> Member:
         """Connect, ship the project, and learn the host's facts. Raises HostError."""
@@ -141,6 +144,11 @@ class Preparer:
                 link.send("let_go", token=run)
             raise
         return Prepared(plan, links, orders)
+
+    def news(self, prepared: Prepared) -> Sequence[Notice]:
+        """What to say as this attempt starts: nothing, if the last one was alike."""
+        last, self._announced = self._announced, prepared.notices
+        return () if last == prepared.notices else prepared.notices
 
     async def find_routes(self, members: Sequence[Member]) -> list[Route]:
         request, hosts = self._request, [member.host for member in members]
