@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launchlib import backends
+from launchlib import backends, old_pickles
 from launchlib.backends import Backend
 from launchlib.errors import (
     HostError,
@@ -75,6 +75,8 @@ __all__ = [
     "Unavailable",
     "backends",
 ]
+
+old_pickles.keep_loading()
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -13,8 +13,8 @@ FLOORS = [
     "errors failure jupyter markup report spec stacks transcript",
     "transport",
     "backends elastic planning",
-    "runtime",
-    "launcher parsing",
+    "protocol runtime",
+    "launcher old_pickles parsing",
     "__init__",
     "__main__ cli collectives dgl notebook paddle sagemaker testing",
 ]

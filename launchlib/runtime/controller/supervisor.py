@@ -148,6 +148,8 @@ class Supervisor:
         if prepared is None:
             return Outcome()
         attempt = self._begin(number, run, prepared.plan, prepared.links)
+        for notice in preparer.news(prepared):
+            self.reporter.publish(notice)
 
         async def end_when_called_off() -> None:
             await called_off.wait()
