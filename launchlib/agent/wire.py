@@ -58,7 +58,7 @@ class Decoder:
         self._loads = loads
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Received:
+    def feed(self, data: bytes) -> list[tuple[Any, bytes]]:
         buffer = self._buffer
         buffer += data
         messages, start = [], 0

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from launchlib.elastic.fit import fitted
 from launchlib.errors import SpecError
+from launchlib.protocol import control
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.job import Job
 from launchlib.runtime.result import Result
@@ -30,11 +31,11 @@ class Cluster:
         self._launcher, self._access, self._owns_connection = launcher, access_for(request), True
         self._connection = Connection.to_new_controller(self._access)
         self._hold = Hold()
-        self._when_dropped = send_when_dropped(self._hold, self._connection, op="close")
+        self._when_dropped = send_when_dropped(self._hold, self._connection, control.Close())
         self._starter = Starter(launcher, self._connection, self._hold)
         try:
             if request.elastic is None:  # An elastic job finds out for itself which hosts it can reach.
-                self._connection.ask("connect")
+                self._connection.ask(control.ConnectHosts())
         except BaseException:
             self.close()
             raise

@@ -7,7 +7,6 @@ import fcntl
 import itertools
 import json
 import os
-import pickle
 import queue
 import select
 import socket
@@ -17,16 +16,19 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 
-from launchlib.agent.wire import Decoder, frame
+from launchlib.agent.wire import Decoder
 from launchlib.errors import LaunchError
 from launchlib.failure import describe_exit
+from launchlib.protocol import control, unversioned
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 
 if TYPE_CHECKING:
     from subprocess import Popen
+
+T = TypeVar("T")
 
 TICK_SECONDS = 0.1
 # The standard library stays in front, so that a stray types.py beside the user's script breaks nothing.
@@ -42,7 +44,7 @@ _left_running: list[int] = []  # Controllers of detached jobs, to be reaped in p
 class Listener(Protocol):
     """Called in the connection's thread."""
 
-    def hear(self, message: dict[str, Any], blob: bytes) -> None: ...
+    def hear(self, news: control.News) -> None: ...
     def tick(self) -> None: ...
     def disconnected(self, why: str) -> None: ...
 
@@ -58,9 +60,13 @@ class Connection:
         self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         self._sending = threading.Lock()
         self._numbers = itertools.count()
-        self._answers: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._answers: dict[int, queue.SimpleQueue[control.Answer]] = {}
+        self._encode, self._decode = control.encode, control.decode
+        self._is_greeted = threading.Event()
+        self._mismatch: str | None = None
         self._ended: str | None = None
         self._is_abandoned = False
+        self._send_quietly(control.greeting())
         self._thread = threading.Thread(target=self._read, name="launchlib", daemon=True)
         self._thread.start()
 
@@ -86,22 +92,58 @@ class Connection:
                 start_new_session=True,  # Ctrl-C is the caller's to act on.
             )
         connection = cls(ours, lambda wait: _reap(process, errors, wait))
-        connection.send("configure", access=access, journal=journal, serves_one_job=serves_one_job)
+        connection.send(control.Configure(access=access, journal=journal, serves_one_job=serves_one_job))
         return connection
 
     @classmethod
     def to_running_job(cls, folder: Path) -> Connection | None:
-        line = socket.socket(socket.AF_UNIX)
-        try:
-            with records.socket_path(folder) as path:
-                line.connect(path)
-        except OSError:
-            line.close()
+        """None if no controller is there. Raises LaunchError if it is one that we cannot talk with."""
+        if (line := _dial(folder)) is None:
             return None
-        return cls(line)
+        connection = cls(line)
+        connection._is_greeted.wait()
+        if connection._mismatch:
+            connection.join()
+            raise LaunchError(f"cannot attach to {folder.name}: {connection._mismatch}")
+        return connection
 
-    def send(self, op: str, blob: bytes = b"", **fields: Any) -> None:
-        data = frame(pickle.dumps({"op": op, **fields}), blob)
+    def send(self, question: control.Question[Any]) -> None:
+        """Without waiting for an answer."""
+        self._send(self._encode(question, None))
+
+    def ask(self, question: control.Question[T]) -> T:
+        """The controller bounds every question, and its death answers all."""
+        number, answers = next(self._numbers), queue.SimpleQueue[control.Answer]()
+        self._answers[number] = answers
+        try:
+            if self._ended is not None:
+                raise LaunchError(self._ended)
+            self._send(self._encode(question, number))
+            answer = answers.get()
+        finally:
+            del self._answers[number]
+        if answer.error:
+            raise answer.error
+        value: T = answer.value
+        return value
+
+    def close(self) -> None:
+        """Have the controller stop its jobs and exit, and wait for that."""
+        self.send(control.Close())
+        self.join()
+
+    def abandon(self) -> None:
+        """Hang up, and leave the controller to its jobs."""
+        self._is_abandoned = True
+        with contextlib.suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
+        self.join()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _send(self, data: bytes) -> None:
         with self._sending:
             if threading.current_thread() is not threading.main_thread() or len(data) < 1 << 15:
                 self._send_quietly(data)
@@ -116,51 +158,20 @@ class Connection:
             finally:
                 sender.join()
 
-    def ask(self, op: str, blob: bytes = b"", **fields: Any) -> Any:
-        """The controller bounds every question, and its death answers all."""
-        number, answer = next(self._numbers), queue.SimpleQueue[dict[str, Any]]()
-        self._answers[number] = answer
-        try:
-            if self._ended is not None:
-                raise LaunchError(self._ended)
-            self.send(op, blob, ask=number, **fields)
-            message = answer.get()
-        finally:
-            del self._answers[number]
-        if "error" in message:
-            raise message["error"]
-        return message["value"]
-
-    def close(self) -> None:
-        """Have the controller stop its jobs and exit, and wait for that."""
-        self.send("close")
-        self.join()
-
-    def abandon(self) -> None:
-        """Hang up, and leave the controller to its jobs."""
-        self._is_abandoned = True
-        with contextlib.suppress(OSError):
-            self._line.shutdown(socket.SHUT_RDWR)
-        self.join()
-
-    def join(self) -> None:
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
     def _send_quietly(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The reading side reports the end.
             self._line.sendall(data, socket.MSG_NOSIGNAL)
 
     def _read(self) -> None:
-        decoder, poller, ticked = Decoder(pickle.loads), select.poll(), 0.0
+        decoder, poller, ticked = Decoder(bytes), select.poll(), 0.0
         poller.register(self._line, select.POLLIN)
         try:
-            while True:
+            while not self._mismatch:
                 if poller.poll(TICK_SECONDS * 1000):
                     if not (data := self._line.recv(1 << 18)):
                         break
-                    for message, blob in decoder.feed(data):
-                        self._dispatch(message, blob)
+                    for head, blob in decoder.feed(data):
+                        (self._dispatch if self._is_greeted.is_set() else self._take_greeting)(head, blob)
                 if time.monotonic() - ticked >= TICK_SECONDS:
                     ticked = time.monotonic()
                     for listener in list(self.listeners.values()):
@@ -170,18 +181,55 @@ class Connection:
         finally:
             self._line.close()
             fate = self._reap(not self._is_abandoned)
-            self._ended = f"launchlib's controller process {fate or 'has closed the connection'}"
-            for answer in list(self._answers.values()):
-                answer.put({"error": LaunchError(self._ended)})
+            self._ended = (
+                self._mismatch or f"launchlib's controller process {fate or 'has closed the connection'}"
+            )
+            self._is_greeted.set()
+            for answers in list(self._answers.values()):
+                answers.put(control.Answer(error=LaunchError(self._ended)))
             for listener in list(self.listeners.values()):
                 listener.disconnected(self._ended)
 
-    def _dispatch(self, message: dict[str, Any], blob: bytes) -> None:
-        if message["op"] == "answer":
-            if answer := self._answers.get(message["ask"]):
-                answer.put(message)
-        elif listener := self.listeners.get(message["job"]):
-            listener.hear(message, blob)
+    def _take_greeting(self, head: bytes, version: bytes) -> None:
+        if head != control.HELLO:
+            self._encode, self._decode = unversioned.encode, unversioned.decode
+        elif int(version) != control.VERSION:
+            age = "a newer" if int(version) > control.VERSION else "an older"
+            self._mismatch = (
+                f"the controller is of {age} launchlib than this process has loaded "
+                f"(protocol {int(version)}, not {control.VERSION}). Nothing was changed; use that version"
+            )
+        self._is_greeted.set()
+
+    def _dispatch(self, head: bytes, blob: bytes) -> None:
+        number, message = self._decode(head, blob)
+        if isinstance(message, control.News):
+            if listener := self.listeners.get(message.job):
+                listener.hear(message)
+        elif number is not None and (answers := self._answers.get(number)):
+            answers.put(
+                message
+                if isinstance(message, control.Answer)
+                else control.Answer(error=LaunchError(str(message)))
+            )
+
+
+def has_controller(folder: Path) -> bool:
+    """Waits for no answer, so it holds for a controller of any version, even a frozen one."""
+    if line := _dial(folder):
+        line.close()
+    return line is not None
+
+
+def _dial(folder: Path) -> socket.socket | None:
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        with records.socket_path(folder) as path:
+            line.connect(path)
+    except OSError:
+        line.close()
+        return None
+    return line
 
 
 def _still_runs(child: int) -> bool:

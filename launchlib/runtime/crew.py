@@ -15,6 +15,7 @@ from launchlib import failure
 from launchlib.errors import JobFailed, JobTimeout, SessionBroken
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
+from launchlib.protocol import control
 from launchlib.runtime.connection import TICK_SECONDS, Connection
 from launchlib.runtime.echo import Echo, Silence, Watcher
 from launchlib.runtime.events import Event, Notice, Output, RankExited
@@ -65,7 +66,7 @@ class _Inbox:
     """Hands what arrives to the thread that is in a call, so that output lands in that call's cell."""
 
     def __init__(self, idle: Watcher) -> None:
-        self.items: queue.SimpleQueue[Event | tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
+        self.items: queue.SimpleQueue[Event | control.RankReply | None] = queue.SimpleQueue()
         self._idle = idle
         self.exited: set[int] = set()
         self.is_in_call = False
@@ -101,7 +102,7 @@ class Crew:
         self._tracker = Starter(launcher, connection).launch(
             attrs.evolve(request, policy=policy, elastic=None),
             "session",
-            replied=lambda message, blob: inbox.items.put((message, blob)),
+            on_reply=inbox.items.put,
             watcher=inbox,
         )
         self.job = Job(self._tracker, owns_job=True)
@@ -116,7 +117,7 @@ class Crew:
         self._inbox.is_in_call = True
         try:
             self._busy = set(ranks)
-            self._connection.send("call", payload, job=self.job.id, ranks=ranks)
+            self._connection.send(control.CallRanks(job=self.job.id, ranks=ranks, payload=payload))
             overdue = self._follow(call)
             if self._busy or call.failures:
                 raise self._wind_up(call, overdue)
@@ -156,7 +157,7 @@ class Crew:
     def stop(self) -> None:
         try:
             if not self._busy and not self._lockstep.why_lost:
-                self._connection.send("call", job=self.job.id, ranks=None)  # Lets them run their exit hooks.
+                self._connection.send(control.CallRanks(job=self.job.id))  # Lets them run their exit hooks.
                 with contextlib.suppress(TimeoutError):
                     self.job.wait(self._grace, check=False)
         finally:
@@ -223,8 +224,9 @@ class Crew:
         except queue.Empty:
             call.watcher.tick()
             return
-        if isinstance(item, tuple):
-            self._take_reply(call, item[0]["rank"], item[0]["reply"], item[1])
+        if isinstance(item, control.RankReply):
+            assert item.reply is not None
+            self._take_reply(call, item.rank, item.reply, item.data)
         elif item is not None:
             call.show(item)
 

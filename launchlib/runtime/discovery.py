@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,6 +10,7 @@ import attrs
 
 from launchlib.errors import SpecError
 from launchlib.planning.request import Request
+from launchlib.protocol import control
 from launchlib.runtime.echo import Silence
 from launchlib.runtime.events import Notice
 from launchlib.runtime.tracker import Tracker
@@ -27,9 +27,8 @@ class Discovery:
         self._hosts = self._ask()
 
     def stand_in(self, request: Request) -> Request:
-        """The controller's copy of ``discover`` only repeats the first answer."""
         assert request.elastic
-        elastic = attrs.evolve(request.elastic, discover=functools.partial(tuple, self._hosts))
+        elastic = attrs.evolve(request.elastic, discover=control.Discovered(self._hosts))
         return attrs.evolve(request, elastic=elastic)
 
     def follow(self, tracker: Tracker) -> None:
@@ -54,7 +53,9 @@ class Discovery:
             is_failing = False
             if hosts != self._hosts:
                 self._hosts = hosts
-                tracker.connection.send("hosts", job=tracker.record.id, change="discover", hosts=hosts)
+                tracker.connection.send(
+                    control.ChangeHosts(job=tracker.record.id, change="discover", hosts=hosts)
+                )
 
     def _ask(self) -> tuple[Host, ...]:
         try:

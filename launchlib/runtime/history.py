@@ -10,9 +10,10 @@ from typing import Literal
 import attrs
 
 from launchlib.errors import LaunchError, SpecError
+from launchlib.protocol import control
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
-from launchlib.runtime.connection import Connection
+from launchlib.runtime.connection import Connection, has_controller
 from launchlib.runtime.events import ENDED, State
 from launchlib.runtime.records import Record
 from launchlib.runtime.result import Result
@@ -66,12 +67,10 @@ class JobInfo:
         names = [access.hosts.names[share.node_rank]] if share else [*access.hosts.names, *record.agents]
         connection = Connection.to_new_controller(access)
         try:
-            connection.ask("discard", job=record.id, names=list(dict.fromkeys(names)))
+            connection.ask(control.DiscardCopies(job=record.id, names=list(dict.fromkeys(names))))
         finally:
             connection.close()
-        record.synced = False
-        with contextlib.suppress(OSError):  # At worst the hosts are asked once more.
-            record.write(self.log_dir)
+        records.mark_copies_as_removed(record, self.log_dir)
 
     def remove_logs(self) -> None:
         """Remove the job's logs and its record, which alone knows where its copies are."""
@@ -90,12 +89,10 @@ class JobInfo:
 
 def _describe(folder: Path) -> JobInfo:
     record, is_orphan = Record.read(folder), False
-    if record.state not in ENDED and record.controller_host == os.uname().nodename:
-        if connection := Connection.to_running_job(folder):
-            connection.abandon()
-        else:
-            record = Record.read(folder)  # It may have ended just now.
-            is_orphan = record.state not in ENDED
+    is_run_here = record.state not in ENDED and record.controller_host == os.uname().nodename
+    if is_run_here and not has_controller(folder):
+        record = Record.read(folder)  # It may have ended just now.
+        is_orphan = record.state not in ENDED
     result = Result(record, folder)
     return JobInfo(
         id=record.id,

@@ -8,10 +8,11 @@ import signal as signals
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from launchlib.errors import LaunchError, SpecError
 from launchlib.planning.plan import Plan
+from launchlib.protocol import control
 from launchlib.runtime import records
 from launchlib.runtime.events import ENDED, Event, State, StateChanged
 from launchlib.runtime.logs import JournalReader
@@ -19,6 +20,8 @@ from launchlib.runtime.result import Result
 from launchlib.runtime.tracker import Tracker, track
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.stacks import Stacks
+
+T = TypeVar("T")
 
 
 class Job:
@@ -89,7 +92,7 @@ class Job:
         """Send SIGTERM to the ranks, and SIGKILL after ``Policy.grace``. Returns when all is gone."""
         self._was_stopped_here = True
         if self._tracker.connection and not self._tracker.is_done:
-            self._tracker.connection.send("stop", job=self.id)
+            self._tracker.connection.send(control.StopJob(job=self.id))
         return self.wait(check=False)
 
     def signal(self, sig: int | str, ranks: Iterable[int] | None = None) -> list[int]:
@@ -102,14 +105,12 @@ class Job:
             number = signals.Signals[sig.upper()] if isinstance(sig, str) else signals.Signals(sig)
         except (KeyError, ValueError):
             raise SpecError(f"{sig!r} is not a signal; pass one such as signal.SIGUSR1") from None
-        missed: list[int] = self._ask(
-            "signal", [], number=int(number), ranks=None if ranks is None else [*ranks]
-        )
-        return missed
+        chosen = None if ranks is None else [*ranks]
+        return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen)) or []
 
     def stacks(self) -> Stacks:
         """Where each rank is now; for a job that has ended, where they were when it was stopped."""
-        stacks: Stacks | None = self._ask("stacks", None)
+        stacks = self._ask(control.GetStacks(job=self.id))
         return self._snapshot().stacks if stacks is None else stacks
 
     def events(self, follow: bool = True) -> Iterator[Event]:
@@ -133,11 +134,11 @@ class Job:
 
     def add_hosts(self, hosts: HostsLike) -> None:
         """Let an elastic job use these hosts too."""
-        self._ask("hosts", None, change="add", hosts=tuple(HostSet.parse(hosts)))
+        self._ask(control.ChangeHosts(job=self.id, change="add", hosts=tuple(HostSet.parse(hosts))))
 
     def remove_hosts(self, hosts: HostsLike) -> None:
         """Have an elastic job leave these hosts."""
-        self._ask("hosts", None, change="remove", hosts=tuple(HostSet.parse(hosts)))
+        self._ask(control.ChangeHosts(job=self.id, change="remove", hosts=tuple(HostSet.parse(hosts))))
 
     def close(self) -> None:
         """Stop the job; or, if it is detached or was attached, let go of it."""
@@ -168,16 +169,17 @@ class Job:
         if self._tracker.is_abandoned and self.state not in ENDED:
             raise LaunchError(f"this handle is closed; Job.attach({self.id!r}) gives a new one")
 
-    def _ask(self, op: str, if_ended: Any, **fields: Any) -> Any:
+    def _ask(self, question: control.Question[T]) -> T | None:
+        """None if the job has ended."""
         tracker = self._tracker
         self._require_connected()
         if tracker.connection is None or self.state in ENDED:
-            return if_ended
+            return None
         try:
-            return tracker.connection.ask(op, job=self.id, **fields)
+            return tracker.connection.ask(question)
         except LaunchError:
             if self.state in ENDED:
-                return if_ended
+                return None
             raise
 
 

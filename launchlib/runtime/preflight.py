@@ -12,12 +12,13 @@ from launchlib.errors import HostError, JobFailed, JobTimeout, SpecError
 from launchlib.planning.differences import with_warnings
 from launchlib.planning.program import named_interpreter
 from launchlib.planning.request import Request
+from launchlib.protocol import control
 from launchlib.report import Finding, HostReport, Report
 from launchlib.runtime import records
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.echo import Silence
 from launchlib.runtime.job import Job
-from launchlib.runtime.starter import Describer, Starter, access_for, dump_request
+from launchlib.runtime.starter import Describer, Starter, access_for
 from launchlib.spec.command import Argv
 from launchlib.spec.policy import Policy
 from launchlib.spec.ranges import counted, fold_names
@@ -49,10 +50,9 @@ def check(launcher: Describer, command: Work | None, timeout: float) -> Report:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 1 <= timeout < math.inf:
         raise SpecError(f"the timeout of a check must be a number of seconds, at least 1; got {timeout!r}")
     request = launcher._request(["python", "-c", ""] if command is None else command, elastic=None)
-    pickled = dump_request(request)
     connection = Connection.to_new_controller(access_for(request))
     try:
-        hosts = with_warnings(request, connection.ask("survey", pickled=pickled, timeout=timeout))
+        hosts = with_warnings(request, connection.ask(control.SurveyHosts(request=request, timeout=timeout)))
         if not any(host.ok for host in hosts):
             return Report(tuple(hosts), "not run, since no host is ready")
         if request.backend is None:

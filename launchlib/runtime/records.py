@@ -1,4 +1,7 @@
-"""A job's folder and its record, ``job.json``: private to the user, written atomically, free of secrets."""
+"""A job's folder and its record, ``job.json``: private to the user, written atomically, free of secrets.
+
+A controller's ``Reporter`` changes the record. Once there is none, only the functions here do.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Taken(LaunchError):
     """Another process was first to give a job a new controller."""
 
 
-@attrs.define(kw_only=True)
+@attrs.frozen(kw_only=True)
 class Record:
     """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again."""
 
@@ -94,6 +97,23 @@ class Record:
             Failure._from_dict(failure)
         for stack in self.stacks:
             Stack(**stack)
+
+
+def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> Record:
+    """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
+    can_adopt = record.outlives_controller
+    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
+    message, failures = f"{why}\nWithout it, {sequel}.\nLogs: {folder}", [Failure(reason=why).to_dict()]
+    record = attrs.evolve(record, state="failed", ended=ended, message=message, failures=failures)
+    if not can_adopt:
+        with contextlib.suppress(OSError):
+            record.write(folder)
+    return record
+
+
+def mark_copies_as_removed(record: Record, folder: Path) -> None:
+    with contextlib.suppress(OSError):  # At worst the hosts are asked once more.
+        attrs.evolve(record, synced=False).write(folder)
 
 
 def new_job_id() -> str:

@@ -14,6 +14,7 @@ from launchlib import markup
 from launchlib.errors import JobFailed, JobTimeout, SpecError
 from launchlib.failure import Failure
 from launchlib.planning.plan import Plan
+from launchlib.protocol import control
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.events import State
@@ -89,8 +90,7 @@ class Result:
         try:
             target = os.path.abspath(os.path.expanduser(to))
             ours = {host: folder for host, folder in folders.items() if host in self._record.agents}
-            paths: list[Path] = connection.ask("download", folders=ours, pattern=pattern, to=target)
-            return paths
+            return connection.ask(control.DownloadFiles(folders=ours, pattern=pattern, to=target))
         finally:
             connection.close()
 

@@ -13,6 +13,7 @@ import attrs
 from launchlib import jupyter
 from launchlib.errors import SessionBroken, SpecError
 from launchlib.planning.plan import Plan
+from launchlib.protocol import control
 from launchlib.rank import cells
 from launchlib.runtime import sources
 from launchlib.runtime.connection import Connection
@@ -124,8 +125,8 @@ class Session:
             request = function_request(self._launcher, "session")
             crew = self._crew = Crew(self._launcher, request, self._connection)
             self._plan, self._modules, self._delivered = crew.plan, set(), {}
-            farewell = {"op": "close"} if self._owns_connection else {"op": "stop", "job": crew.job.id}
-            self._on_collection = send_when_dropped(self, self._connection, **farewell)
+            farewell = control.Close() if self._owns_connection else control.StopJob(job=crew.job.id)
+            self._on_collection = send_when_dropped(self, self._connection, farewell)
             # It is answered once the process group is ready.
             call = Call(watcher_for_call(self._launcher.echo))
             crew.run(call, dump_call(int, (), {}), list(crew.hosts))

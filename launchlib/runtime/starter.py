@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import shlex
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from launchlib.elastic.fit import fitted
 from launchlib.errors import LaunchError, SpecError
 from launchlib.planning.request import Request
+from launchlib.protocol import control
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
@@ -21,7 +21,6 @@ from launchlib.runtime.discovery import Discovery
 from launchlib.runtime.echo import Silence, Watcher, watcher_for
 from launchlib.runtime.job import Job
 from launchlib.runtime.records import Record
-from launchlib.runtime.replies import joining
 from launchlib.runtime.result import Result
 from launchlib.runtime.tracker import Replied, Tracker
 from launchlib.spec.command import Argv
@@ -52,14 +51,16 @@ def function_request(launcher: Describer, mode: str) -> Request:
     )
 
 
-def send_when_dropped(owner: object, connection: Connection, **message: Any) -> weakref.finalize[[], object]:
+def send_when_dropped(
+    owner: object, connection: Connection, farewell: control.Question[None]
+) -> weakref.finalize[[], object]:
     """For a handle that is dropped unclosed, as when its notebook cell is run again."""
     pid = os.getpid()
 
     def send() -> None:
         if os.getpid() == pid:  # In a thread, since the collector may strike in the middle of another send.
             threading.Thread(
-                target=connection.send, kwargs=message, name="launchlib-send", daemon=True
+                target=connection.send, args=[farewell], name="launchlib-send", daemon=True
             ).start()
 
     finalizer = weakref.finalize(owner, send)
@@ -102,8 +103,8 @@ class Starter:
         payload = pickling.dump_call(fn, args, kwargs)
         replies: dict[tuple[int, int], bytes] = {}
 
-        def keep(message: dict[str, Any], blob: bytes) -> None:
-            replies[message["attempt"], message["rank"]] = blob
+        def keep(reply: control.RankReply) -> None:
+            replies[reply.attempt, reply.rank] = reply.data
 
         name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
         tracker = self.launch(function_request(self._launcher, "call"), name, payload, keep)
@@ -122,7 +123,7 @@ class Starter:
         request: Request,
         command: str,
         payload: bytes = b"",
-        replied: Replied | None = None,
+        on_reply: Replied | None = None,
         watcher: Watcher | None = None,
     ) -> Tracker:
         if self._hold:
@@ -131,12 +132,16 @@ class Starter:
         launcher, access = self._launcher, access_for(request)
         discover = request.elastic and request.elastic.discover
         discovery = Discovery(discover) if discover else None
-        pickled = dump_request(discovery.stand_in(request) if discovery else request)
+        request = discovery.stand_in(request) if discovery else request
         record = Record(
-            id=request.job_id, command=request.mask(command), created=time.time(), access=access.to_dict()
+            id=request.job_id,
+            command=request.mask(command),
+            created=time.time(),
+            access=access.to_dict(),
+            detach=request.detach,
+            may_restart=bool(request.elastic or request.policy.restarts),
+            synced=bool(request.env.sync),
         )
-        record.detach, record.synced = request.detach, bool(request.env.sync)
-        record.may_restart = bool(request.elastic or request.policy.restarts)
         folder = records.create_folder(record.id, launcher.log_dir)
         is_sole = self._connection is None or request.detach
         connection = self._connection
@@ -144,11 +149,13 @@ class Starter:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
         watcher = watcher or watcher_for(launcher.echo, record.id)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
-        tracker.replied = joining(replied) if replied else tracker.replied
+        tracker.replied = on_reply or tracker.replied
         wants_output = not isinstance(watcher, Silence)
         try:
             connection.ask(
-                "start", payload, pickled=pickled, record=record, folder=folder, wants_output=wants_output
+                control.StartJob(
+                    request=request, record=record, folder=folder, wants_output=wants_output, payload=payload
+                )
             )
         except LaunchError as error:
             tracker.is_abandoned = True
@@ -159,7 +166,7 @@ class Starter:
             records.remove_folder(folder)  # No user code ran, so there is nothing in it to keep.
             raise
         except BaseException:
-            connection.send("stop", job=record.id)
+            connection.send(control.StopJob(job=record.id))
             connection.close() if is_sole else Job(tracker, owns_job=True).stop()
             raise
         if not is_sole:
@@ -171,17 +178,3 @@ class Starter:
 
 def _describe(role: Role) -> str:
     return shlex.join(role.command.words) if isinstance(role.command, Argv) else role.command.text
-
-
-def dump_request(request: Request) -> bytes:
-    """A user's backend or ``rank_env`` may come from a notebook cell, which only cloudpickle can send."""
-    is_ours = type(request.backend).__module__.startswith(("launchlib.", "builtins"))
-    if is_ours and not any(role.rank_env for role in request.roles):
-        return pickle.dumps(request)
-    import cloudpickle
-
-    try:
-        pickled: bytes = cloudpickle.dumps(request)
-    except Exception as error:
-        raise SpecError(f"a backend or rank_env cannot be pickled: {error}") from error
-    return pickled

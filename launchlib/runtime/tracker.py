@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import io
 import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from launchlib.errors import LaunchError
-from launchlib.failure import Failure
+from launchlib.protocol import control
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
@@ -19,22 +20,28 @@ from launchlib.runtime.echo import Silence, Watcher
 from launchlib.runtime.events import ENDED
 from launchlib.runtime.records import Record
 
-Replied = Callable[[dict[str, Any], bytes], object]
+Replied = Callable[[control.RankReply], object]
 
 
 class Tracker:
-    """Keeps what the controller says about one job. ``is_sole``: the connection serves no other."""
+    """Keeps what the controller says about one job. ``is_sole``: the connection serves no other.
+
+    ``replied`` gets each reply of a rank once it is whole.
+    """
 
     def __init__(
         self, record: Record, folder: Path, connection: Connection | None, is_sole: bool, watcher: Watcher
     ) -> None:
         self.record, self.folder, self.connection = record, folder, connection
         self.is_sole, self.watcher = is_sole, watcher
-        self.replied: Replied = lambda message, blob: None
+        self.replied: Replied = lambda reply: None
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self.is_done = connection is None
         self.is_abandoned = False
         self.changed = threading.Condition()
+        self._pieces: collections.defaultdict[tuple[int, int], io.BytesIO] = collections.defaultdict(
+            io.BytesIO
+        )
         self._callbacks: list[Callable[[], object]] = []
         if connection:
             connection.listeners[record.id] = self
@@ -46,16 +53,16 @@ class Tracker:
                 return
         callback()
 
-    def hear(self, message: dict[str, Any], blob: bytes) -> None:
-        if message["op"] == "reply":
-            self.replied(message, blob)
+    def hear(self, news: control.News) -> None:
+        if isinstance(news, control.RankReply):
+            self._take_piece(news)
             return
-        if message["op"] == "event":
-            self.watcher.show(message["event"])
-        elif message["op"] == "record":
-            self.record = message["record"]
+        if isinstance(news, control.JobEvent):
+            self.watcher.show(news.event)
+        elif isinstance(news, control.JobRecord):
+            self.record = news.record
         else:
-            self.exceptions = message["exceptions"]
+            self.exceptions = news.exceptions
             if not self.is_sole:
                 self.finish()
         with self.changed:
@@ -69,7 +76,7 @@ class Tracker:
             with contextlib.suppress(LaunchError):
                 self.record = Record.read(self.folder)
             if self.record.state not in ENDED:
-                _mark_as_orphaned(self.record, self.folder, why, time.time())
+                self.record = records.mark_as_orphaned(self.record, self.folder, why, time.time())
         self.finish()
 
     def finish(self) -> None:
@@ -82,17 +89,13 @@ class Tracker:
         while self._callbacks:
             self._callbacks.pop()()
 
-
-def _mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> None:
-    """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
-    can_adopt = record.outlives_controller
-    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
-    record.state, record.ended = "failed", ended
-    record.message = f"{why}\nWithout it, {sequel}.\nLogs: {folder}"
-    record.failures = [Failure(reason=why).to_dict()]
-    if not can_adopt:
-        with contextlib.suppress(OSError):
-            record.write(folder)
+    def _take_piece(self, piece: control.RankReply) -> None:
+        """A large reply comes in pieces, so that nothing on the way holds it whole."""
+        job, attempt, rank = piece.job, piece.attempt, piece.rank
+        self._pieces[attempt, rank].write(piece.data)
+        if piece.reply is not None:
+            data = self._pieces.pop((attempt, rank)).getvalue()
+            self.replied(control.RankReply(job=job, attempt=attempt, rank=rank, reply=piece.reply, data=data))
 
 
 def track(folder: Path) -> Tracker:
@@ -102,7 +105,7 @@ def track(folder: Path) -> Tracker:
         tracker = Tracker(record, folder, connection, False, Silence())
         tracker.when_done(connection.abandon)
         with contextlib.suppress(LaunchError):  # The controller was on its way out.
-            connection.ask("follow", job=record.id)
+            connection.ask(control.FollowJob(job=record.id))
             return tracker
         connection.abandon()
     record = Record.read(folder)  # It may have ended just now.
@@ -112,7 +115,9 @@ def track(folder: Path) -> Tracker:
         return _adopt(record, folder)
     if record.state not in ENDED:
         last_seen = max(record.created, records.last_written(folder))
-        _mark_as_orphaned(record, folder, "launchlib's controller process was killed", last_seen)
+        record = records.mark_as_orphaned(
+            record, folder, "launchlib's controller process was killed", last_seen
+        )
     return Tracker(record, folder, None, False, Silence())
 
 
@@ -122,7 +127,7 @@ def _adopt(record: Record, folder: Path) -> Tracker:
     )
     tracker = Tracker(record, folder, connection, True, Silence())
     try:
-        connection.ask("adopt", folder=folder)
+        connection.ask(control.AdoptJob(folder=folder))
     except BaseException:
         tracker.is_abandoned = True
         connection.abandon()

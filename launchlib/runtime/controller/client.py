@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
-import pickle
 from collections.abc import Callable
 
 from launchlib.agent.spool import Spool
-from launchlib.agent.wire import Decoder, frame
-from launchlib.runtime.controller.line import Message
+from launchlib.agent.wire import Decoder
+from launchlib.errors import LaunchError
+from launchlib.protocol import control, unversioned
 
 
 class Client:
@@ -19,14 +19,16 @@ class Client:
         self,
         incoming: int,
         outgoing: int,
-        on_message: Callable[[Client, Message, bytes], object],
+        on_message: Callable[[Client, int | None, control.Message | LaunchError], object],
+        on_refusal: Callable[[Client], object],
         on_close: Callable[[Client], object],
     ) -> None:
         self.is_closed = False
         self._incoming, self._outgoing = incoming, outgoing
-        self._on_message, self._on_close = on_message, on_close
+        self._on_message, self._on_refusal, self._on_close = on_message, on_refusal, on_close
         self._loop = asyncio.get_running_loop()
-        self._decoder = Decoder(pickle.loads)
+        self._decoder = Decoder(bytes)
+        self._is_understood: bool | None = None
         self._spool, self._sent = Spool(), 0
         self._is_waiting = False
         os.set_blocking(outgoing, False)
@@ -36,11 +38,8 @@ class Client:
     def is_behind(self) -> bool:
         return self._spool.full
 
-    def send(self, message: Message, blob: bytes = b"") -> None:
-        if not self.is_closed:
-            self._spool.append(frame(pickle.dumps(message), blob))
-            if not self._is_waiting:
-                self._write()
+    def send(self, message: control.Message, number: int | None = None) -> None:
+        self._send(control.encode(message, number))
 
     async def drain(self) -> None:
         """Until the caller has read everything or is gone."""
@@ -56,6 +55,12 @@ class Client:
             os.close(self._outgoing)
             self._spool.close()
             self._on_close(self)
+
+    def _send(self, data: bytes) -> None:
+        if not self.is_closed:
+            self._spool.append(data)
+            if not self._is_waiting:
+                self._write()
 
     def _write(self) -> None:
         try:
@@ -81,5 +86,15 @@ class Client:
             data = b""
         if not data:
             self.close()
-        for message, blob in self._decoder.feed(data):
-            self._on_message(self, message, blob)
+        for head, blob in self._decoder.feed(data):
+            if self._is_understood is None:
+                self._greet(head, blob)
+            elif self._is_understood:
+                self._on_message(self, *control.decode(head, blob))
+
+    def _greet(self, head: bytes, version: bytes) -> None:
+        """A caller that is refused stays connected: it would take a hang-up for the controller's death."""
+        self._is_understood = head == control.HELLO and int(version) == control.VERSION
+        self._send(control.greeting() if head == control.HELLO else unversioned.refusal())
+        if not self._is_understood:
+            self._on_refusal(self)

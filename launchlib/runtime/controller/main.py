@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import pickle
 import resource
 import signal
 import socket
@@ -17,16 +16,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from launchlib.errors import HostError, LaunchError, SpecError
-from launchlib.planning.request import Request
+from launchlib.errors import HostError, LaunchError
+from launchlib.protocol import control
 from launchlib.report import HostReport
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.controller import strategies
+from launchlib.runtime.controller.attempt import Attempt
 from launchlib.runtime.controller.bootstrap import Interpreters
 from launchlib.runtime.controller.client import Client
 from launchlib.runtime.controller.fleet import Fleet
-from launchlib.runtime.controller.line import LinkSettings, Message
+from launchlib.runtime.controller.line import LinkSettings
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
@@ -47,8 +47,6 @@ def main() -> None:
 
 
 class Controller:
-    """Methods named ``on_*`` answer the caller's messages."""
-
     def __init__(self) -> None:
         self._fleet: Fleet
         self._access: Access
@@ -86,7 +84,9 @@ class Controller:
         await asyncio.gather(*(client.drain() for client in self._clients))
         os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
 
-    async def on_configure(self, client: Client, access: Access, journal: bool, serves_one_job: bool) -> None:
+    @control.Configure.handler
+    async def _configure(self, client: Client, ask: control.Configure) -> None:
+        access = ask.access
         if len(access.hosts) > 100:
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with contextlib.suppress(ValueError, OSError):
@@ -94,27 +94,21 @@ class Controller:
         reach = Reach(access.hosts, access.ssh)
         interpreters = Interpreters(sys.executable, access.python, access.activate)
         self._fleet = Fleet(
-            LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, journal)
+            LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, ask.journal)
         )
-        self._access, self._serves_one_job = access, serves_one_job
+        self._access, self._serves_one_job = access, ask.serves_one_job
 
-    async def on_connect(self, client: Client) -> None:
+    @control.ConnectHosts.handler
+    async def _connect(self, client: Client, ask: control.ConnectHosts) -> None:
         hosts = self._access.hosts
         await on_all(map(self._fleet.link, [hosts[hosts.share.node_rank]] if hosts.share else hosts))
 
-    async def on_start(
-        self,
-        client: Client,
-        pickled: bytes,
-        record: Record,
-        folder: Path,
-        wants_output: bool,
-        blob: bytes = b"",
-    ) -> None:
-        request = _load_request(pickled)
-        reporter = Reporter(record, folder, request.mask)
-        reporter.followers[client] = wants_output
-        supervisor = Supervisor(self._fleet, reporter, request.policy, blob)
+    @control.StartJob.handler
+    async def _start(self, client: Client, ask: control.StartJob) -> None:
+        request = ask.request
+        reporter = Reporter(ask.record, ask.folder, request.mask)
+        reporter.followers[client] = ask.wants_output
+        supervisor = Supervisor(self._fleet, reporter, request.policy, ask.payload)
         preparer = Preparer(request, self._fleet, reporter.notice)
         reporter.set_state("starting")
         try:
@@ -122,7 +116,9 @@ class Controller:
         except HostError as error:
             raise type(error)({name: request.mask(why) for name, why in error.hosts.items()}) from None
 
-    async def on_adopt(self, client: Client, folder: Path) -> None:
+    @control.AdoptJob.handler
+    async def _adopt(self, client: Client, ask: control.AdoptJob) -> None:
+        folder = ask.folder
         reporter = Reporter(Record.read(folder), folder)
         reporter.followers[client] = False
         supervisor = Supervisor(self._fleet, reporter, self._access.policy)
@@ -134,55 +130,69 @@ class Controller:
 
         await self._supervise(supervisor, SimpleNamespace(run=run))
 
-    async def on_follow(self, client: Client, job: str) -> None:
+    @control.FollowJob.handler
+    async def _follow(self, client: Client, ask: control.FollowJob) -> None:
+        job = ask.job
         if job in self._jobs and self._jobs[job].reporter.record.outlives_controller:
             await self._jobs[job].has_begun.wait()  # Until it is adopted, it would seem to have no ranks.
         if job in self._jobs:
             self._jobs[job].reporter.followers[client] = False
-            client.send({"op": "record", "job": job, "record": self._jobs[job].reporter.record})
+            client.send(control.JobRecord(job=job, record=self._jobs[job].reporter.record))
         else:
             client.close()
 
-    async def on_stop(self, client: Client, job: str) -> None:
-        if job in self._jobs:
-            self._jobs[job].stop("on request" if client is self._owner else "from another process")
+    @control.StopJob.handler
+    async def _stop(self, client: Client, ask: control.StopJob) -> None:
+        if ask.job in self._jobs:
+            self._jobs[ask.job].stop("on request" if client is self._owner else "from another process")
 
-    async def on_stacks(self, client: Client, job: str) -> Stacks:
-        attempt = self._jobs[job].current if job in self._jobs else None
+    @control.GetStacks.handler
+    async def _stacks(self, client: Client, ask: control.GetStacks) -> Stacks:
+        attempt = self._attempt_of(ask.job)
         return await attempt.stacks() if attempt else Stacks()
 
-    async def on_signal(self, client: Client, job: str, number: int, ranks: list[int] | None) -> list[int]:
-        attempt = self._jobs[job].current if job in self._jobs else None
-        return await attempt.signal(number, ranks) if attempt else []
+    @control.SignalRanks.handler
+    async def _signal(self, client: Client, ask: control.SignalRanks) -> list[int]:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.signal(ask.number, ask.ranks) if attempt else []
 
-    async def on_call(self, client: Client, job: str, ranks: list[int] | None, blob: bytes = b"") -> None:
-        if job in self._jobs and (attempt := self._jobs[job].current):
-            attempt.call(blob, ranks)
+    @control.CallRanks.handler
+    async def _call(self, client: Client, ask: control.CallRanks) -> None:
+        if attempt := self._attempt_of(ask.job):
+            attempt.call(ask.payload, ask.ranks)
 
-    async def on_hosts(self, client: Client, job: str, change: str, hosts: tuple[Host, ...]) -> None:
-        if job in self._strategies:
-            strategies.change_hosts(self._strategies[job], change, hosts)
+    @control.ChangeHosts.handler
+    async def _change_hosts(self, client: Client, ask: control.ChangeHosts) -> None:
+        if ask.job in self._strategies:
+            strategies.change_hosts(self._strategies[ask.job], ask.change, ask.hosts)
 
-    async def on_survey(self, client: Client, pickled: bytes, timeout: float) -> list[HostReport]:
+    @control.SurveyHosts.handler
+    async def _survey(self, client: Client, ask: control.SurveyHosts) -> list[HostReport]:
         from launchlib.runtime.controller.survey import Survey
 
-        request = _load_request(pickled)
-        preparer = Preparer(request, self._fleet, lambda notice: None)
+        preparer = Preparer(ask.request, self._fleet, lambda notice: None)
         self._surveyors.append(preparer)
-        return await Survey(request, self._fleet, preparer, timeout).run()
+        return await Survey(ask.request, self._fleet, preparer, ask.timeout).run()
 
-    async def on_download(self, client: Client, folders: dict[str, str], pattern: str, to: str) -> list[Path]:
+    @control.DownloadFiles.handler
+    async def _download(self, client: Client, ask: control.DownloadFiles) -> list[Path]:
         from launchlib.runtime.controller import errands
 
-        return await errands.download_from(self._fleet, self._named(folders), folders, pattern, to)
+        hosts = self._named(ask.folders)
+        return await errands.download_from(self._fleet, hosts, ask.folders, ask.pattern, ask.to)
 
-    async def on_discard(self, client: Client, job: str, names: list[str]) -> None:
+    @control.DiscardCopies.handler
+    async def _discard(self, client: Client, ask: control.DiscardCopies) -> None:
         from launchlib.runtime.controller import errands
 
-        await errands.discard_on(self._fleet, self._named(names), job)
+        await errands.discard_on(self._fleet, self._named(ask.names), ask.job)
 
-    async def on_close(self, client: Client) -> None:
+    @control.Close.handler
+    async def _close(self, client: Client, ask: control.Close) -> None:
         self._release("because its connection was closed", False)
+
+    def _attempt_of(self, job: str) -> Attempt | None:
+        return self._jobs[job].current if job in self._jobs else None
 
     def _named(self, names: Iterable[str]) -> list[Host]:
         """An elastic job may have run on hosts that its launcher never had."""
@@ -206,7 +216,7 @@ class Controller:
                     await supervisor.see_through(SimpleNamespace(run=run))
                 if self._serves_one_job:
                     await self._fleet.close()  # Whoever hears of the end may rely on clean hosts.
-                reporter.tell("end", exceptions=supervisor.exceptions)
+                reporter.tell(control.JobEnd(job=job, exceptions=supervisor.exceptions))
                 self._is_released |= self._serves_one_job
             except Exception:
                 if preparer and not supervisor.has_begun.is_set():
@@ -254,23 +264,25 @@ class Controller:
             yield
 
     def _welcome(self, incoming: int, outgoing: int) -> Client:
-        client = Client(incoming, outgoing, lambda *heard: self._spawn(self._answer(*heard)), self._farewell)
+        client = Client(
+            incoming, outgoing, lambda *heard: self._spawn(self._answer(*heard)), self._let_go, self._farewell
+        )
         self._clients.add(client)
         return client
 
-    async def _answer(self, client: Client, message: Message, blob: bytes) -> None:
-        question, op = message.pop("ask", None), message.pop("op")
-        answer: Message = {"op": "answer", "ask": question}
+    async def _answer(self, client: Client, number: int | None, ask: control.Message | LaunchError) -> None:
         try:
-            answer["value"] = await getattr(self, f"on_{op}")(
-                client, **message, **({"blob": blob} if blob else {})
-            )
+            if isinstance(ask, LaunchError):
+                raise ask
+            answer = control.Answer(value=await control.HANDLERS[type(ask)](self, client, ask))
         except LaunchError as error:
-            answer["error"] = error
+            answer = control.Answer(error=error)
         except Exception:
-            answer["error"] = LaunchError(f"launchlib's controller failed:\n{traceback.format_exc()}")
-        if question is not None:
-            client.send(answer)
+            answer = control.Answer(
+                error=LaunchError(f"launchlib's controller failed:\n{traceback.format_exc()}")
+            )
+        if number is not None:
+            client.send(answer, number)
 
     def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
         task: asyncio.Task[Any] = asyncio.ensure_future(work)
@@ -282,6 +294,9 @@ class Controller:
         self._clients.discard(client)
         for supervisor in self._jobs.values():
             supervisor.reporter.followers.pop(client, None)
+        self._let_go(client)
+
+    def _let_go(self, client: Client) -> None:
         if client is self._owner:
             self._release("because the process that started it ended", False)
 
@@ -308,11 +323,3 @@ def _lock(descriptor: int, folder: Path) -> None:
         raise records.Taken(f"another process is attaching to {folder.name}; try again") from None
     except OSError:
         pass  # Some network file systems have no locks.
-
-
-def _load_request(pickled: bytes) -> Request:
-    try:
-        request: Request = pickle.loads(pickled)
-    except Exception as error:
-        raise SpecError(f"a backend or rank_env could not be loaded in a new process: {error!r}") from None
-    return request

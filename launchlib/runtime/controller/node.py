@@ -76,7 +76,7 @@ class EtcdNode:
                 return _given_up(outcome, step)
             elif step:
                 if not outcome.has_succeeded:
-                    supervisor.reporter.record.agents = {}  # None of the last attempt's ranks were here.
+                    supervisor.reporter.set_agents({})  # None of the last attempt's ranks were here.
                     supervisor.tell("the job has succeeded on other nodes")
                 return Outcome(has_succeeded=True)
 

@@ -6,17 +6,20 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Protocol
 
 import attrs
 
 from launchlib.failure import Failure
-from launchlib.runtime.controller.line import Message
+from launchlib.planning.plan import Plan
+from launchlib.protocol import control
+from launchlib.runtime.access import Access
 from launchlib.runtime.events import Event, Notice, Output, State, StateChanged
 from launchlib.runtime.logs import LogWriter
 from launchlib.runtime.records import Record
+from launchlib.spec.hosts import HostSet
 from launchlib.stacks import Stacks
 
 _RESERVE_BYTES = 1 << 18
@@ -25,27 +28,26 @@ _RESERVE_BYTES = 1 << 18
 class Follower(Protocol):
     @property
     def is_behind(self) -> bool: ...
-    def send(self, message: Message, blob: bytes = b"") -> None: ...
+    def send(self, message: control.News) -> None: ...
 
 
 class Reporter:
-    """``followers`` maps each one to whether it wants the output too."""
+    """Alone changes a running job's record. ``followers`` says of each whether it wants the output too."""
 
     def __init__(self, record: Record, folder: Path, mask: Callable[[str], str] = str) -> None:
-        self.record, self.folder = record, folder
+        self.record, self.folder = attrs.evolve(record, controller_host=os.uname().nodename), folder
         self.followers: dict[Follower, bool] = {}
         self.logs = LogWriter(folder)
         self.mask = mask
         self._warned: set[str] = set()
         self._reserve = _reserve_space(folder)
-        record.controller_host = os.uname().nodename
 
     def notice(self, text: str) -> None:
         self.publish(Notice(self.mask(text)))
 
     def publish(self, event: Event) -> None:
         if isinstance(event, Notice):
-            self.record.notices = [*self.record.notices[-99:], event.text]
+            self.record = attrs.evolve(self.record, notices=[*self.record.notices[-99:], event.text])
         self._to_disk(lambda: self.logs.write(event))
         is_output = isinstance(event, Output)
         if isinstance(event, Output) and event.stream == "engine":
@@ -54,26 +56,47 @@ class Reporter:
             if is_output and wants_output and follower.is_behind:
                 self._warn_once("the caller is too far behind, so some output is only in the logs")
             elif wants_output or not is_output:
-                follower.send({"op": "event", "job": self.record.id, "event": event})
+                follower.send(control.JobEvent(job=self.record.id, event=event))
 
-    def tell(self, op: str, blob: bytes = b"", **fields: object) -> None:
+    def tell(self, news: control.News) -> None:
         for follower in self.followers:
-            follower.send({"op": op, "job": self.record.id, **fields}, blob)
+            follower.send(news)
 
     def set_state(self, state: State) -> None:
-        self.record.state = state
-        self.save()
+        """Also saves and tells all else that has changed."""
+        self.record = attrs.evolve(self.record, state=state)
+        self._to_disk(lambda: self.record.write(self.folder))
+        self.tell(control.JobRecord(job=self.record.id, record=self.record))
         self.publish(StateChanged(self.record.attempt, state))
 
-    def save(self) -> None:
-        self._to_disk(lambda: self.record.write(self.folder))
-        self.tell("record", record=self.record)
+    def set_attempt(self, number: int, run: str, plan: Plan) -> None:
+        self.record = attrs.evolve(self.record, attempt=number, run=run, plan=plan.to_dict())
 
-    def conclude(self, state: State, message: str, failures: Sequence[Failure], stacks: Stacks) -> None:
-        record = self.record
-        record.ended, record.message = record.ended or time.time(), self.mask(message)
-        record.failures = [failure.to_dict() for failure in failures]
-        record.stacks = [attrs.asdict(stack) for stack in stacks]
+    def set_agents(self, folders: Mapping[str, str]) -> None:
+        self.record = attrs.evolve(self.record, agents=dict(folders))
+
+    def set_hosts(self, hosts: HostSet) -> None:
+        """All that an elastic job has known, so that its files can be fetched from them later."""
+        access = attrs.evolve(Access.from_dict(self.record.access), hosts=hosts)
+        self.record = attrs.evolve(self.record, access=access.to_dict())
+
+    def conclude(
+        self,
+        state: State,
+        message: str,
+        failures: Sequence[Failure],
+        stacks: Stacks,
+        timed_out: bool,
+        ended: float | None,
+    ) -> None:
+        self.record = attrs.evolve(
+            self.record,
+            ended=ended or time.time(),
+            message=self.mask(message),
+            timed_out=timed_out,
+            failures=[failure.to_dict() for failure in failures],
+            stacks=[attrs.asdict(stack) for stack in stacks],
+        )
         if self._reserve:
             self._reserve.close()
         self.set_state(state)

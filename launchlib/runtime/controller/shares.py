@@ -61,7 +61,7 @@ class _Node:
         self._is_led = request.uses_mpirun
 
     async def attempt(self, launch: Callable[..., Awaitable[Outcome]]) -> Outcome:
-        supervisor, record = self._supervisor, self._supervisor.reporter.record
+        supervisor = self._supervisor
         hello = await self._introduction()
         seconds = min(supervisor.policy.join_timeout, _DOOMED_SECONDS if hello["problem"] else float("inf"))
         roster = await (self._visit(hello, seconds) if self._own else self._receive(hello, seconds))
@@ -71,7 +71,7 @@ class _Node:
         launch = functools.partial(launch, called_off=verdict.alarm, on_cause=lambda _: verdict.raise_alarm())
         try:
             outcome = await self._run(launch, roster, verdict)
-            verdict.report(outcome.failures, record.timed_out)
+            verdict.report(outcome.failures, supervisor.timed_out)
             if not self._is_led:
                 await supervisor.unless_ended(verdict.wait())
         except Exception as error:
@@ -82,7 +82,7 @@ class _Node:
             raise
         finally:
             await verdict.close()
-        failures, record.timed_out = verdict.result()
+        failures, supervisor.timed_out = verdict.result()
         return attrs.evolve(outcome, has_succeeded=outcome.has_succeeded and not failures, failures=failures)
 
     async def _introduction(self) -> Message:

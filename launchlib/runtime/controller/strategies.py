@@ -13,7 +13,6 @@ from launchlib.elastic.rules import Decision, GiveUp, Rules, Start, State, Stop,
 from launchlib.errors import HostError, SpecError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
-from launchlib.runtime.access import Access
 from launchlib.runtime.controller import shares
 from launchlib.runtime.controller.pool import Pool
 from launchlib.runtime.controller.prepare import Preparer
@@ -145,9 +144,7 @@ class ChangingHosts:
         known = HostSet(self._ever_known.values(), srun=self._request.hosts.srun)
         reporter = self._supervisor.reporter
         reporter.mask = attrs.evolve(self._request, hosts=known).mask
-        reporter.record.access["hosts"] = Access(known, self._request.ssh, self._request.policy).to_dict()[
-            "hosts"
-        ]
+        reporter.set_hosts(known)
 
     def _decide(self) -> Decision:
         self._pool.changed.clear()

@@ -18,6 +18,7 @@ from launchlib.errors import HostError
 from launchlib.failure import Failure
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Request
+from launchlib.protocol import control
 from launchlib.runtime.controller.attempt import Attempt
 from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import Message
@@ -25,7 +26,7 @@ from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Prepared, Preparer
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.controller.waiting import in_background, within
-from launchlib.runtime.events import Event, Notice
+from launchlib.runtime.events import Event, Notice, State
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stacks, name_ranks
@@ -75,6 +76,8 @@ class Supervisor:
         self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
         self.is_stopping = asyncio.Event()
         self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.timed_out = False
+        self._ended: float | None = None  # If that was before this controller came.
         self._payload = payload
         self._replies = 0
         self._stop_reason = self._last_told = ""
@@ -110,7 +113,7 @@ class Supervisor:
 
     def waiting(self, reason: str) -> None:
         self.tell(reason)
-        self.reporter.record.timed_out = False
+        self.timed_out = False
         if self.reporter.record.state != "waiting":
             self.reporter.set_state("waiting")
 
@@ -195,14 +198,17 @@ class Supervisor:
         self.has_begun.set()
         outcome = await self._follow(attempt)
         if attempt.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
-            record.ended = max(record.created, time.time() - max(0.0, time.monotonic() - attempt.ended_at))
+            self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - attempt.ended_at))
         return outcome
 
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
 
     def replied(self, attempt: Attempt, rank: int, reply: Message | None, blob: bytes) -> None:
-        self.reporter.tell("reply", blob, attempt=attempt.number, rank=rank, reply=reply)
+        job = self.reporter.record.id
+        self.reporter.tell(
+            control.RankReply(job=job, attempt=attempt.number, rank=rank, reply=reply, data=blob)
+        )
         if reply is None:  # Only a piece of one.
             return
         self._replies += 1
@@ -210,9 +216,8 @@ class Supervisor:
             attempt.call(b"")  # Only now may the ranks exit: one that left early could break its peers.
 
     def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
-        record = self.reporter.record
-        record.attempt, record.run, record.plan = number, run, plan.to_dict()
-        record.agents = {name: link.folder for name, link in links.items()}
+        self.reporter.set_attempt(number, run, plan)
+        self.reporter.set_agents({name: link.folder for name, link in links.items()})
         self._replies = 0
         self.current = Attempt(number, run, plan, links, self.policy, self)
         return self.current
@@ -228,9 +233,9 @@ class Supervisor:
                 )
         except Ended:
             is_ended = True
-        evidence, record = attempt.evidence, self.reporter.record
-        record.timed_out = not attempt.is_over.is_set() and not self.is_stopping.is_set()
-        if record.timed_out:
+        evidence = attempt.evidence
+        self.timed_out = not attempt.is_over.is_set() and not self.is_stopping.is_set()
+        if self.timed_out:
             evidence.add(time.monotonic(), self._timeout(is_ended))
         was_healthy = not evidence.has_failure
         if on_cause and evidence.has_cause and not (is_ended or evidence.lost_hosts):
@@ -273,18 +278,19 @@ class Supervisor:
     def _conclude(self, outcome: Outcome) -> None:
         reporter, failures = self.reporter, outcome.failures
         if outcome.has_succeeded:
-            reporter.conclude("succeeded", "", (), Stacks())
+            reporter.conclude("succeeded", "", (), Stacks(), False, self._ended)
             return
         is_stopped = self.is_stopping.is_set() and not failures
         if not failures:
-            reporter.record.timed_out = not is_stopped
+            self.timed_out = not is_stopped
             failures = [
                 Failure(reason=f"the job was stopped {self._stop_reason}")
                 if is_stopped
                 else self._timeout(True)
             ]
         lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
-        reporter.conclude("stopped" if is_stopped else "failed", "\n".join(lines), failures, outcome.stacks)
+        state: State = "stopped" if is_stopped else "failed"
+        reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)
 
 
 async def _detach(link: Link) -> None:

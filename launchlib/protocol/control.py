@@ -1,0 +1,233 @@
+"""All that a caller and a controller tell each other.
+
+Each side begins with ``greeting()``. Then the caller sends questions, and the controller their answers and
+news of the jobs that the caller follows. To add a question, declare it here and give the controller a method
+under ``@ThatQuestion.handler``. News is handled in ``Tracker.hear``.
+
+A peer passes over fields and news that it does not know, and refuses such a question. So a new message, or a
+new field with a default, keeps ``VERSION``. Renaming a field or a class, or changing its meaning, does not.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+import attrs
+
+from launchlib.agent.wire import frame
+from launchlib.backends.builtin import Gloo, Nccl, Smddp
+from launchlib.backends.ucc import Ucc
+from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
+from launchlib.planning.request import Caller, Request
+from launchlib.protocol.codec import Codec
+from launchlib.report import Finding, HostReport
+from launchlib.runtime.access import Access
+from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.runtime.records import Record, Taken
+from launchlib.spec.command import Argv, ShellText, Training
+from launchlib.spec.elastic import Elastic, Etcd
+from launchlib.spec.env import EnvSpec
+from launchlib.spec.facts import Mpi
+from launchlib.spec.hosts import Host, HostSet, Share
+from launchlib.spec.policy import Policy
+from launchlib.spec.role import Role
+from launchlib.spec.ssh import SSH
+from launchlib.spec.via import Direct, Mpirun, Torchrun
+from launchlib.stacks import Stack, Stacks
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, dataclass_transform
+else:  # Only type checkers need it, and Python 3.10 lacks it.
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+
+T = TypeVar("T")
+
+VERSION = 1
+# The same in every version. It reads as a pickled question, so that the controller of 0.1.0 answers it too.
+HELLO = b"(dVop\nVhello\nsVask\nI0\ns."
+
+
+@attrs.frozen
+class Discovered:
+    """Stands in for ``Elastic.discover``, which stays in the caller. It repeats the first answer."""
+
+    hosts: tuple[Host, ...]
+
+    def __call__(self) -> tuple[Host, ...]:
+        return self.hosts
+
+
+# The classes of ours that messages hold, at any depth. A test says when one is missing.
+CODEC = Codec(
+    *(Access, Caller, Request, Role, Argv, ShellText, Training, EnvSpec, Host, HostSet, Share, SSH, Policy),
+    *(Elastic, Etcd, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
+    *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Stack, Stacks, HostReport, Finding, Mpi),
+    *(LaunchError, SpecError, HostError, Unavailable, Taken),
+)
+HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Message:
+    """Type checkers take each for a dataclass. Making real ones would slow every start."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        CODEC.add(cls)
+
+    def __init__(self, **fields: object) -> None:
+        vars(self).update(fields)
+
+
+class Question(Message, Generic[T]):
+    """From the caller. ``T`` is its answer, which is sent only if the caller waits for it."""
+
+    @classmethod
+    def handler(cls, method: Callable[[Any, Any, Self], Awaitable[T]]) -> None:
+        HANDLERS[cls] = method
+
+
+class Configure(Question[None]):
+    """The first question to a new controller. With ``journal``, agents keep all that they say."""
+
+    access: Access
+    journal: bool
+    serves_one_job: bool
+
+
+class ConnectHosts(Question[None]):
+    pass
+
+
+class StartJob(Question[None]):
+    """Answered once the job has begun. ``payload`` is the pickled call, if the job is one."""
+
+    request: Request
+    record: Record
+    folder: Path
+    wants_output: bool
+    payload: bytes
+
+
+class AdoptJob(Question[None]):
+    """Take up a detached job whose controller is gone."""
+
+    folder: Path
+
+
+class FollowJob(Question[None]):
+    job: str
+
+
+class StopJob(Question[None]):
+    job: str
+
+
+class GetStacks(Question[Stacks]):
+    job: str
+
+
+class SignalRanks(Question[list[int]]):
+    """Answered with the ranks that did not get the signal. ``ranks=None`` means all."""
+
+    job: str
+    number: int
+    ranks: list[int] | None
+
+
+class CallRanks(Question[None]):
+    """Hand a session's ranks a pickled call. An empty ``payload`` lets them exit."""
+
+    job: str
+    ranks: Sequence[int] | None = None
+    payload: bytes = b""
+
+
+class ChangeHosts(Question[None]):
+    job: str
+    change: Literal["add", "remove", "discover"]
+    hosts: tuple[Host, ...]
+
+
+class SurveyHosts(Question[list[HostReport]]):
+    request: Request
+    timeout: float
+
+
+class DownloadFiles(Question[list[Path]]):
+    """``folders`` holds the job's folder on each host."""
+
+    folders: dict[str, str]
+    pattern: str
+    to: str
+
+
+class DiscardCopies(Question[None]):
+    """Remove a job's shipped folder from the hosts with these ``names``."""
+
+    job: str
+    names: list[str]
+
+
+class Close(Question[None]):
+    """Stop all jobs but the detached ones, and exit once none is left."""
+
+
+class Answer(Message):
+    value: Any = None
+    error: LaunchError | None = None
+
+
+class JobEvent(Message):
+    job: str
+    event: Event
+
+
+class JobRecord(Message):
+    job: str
+    record: Record
+
+
+class RankReply(Message):
+    """A function's pickled value or exception. It comes in pieces, and only the last has a ``reply``."""
+
+    job: str
+    attempt: int
+    rank: int
+    reply: dict[str, Any] | None
+    data: bytes
+
+
+class JobEnd(Message):
+    """``exceptions`` holds the ranks' pickled exceptions, by role and rank."""
+
+    job: str
+    exceptions: dict[tuple[str, int], bytes]
+
+
+News = JobEvent | JobRecord | RankReply | JobEnd
+
+
+def greeting() -> bytes:
+    return frame(HELLO, b"%d" % VERSION)
+
+
+def encode(message: Message, number: int | None = None) -> bytes:
+    """``number`` pairs a question with its answer."""
+    data, blob = CODEC.dump(message)
+    return frame(json.dumps([number, data]).encode(), blob)
+
+
+def decode(head: bytes, blob: bytes) -> tuple[int | None, Message | LaunchError]:
+    """A message that cannot be understood gives the reason in its place."""
+    number, data = json.loads(head)
+    try:
+        return number, CODEC.load(data, blob)
+    except LaunchError as error:
+        return number, error
