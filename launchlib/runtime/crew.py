@@ -6,8 +6,8 @@ import contextlib
 import queue
 import signal
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -21,10 +21,13 @@ from launchlib.runtime.echo import Echo, Silence, Watcher
 from launchlib.runtime.events import Event, Notice, Output, RankExited
 from launchlib.runtime.job import Job
 from launchlib.runtime.lockstep import Lockstep
-from launchlib.runtime.result import Result
 from launchlib.runtime.starter import Describer, Starter
 from launchlib.spec.role import DEFAULT_ROLE
 from launchlib.stacks import Stacks, name_ranks
+
+if TYPE_CHECKING:
+    from launchlib.runtime.pickling import Call
+    from launchlib.runtime.sources import Source
 
 RESTART = "Call restart() on the session; the ranks' state is lost."
 _FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
@@ -34,14 +37,13 @@ _MOST_WAITING = 256
 
 
 @attrs.define
-class Call:
-    """One call's limits in seconds, where its output goes, and what has come back so far."""
+class Watch:
+    """One call's limits in seconds, where its output goes, and how it has failed so far."""
 
     watcher: Watcher
     on_output: Callable[[Output], object] | None = None
     timeout: float | None = None
     stall_timeout: float | None = None
-    values: dict[int, bytes] = attrs.Factory(dict)
     failures: list[Failure] = attrs.Factory(list)
     _began: float = attrs.Factory(time.monotonic)
     _last_output: float = attrs.Factory(time.monotonic)
@@ -99,41 +101,51 @@ class Crew:
         self._connection, self._mask, self._grace = connection, request.mask, request.policy.grace
         inbox = self._inbox = _Inbox(Echo() if launcher.echo else Silence())
         policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
-        self._tracker = Starter(launcher, connection).launch(
+        self.tracker = Starter(launcher, connection).launch(
             attrs.evolve(request, policy=policy, elastic=None),
             "session",
             on_reply=inbox.items.put,
             watcher=inbox,
         )
-        self.job = Job(self._tracker, owns_job=True)
+        self.job = Job(self.tracker, owns_job=True)
         self.plan = self.job.plan
-        ours = [process for process in self.plan.processes if process.host in self._tracker.record.agents]
-        self.hosts = {rank: process.host for process in ours for rank in process.ranks}
+        self.hosts = self.tracker.result._own_ranks()
         self._busy: set[int] = set()
         self._lockstep = Lockstep()
+        self._call: Call | None = None
+        self._modules: set[str] = set()
+        self._delivered: dict[int, dict[str, Source]] = {}
 
-    def run(self, call: Call, payload: bytes, ranks: Sequence[int]) -> None:
-        """Fills ``call.values``, or raises. Ask ``why_unusable`` first."""
-        self._inbox.is_in_call = True
+    def run(self, call: Call, watch: Watch, ranks: Sequence[int], imports: Iterable[str] = ()) -> None:
+        """Returns once the call has its values. Ask ``why_unusable`` first."""
+        # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
+        modules = call.read_modules([*self._modules, *imports])
+        self._modules.update(modules)
+        is_known = all(self._delivered.get(rank) == modules for rank in ranks)
+        payload = call.payload(None if is_known else modules)
+        # After a call that went wrong, some rank may have been stopped before it took them in.
+        delivered, self._delivered = self._delivered, {}
+        self._inbox.is_in_call, self._call = True, call
         try:
             self._busy = set(ranks)
             self._connection.send(control.CallRanks(job=self.job.id, ranks=ranks, payload=payload))
-            overdue = self._follow(call)
-            if self._busy or call.failures:
-                raise self._wind_up(call, overdue)
+            overdue = self._follow(watch)
+            if self._busy or watch.failures:
+                raise self._wind_up(watch, overdue)
         except (JobFailed, SessionBroken):
             raise
         except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
-            call.on_output = call.on_output if isinstance(error, KeyboardInterrupt) else None
-            self._interrupt(call)
+            watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
+            self._interrupt(watch)
             if why := self.why_unusable():
                 Echo().show(Notice(why))
             raise
         finally:
-            self._inbox.is_in_call = False
-            call.watcher.close()
+            self._inbox.is_in_call, self._call = False, None
+            watch.watcher.close()
         if why := self.why_unusable():
             raise SessionBroken(why)
+        self._delivered = delivered | dict.fromkeys(ranks, modules)
 
     @property
     def is_in_call(self) -> bool:
@@ -141,9 +153,9 @@ class Crew:
 
     def why_unusable(self) -> str | None:
         if self._busy:  # An interrupted call may have ended since.
-            self._receive_for(Call(Silence()), 0)
+            self._receive_for(Watch(Silence()), 0)
         if self._has_ended:
-            headline = self._tracker.record.message.partition("\n")[0] or "one of them failed"
+            headline = self.tracker.record.message.partition("\n")[0] or "one of them failed"
             return f"The session's ranks have ended: {headline}\n{RESTART}"
         if exited := set(self._inbox.exited):
             return f"The session must be restarted: {name_ranks(DEFAULT_ROLE, exited)} exited. {RESTART}"
@@ -165,25 +177,25 @@ class Crew:
 
     @property
     def _has_ended(self) -> bool:
-        return self._tracker.is_done or self._tracker.record.state != "running"
+        return self.tracker.is_done or self.tracker.record.state != "running"
 
-    def _follow(self, call: Call) -> str | None:
+    def _follow(self, watch: Watch) -> str | None:
         """Until all have answered or something is amiss. Gives the reason if time ran out."""
         self._inbox.may_hold_back = True
         try:
-            while self._busy and not (call.failures or self._has_ended or self._inbox.exited):
-                if overdue := call.why_overdue():
+            while self._busy and not (watch.failures or self._has_ended or self._inbox.exited):
+                if overdue := watch.why_overdue():
                     return overdue
-                self._receive(call, TICK_SECONDS)
+                self._receive(watch, TICK_SECONDS)
         finally:
             self._inbox.may_hold_back = False
         return None
 
-    def _wind_up(self, call: Call, overdue: str | None) -> JobFailed | SessionBroken:
-        self._receive_for(call, 0 if overdue else _FINISH_SECONDS)
+    def _wind_up(self, watch: Watch, overdue: str | None) -> JobFailed | SessionBroken:
+        self._receive_for(watch, 0 if overdue else _FINISH_SECONDS)
         if self._has_ended:  # A rank died, and the job's own verdict is the true one.
             result = self.job.wait(check=False)
-            self._receive_for(call, 0)
+            self._receive_for(watch, 0)
             if result.state == "failed" and (error := result.error()):
                 return JobFailed(f"{error}\n{RESTART}", error.cause, error.others, error.stacks, result)
             return SessionBroken(f"The session's ranks ended during the call. {RESTART}")
@@ -194,51 +206,53 @@ class Crew:
             for rank in sorted(set(self._inbox.exited))
         ]
         late = [Failure(reason=overdue)] if overdue else []
-        failures = failure.in_order(list(enumerate([*late, *left, *call.failures])))
+        failures = failure.in_order(list(enumerate([*late, *left, *watch.failures])))
         self._busy -= set(self._inbox.exited)
         stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
-        self._interrupt(call)
+        self._interrupt(watch)
         message = (
             f"{failure.explain(failures, stacks)}\n{self.why_unusable() or 'The session is still usable.'}"
         )
-        result = Result(self._tracker.record, self._tracker.folder)
+        result = self.tracker.result
         return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
 
-    def _interrupt(self, call: Call) -> None:
+    def _interrupt(self, watch: Watch) -> None:
         for _ in range(_INTERRUPTS):
             if self._busy and not self._has_ended:
                 self.job.signal(signal.SIGINT, self._busy)
-                self._receive_for(call, _INTERRUPT_SECONDS)
+                self._receive_for(watch, _INTERRUPT_SECONDS)
 
-    def _receive_for(self, call: Call, seconds: float) -> None:
+    def _receive_for(self, watch: Watch, seconds: float) -> None:
         """Or until no rank is busy. What has arrived by then is taken in any case."""
         deadline = time.monotonic() + seconds
-        while self._busy and not self._tracker.is_done and (left := deadline - time.monotonic()) > 0:
-            self._receive(call, min(left, TICK_SECONDS))
+        while self._busy and not self.tracker.is_done and (left := deadline - time.monotonic()) > 0:
+            self._receive(watch, min(left, TICK_SECONDS))
         for _ in range(self._inbox.items.qsize()):
-            self._receive(call, 0)
+            self._receive(watch, 0)
 
-    def _receive(self, call: Call, seconds: float) -> None:
+    def _receive(self, watch: Watch, seconds: float) -> None:
         try:
             item = self._inbox.items.get(timeout=seconds)
         except queue.Empty:
-            call.watcher.tick()
+            watch.watcher.tick()
             return
         if isinstance(item, control.RankReply):
-            assert item.reply is not None
-            self._take_reply(call, item.rank, item.reply, item.data)
+            self._take_reply(watch, item)
         elif item is not None:
-            call.show(item)
+            watch.show(item)
 
-    def _take_reply(self, call: Call, rank: int, reply: dict[str, Any], blob: bytes) -> None:
+    def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:
+        rank, reply = whole.rank, whole.reply
+        assert reply is not None
         self._lockstep.record(rank, reply["tally"], reply["traceback"])
         if reply["traceback"] is None:
-            call.values[rank] = blob
+            if self._call:  # Not one that was given up.
+                self._call.take(whole)
         else:
             found = failure.raised(self.hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
             if found.is_consequence or reply["is_backend_error"]:
                 self._lockstep.collective_failed(rank)
             from launchlib.runtime.pickling import load_exception
 
-            call.failures.append(attrs.evolve(found, exit_code=None, exception=load_exception(blob)))
+            watch.failures.append(attrs.evolve(found, exit_code=None, exception=load_exception(whole.data)))
         self._busy.discard(rank)

@@ -54,7 +54,7 @@ class Job:
     @property
     def plan(self) -> Plan:
         """What the hosts are running, with all that they told. Empty while an elastic job waits for them."""
-        return self._snapshot().plan
+        return self._tracker.result.plan
 
     def wait(self, timeout: float | None = None, check: bool = True) -> Result:
         """Raises TimeoutError after ``timeout`` seconds, which leaves the job running.
@@ -68,7 +68,7 @@ class Job:
         self._require_connected()
         if tracker.connection and (tracker.is_sole or not self._owns_job):
             tracker.connection.join()
-        result = self._snapshot()
+        result = self._tracker.result
         if check and not result.ok and not (self._was_stopped_here and result.state == "stopped"):
             error = result._error(_load_exceptions(tracker.exceptions))
             assert error
@@ -111,7 +111,7 @@ class Job:
     def stacks(self) -> Stacks:
         """Where each rank is now; for a job that has ended, where they were when it was stopped."""
         stacks = self._ask(control.GetStacks(job=self.id))
-        return self._snapshot().stacks if stacks is None else stacks
+        return self._tracker.result.stacks if stacks is None else stacks
 
     def events(self, follow: bool = True) -> Iterator[Event]:
         """All of the job's events from its start, and with ``follow`` on to its end."""
@@ -130,7 +130,7 @@ class Job:
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
         """Bring back the files that match ``pattern`` in the job's folder on each host."""
-        return self._snapshot().download(pattern, to)
+        return self._tracker.result.download(pattern, to)
 
     def add_hosts(self, hosts: HostsLike) -> None:
         """Let an elastic job use these hosts too."""
@@ -161,9 +161,6 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self.state}>"
-
-    def _snapshot(self) -> Result:
-        return Result(self._tracker.record, self._tracker.folder)
 
     def _require_connected(self) -> None:
         if self._tracker.is_abandoned and self.state not in ENDED:

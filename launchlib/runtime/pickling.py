@@ -10,20 +10,22 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
 
 from launchlib.errors import LaunchError, SpecError
+from launchlib.protocol.control import RankReply
 from launchlib.rank import reducers
 from launchlib.runtime import sources
+from launchlib.runtime.result import Result
 
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-class Parcel:
-    """A pickled call. ``modules`` names those that it refers to."""
+class Call:
+    """One call of a function, from its pickle to its values. A job makes one, and a session many."""
 
     def __init__(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not callable(fn):
@@ -39,20 +41,33 @@ class Parcel:
                 f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
                 "Make it inside the function instead"
             ) from error
-        self.modules = pickler.modules
+        self.name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+        self.returned: dict[int, RankReply] = {}
+        self._modules = pickler.modules
         self._lines = {name: linecache.getlines(name) for name in pickler.files}
+
+    def read_modules(self, also: Iterable[str] = ()) -> dict[str, sources.Source]:
+        """Those of the caller's own that the call refers to."""
+        return sources.collect([*also, *self._modules])
 
     def payload(self, modules: dict[str, sources.Source] | None) -> bytes:
         """What a rank needs first, the call, and its classes by name. With None it keeps its modules."""
         return pickle.dumps((modules, self._lines)) + self._body.getbuffer()
 
+    def take(self, reply: RankReply) -> None:
+        self.returned[reply.rank] = reply
 
-def dump_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    parcel = Parcel(fn, args, kwargs)
-    return parcel.payload(sources.collect(parcel.modules))
+    def values(self, job: Result, ranks: Collection[int]) -> list[Any]:
+        """Those of the job's last attempt. Each pickle is let go as it is loaded."""
+        for rank in ranks:
+            if rank not in self.returned or self.returned[rank].attempt != job._record.attempt:
+                raise LaunchError(
+                    f"rank {rank} exited before {self.name} returned; its output is in {job.log_dir}"
+                )
+        return [_load_value(self.returned.pop(rank).data, rank) for rank in ranks]
 
 
-def load_value(blob: bytes, rank: int) -> Any:
+def _load_value(blob: bytes, rank: int) -> Any:
     try:
         return _Unpickler(io.BytesIO(blob)).load()
     except Exception as error:

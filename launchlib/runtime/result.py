@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -85,18 +86,22 @@ class Result:
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
         """Bring back the files that match ``pattern`` in the job's folder on each host."""
-        folders = {process.host: process.cwd for process in self.plan.processes}
-        connection = Connection.to_new_controller(Access.from_dict(self._record.access))
-        try:
-            target = os.path.abspath(os.path.expanduser(to))
-            ours = {host: folder for host, folder in folders.items() if host in self._record.agents}
-            return connection.ask(control.DownloadFiles(folders=ours, pattern=pattern, to=target))
-        finally:
-            connection.close()
+        folders = {p.host: p.cwd for p in self.plan.processes if p.host in self._record.agents}
+        ask = control.DownloadFiles(
+            folders=folders, pattern=pattern, to=os.path.abspath(os.path.expanduser(to))
+        )
+        with closing(Connection.to_new_controller(Access.from_dict(self._record.access))) as connection:
+            return connection.ask(ask)
 
     def error(self) -> JobFailed | None:
         """What ``check=True`` raises for this result."""
         return self._error({})
+
+    def _own_ranks(self) -> dict[int, str]:
+        """With their hosts. Where every host runs the caller's program, the other ranks are theirs."""
+        return {
+            rank: p.host for p in self.plan.processes if p.host in self._record.agents for rank in p.ranks
+        }
 
     def _error(self, exceptions: Mapping[Any, BaseException]) -> JobFailed | None:
         """The exceptions are by role and rank."""

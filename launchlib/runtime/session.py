@@ -17,7 +17,7 @@ from launchlib.protocol import control
 from launchlib.rank import cells
 from launchlib.runtime import sources
 from launchlib.runtime.connection import Connection
-from launchlib.runtime.crew import RESTART, Call, Crew
+from launchlib.runtime.crew import RESTART, Crew, Watch
 from launchlib.runtime.echo import watcher_for_call
 from launchlib.runtime.events import Output
 from launchlib.runtime.starter import Describer, access_for, function_request, send_when_dropped
@@ -43,8 +43,6 @@ class Session:
         self._crew: Crew | None = None
         self._is_closed = False
         self._cells: collections.Counter[str | None] = collections.Counter()
-        self._modules: set[str] = set()
-        self._delivered: dict[int, dict[str, sources.Source]] = {}
         self._on_collection: Any = None
         try:
             self.restart()
@@ -117,19 +115,18 @@ class Session:
     def restart(self) -> None:
         """Replace the ranks with fresh ones."""
         self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
-        from launchlib.runtime.pickling import dump_call
+        from launchlib.runtime.pickling import Call
 
         with self._lock:
             self._require_open()
             self._dismiss()
             request = function_request(self._launcher, "session")
             crew = self._crew = Crew(self._launcher, request, self._connection)
-            self._plan, self._modules, self._delivered = crew.plan, set(), {}
+            self._plan = crew.plan
             farewell = control.Close() if self._owns_connection else control.StopJob(job=crew.job.id)
             self._on_collection = send_when_dropped(self, self._connection, farewell)
             # It is answered once the process group is ready.
-            call = Call(watcher_for_call(self._launcher.echo))
-            crew.run(call, dump_call(int, (), {}), list(crew.hosts))
+            crew.run(Call(int, (), {}), Watch(watcher_for_call(self._launcher.echo)), list(crew.hosts))
 
     def close(self) -> None:
         self._is_closed = True
@@ -180,9 +177,9 @@ class Session:
         on_output: Callable[[Output], object] | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
-        from launchlib.runtime import pickling  # Commands do without cloudpickle, which is slow to import.
+        from launchlib.runtime.pickling import Call
 
-        parcel = pickling.Parcel(fn, args, kwargs)
+        call = Call(fn, args, kwargs)
         with self._lock:
             self._require_open()
             crew = self._crew
@@ -193,19 +190,9 @@ class Session:
             if why := crew.why_unusable():
                 raise SessionBroken(why)
             chosen = _choose(ranks, list(crew.hosts))
-            # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
-            modules = sources.collect([*self._modules, *parcel.modules, *imports])
-            self._modules.update(modules)
-            is_known = all(self._delivered.get(rank) == modules for rank in chosen)
             limits = timeout or self._policy.timeout, self._policy.stall_timeout
-            call = Call(watcher_for_call(self._launcher.echo), on_output, *limits)
-            try:
-                crew.run(call, parcel.payload(None if is_known else modules), chosen)
-            except BaseException:
-                self._delivered.clear()  # Some rank may have been stopped before it took them in.
-                raise
-            self._delivered.update(dict.fromkeys(chosen, modules))
-        return [pickling.load_value(call.values.pop(rank), rank) for rank in chosen]
+            crew.run(call, Watch(watcher_for_call(self._launcher.echo), on_output, *limits), chosen, imports)
+        return call.values(crew.tracker.result, chosen)
 
 
 def _choose(ranks: Iterable[int] | None, everyone: list[int]) -> list[int]:

@@ -98,32 +98,23 @@ class Starter:
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a function on every rank, with the process group ready, and return its values by rank."""
-        from launchlib.runtime import pickling
+        from launchlib.runtime.pickling import (
+            Call,
+        )  # Commands do without cloudpickle, which is slow to import.
 
-        payload = pickling.dump_call(fn, args, kwargs)
-        replies: dict[tuple[int, int], bytes] = {}
-
-        def keep(reply: control.RankReply) -> None:
-            replies[reply.attempt, reply.rank] = reply.data
-
-        name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
-        tracker = self.launch(function_request(self._launcher, "call"), name, payload, keep)
+        call = Call(fn, args, kwargs)
+        payload = call.payload(call.read_modules())
+        tracker = self.launch(function_request(self._launcher, "call"), call.name, payload, call.take)
         with Job(tracker, owns_job=True) as job:
             result = job.wait()
-        last = tracker.record.attempt
-        ranks = [rank for p in result.plan.processes if p.host in tracker.record.agents for rank in p.ranks]
-        if silent := [rank for rank in ranks if (last, rank) not in replies]:
-            raise LaunchError(
-                f"rank {silent[0]} exited before {name} returned; its output is in {result.log_dir}"
-            )
-        return [pickling.load_value(replies.pop((last, rank)), rank) for rank in ranks]
+        return call.values(result, result._own_ranks())
 
     def launch(
         self,
         request: Request,
         command: str,
         payload: bytes = b"",
-        on_reply: Replied | None = None,
+        on_reply: Replied = lambda reply: None,
         watcher: Watcher | None = None,
     ) -> Tracker:
         if self._hold:
@@ -149,7 +140,7 @@ class Starter:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
         watcher = watcher or watcher_for(launcher.echo, record.id)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
-        tracker.replied = on_reply or tracker.replied
+        tracker.replied = on_reply
         wants_output = not isinstance(watcher, Silence)
         try:
             connection.ask(

@@ -19,6 +19,7 @@ from launchlib.runtime.connection import Connection
 from launchlib.runtime.echo import Silence, Watcher
 from launchlib.runtime.events import ENDED
 from launchlib.runtime.records import Record
+from launchlib.runtime.result import Result
 
 Replied = Callable[[control.RankReply], object]
 
@@ -45,6 +46,11 @@ class Tracker:
         self._callbacks: list[Callable[[], object]] = []
         if connection:
             connection.listeners[record.id] = self
+
+    @property
+    def result(self) -> Result:
+        """As things stand."""
+        return Result(self.record, self.folder)
 
     def when_done(self, callback: Callable[[], object]) -> None:
         with self.changed:
