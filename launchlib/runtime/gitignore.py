@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from pathlib import Path
 
 import attrs
 from pathspec import GitIgnoreSpec
+
+from launchlib.spec.textfile import without_mark
 
 # pathspec lets a pattern match all that lies below a matching folder, so "!src" would bring back
 # src/a.log. git judges each entry alone. A mark that no name can hold, at the end of both pattern and
@@ -53,11 +54,7 @@ class Rules:
     def _adding(self, file: Path, folder: Path) -> Rules:
         if not file.is_file():
             return self
-        data = file.read_bytes()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = data.decode("utf-16", "replace")  # what PowerShell's ">" writes
-        else:
-            text = os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
+        text = os.fsdecode(without_mark(file.read_bytes(), "replace"))
         patterns = filter(None, map(_marked, re.split(r"[\r\n]+", text)))
         return Rules(((os.path.join(folder, ""), GitIgnoreSpec.from_lines(patterns)), *self.files))
 

@@ -65,11 +65,8 @@ class JobInfo:
         access = Access.from_dict(record.access)
         share = access.hosts.share
         names = [access.hosts.names[share.node_rank]] if share else [*access.hosts.names, *record.agents]
-        connection = Connection.to_new_controller(access)
-        try:
+        with contextlib.closing(Connection.to_new_controller(access)) as connection:
             connection.ask(control.DiscardCopies(job=record.id, names=list(dict.fromkeys(names))))
-        finally:
-            connection.close()
         records.mark_copies_as_removed(record, self.log_dir)
 
     def remove_logs(self) -> None:

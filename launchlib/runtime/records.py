@@ -170,17 +170,17 @@ def all_folders() -> list[Path]:
 def find_folder(job: str | os.PathLike[str]) -> Path:
     """From a job's folder, its id, or the start or end of its id."""
     name = os.fspath(job)
-    if not re.fullmatch(r"[\w-]+", name):
-        if Path(name, _RECORD).exists():
-            return Path(name).resolve()
-        raise SpecError(f"{name!r} is neither a job id nor a job's folder")
-    found = [path for path in all_folders() if path.name.startswith(name) or path.name.endswith(name)]
+    is_id = re.fullmatch(r"[\w-]+", name)
+    folders = all_folders() if is_id else []
+    found = [path for path in folders if path.name.startswith(name) or path.name.endswith(name)]
     if len(found) == 1:
         return found[0]
     if found:
         raise SpecError(f"{name!r} fits {len(found)} jobs; give more of the id")
     if Path(name, _RECORD).exists():
         return Path(name).resolve()
+    if not is_id:
+        raise SpecError(f"{name!r} is neither a job id nor a job's folder")
     raise SpecError(f"there is no job {name!r} in {jobs_folder()}; `launchlib ls` lists them")
 
 

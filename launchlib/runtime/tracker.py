@@ -40,9 +40,7 @@ class Tracker:
         self.is_done = connection is None
         self.is_abandoned = False
         self.changed = threading.Condition()
-        self._pieces: collections.defaultdict[tuple[int, int], io.BytesIO] = collections.defaultdict(
-            io.BytesIO
-        )
+        self._pieces = collections.defaultdict[tuple[int, int], io.BytesIO](io.BytesIO)
         self._callbacks: list[Callable[[], object]] = []
         if connection:
             connection.listeners[record.id] = self

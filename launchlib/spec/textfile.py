@@ -9,6 +9,12 @@ from pathlib import Path
 from launchlib.errors import SpecError
 
 
+def without_mark(data: bytes, errors: str = "strict") -> bytes:
+    """With no byte order mark. UTF-16, which PowerShell's ``>`` writes, becomes UTF-8."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16", errors).encode() if is_wide else data.removeprefix(codecs.BOM_UTF8)
+
+
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """The file's text, with no byte order mark and with ``\\n`` line ends. ``what`` names it in errors."""
     if not isinstance(path, str | os.PathLike):
@@ -18,10 +24,9 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SpecError(f"cannot read the {what} {os.fspath(path)!r}: {reason}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         # Stray bytes survive as they do in os.environ: harmless in a comment, exact in a value.
-        text = data.decode("utf-16") if wide else data.decode("utf-8-sig", "surrogateescape")
+        text = without_mark(data).decode("utf-8", "surrogateescape")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

@@ -11,9 +11,8 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from launchlib.errors import HostError, LaunchError
@@ -29,7 +28,7 @@ from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import LinkSettings
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.reporter import Reporter
-from launchlib.runtime.controller.supervisor import Outcome, Strategy, Supervisor
+from launchlib.runtime.controller.supervisor import Outcome, Supervisor
 from launchlib.runtime.controller.waiting import on_all
 from launchlib.runtime.records import Record
 from launchlib.spec.hosts import Host
@@ -53,7 +52,6 @@ class Controller:
         self._owner: Client
         self._clients: set[Client] = set()
         self._jobs: dict[str, Supervisor] = {}
-        self._strategies: dict[str, Strategy] = {}
         self._surveyors: list[Preparer] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._serves_one_job = False
@@ -111,8 +109,15 @@ class Controller:
         supervisor = Supervisor(self._fleet, reporter, request.policy, ask.payload)
         preparer = Preparer(request, self._fleet, reporter.notice)
         reporter.set_state("starting")
+        strategy = supervisor.strategy = strategies.choose(supervisor, request, preparer)
+
+        async def run() -> Outcome:
+            if preparer.shipper:  # A folder that cannot be shipped is no host's fault.
+                await supervisor.unless_ended(preparer.shipper.snapshot())
+            return await strategy.run()
+
         try:
-            await self._supervise(supervisor, strategies.choose(supervisor, request, preparer), preparer)
+            await self._supervise(supervisor, run, preparer)
         except HostError as error:
             raise type(error)({name: request.mask(why) for name, why in error.hosts.items()}) from None
 
@@ -128,7 +133,7 @@ class Controller:
                 raise records.Taken(f"another process has just seen {folder.name} to its end; try again")
             return await supervisor.adopt(self._access.hosts)
 
-        await self._supervise(supervisor, SimpleNamespace(run=run))
+        await self._supervise(supervisor, run)
 
     @control.FollowJob.handler
     async def _follow(self, client: Client, ask: control.FollowJob) -> None:
@@ -163,8 +168,8 @@ class Controller:
 
     @control.ChangeHosts.handler
     async def _change_hosts(self, client: Client, ask: control.ChangeHosts) -> None:
-        if ask.job in self._strategies:
-            strategies.change_hosts(self._strategies[ask.job], ask.change, ask.hosts)
+        if ask.job in self._jobs:
+            strategies.change_hosts(self._jobs[ask.job].strategy, ask.change, ask.hosts)
 
     @control.SurveyHosts.handler
     async def _survey(self, client: Client, ask: control.SurveyHosts) -> list[HostReport]:
@@ -200,20 +205,15 @@ class Controller:
         return [known.get(name) or Host(name) for name in names]
 
     async def _supervise(
-        self, supervisor: Supervisor, strategy: Strategy, preparer: Preparer | None = None
+        self, supervisor: Supervisor, run: Callable[[], Awaitable[Outcome]], preparer: Preparer | None = None
     ) -> None:
         """Returns once the job has begun, and leaves it running."""
         reporter, job = supervisor.reporter, supervisor.reporter.record.id
 
-        async def run() -> Outcome:
-            if preparer and preparer.shipper:  # A folder that cannot be shipped is no host's fault.
-                await supervisor.unless_ended(preparer.shipper.snapshot())
-            return await strategy.run()
-
         async def see_through() -> None:
             try:
                 with self._listening(reporter.folder):
-                    await supervisor.see_through(SimpleNamespace(run=run))
+                    await supervisor.see_through(run)
                 if self._serves_one_job:
                     await self._fleet.close()  # Whoever hears of the end may rely on clean hosts.
                 reporter.tell(control.JobEnd(job=job, exceptions=supervisor.exceptions))
@@ -226,10 +226,10 @@ class Controller:
                 if preparer:
                     preparer.close()
                 reporter.logs.close()
-                del self._jobs[job], self._strategies[job]
+                del self._jobs[job]
                 self._changed.set()
 
-        self._jobs[job], self._strategies[job] = supervisor, strategy
+        self._jobs[job] = supervisor
         task, begun = self._spawn(see_through()), asyncio.ensure_future(supervisor.has_begun.wait())
         await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
         begun.cancel()

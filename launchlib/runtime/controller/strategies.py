@@ -33,7 +33,7 @@ def choose(supervisor: Supervisor, request: Request, preparer: Preparer) -> Stra
     return EtcdNode(supervisor, request, preparer)
 
 
-def change_hosts(strategy: Strategy, change: str, hosts: tuple[Host, ...]) -> None:
+def change_hosts(strategy: Strategy | None, change: str, hosts: tuple[Host, ...]) -> None:
     if not isinstance(strategy, ChangingHosts):
         raise SpecError(
             "only a job that was started with Launcher(elastic=Elastic(...)), without etcd, can be given or "

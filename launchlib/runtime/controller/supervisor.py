@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
@@ -14,7 +15,7 @@ import attrs
 
 from launchlib import failure
 from launchlib.elastic.rules import GiveUp
-from launchlib.errors import HostError
+from launchlib.errors import HostError, LaunchError
 from launchlib.failure import Failure
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Request
@@ -73,6 +74,7 @@ class Supervisor:
     def __init__(self, fleet: Fleet, reporter: Reporter, policy: Policy, payload: bytes = b"") -> None:
         self.fleet, self.reporter, self.policy = fleet, reporter, policy
         self.current: Attempt | None = None
+        self.strategy: Strategy | None = None  # An adopted job has none.
         self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
         self.is_stopping = asyncio.Event()
         self.exceptions: dict[tuple[str, int], bytes] = {}
@@ -90,17 +92,18 @@ class Supervisor:
         self._stop_reason = self._stop_reason or reason
         self.is_stopping.set()
 
-    async def see_through(self, strategy: Strategy) -> None:
+    async def see_through(self, run: Callable[[], Awaitable[Outcome]]) -> None:
         """Run the job and record its verdict. Raises only if no user code ran."""
         self.fleet.jobs += 1
         try:
-            outcome = await strategy.run()
+            outcome = await run()
         except Ended:
             outcome = self._last
         except Exception as error:
             if not self.has_begun.is_set():
                 raise
-            outcome = Outcome(failures=[Failure(reason=str(error), traceback=_traceback_if_ours(error))])
+            bug = None if isinstance(error, LaunchError) else traceback.format_exc()
+            outcome = Outcome(failures=[Failure(reason=str(error), traceback=bug)])
         finally:
             self.fleet.jobs -= 1
         self._conclude(outcome)
@@ -297,11 +300,3 @@ async def _detach(link: Link) -> None:
     with contextlib.suppress(HostError):
         await link.ask("detach")
     link.outlasts_silence = True
-
-
-def _traceback_if_ours(error: Exception) -> str | None:
-    import traceback
-
-    from launchlib.errors import LaunchError
-
-    return None if isinstance(error, LaunchError) else "".join(traceback.format_exception(error))
