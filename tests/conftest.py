@@ -121,23 +121,20 @@ def make_network():
 @pytest.fixture(scope="session")
 def shared_network(make_network):
     """The hosts behind ``network``, for fixtures wider than one test."""
-    with make_network(5) as network:
+    with make_network(5, odd=[1]) as network:
         yield network
 
 
 @pytest.fixture
 def network(shared_network):
     """Five hosts, node0 to node4. Whatever the test breaks, or adds to their homes, is undone."""
-
-    def home_entries():
-        return {entry for host in shared_network.hosts for entry in host.home.iterdir()}
-
-    before = home_entries()
     yield shared_network
     for host in shared_network.hosts:
         host.reset()
-    for entry in home_entries() - before:
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry, ignore_errors=True)
-        else:
-            entry.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def shared(network, tmp_path):
+    """A folder that this machine and the hosts of ``network`` all have."""
+    (tmp_path / "shared").mkdir()
+    return network.share(tmp_path / "shared")

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 CONDA = Path(os.environ.get("LAUNCHLIB_TEST_CONDA", "/opt/launchlib-ompi5"))
+OPENSSH = Path(os.environ.get("LAUNCHLIB_TEST_OPENSSH", "/opt/launchlib-openssh"))
 UCC_LIB = CONDA / "lib"
 MPIRUNS = {
     "openmpi4": "/usr/bin/mpirun.openmpi",

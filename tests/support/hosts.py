@@ -1,10 +1,10 @@
-"""Hosts for tests and benchmarks: a real sshd in its own network, mount and UTS namespaces each.
+"""Hosts for tests and benchmarks: a real sshd each, with a network, a disk and a process table of its own.
 
 They are awkward on purpose, in the ways that real clusters are; docs/contributing.md has the list.
-Process ids and the file system are shared with the caller, who is the controller.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import resource
@@ -12,21 +12,24 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from launchlib.spec.ssh import SSH
 
-from . import janitor, namespaces, wait_until
-from .namespaces import find, ip, overlay
+from . import OPENSSH, janitor, namespaces, wait_until
+from .disks import Disk, open_to_all
+from .namespaces import find, in_new_thread, ip
+from .software import PACKAGES_ON_HOSTS, make_environment
 
 DECOY_ADDRESS = "172.17.0.1"
+_SSHD_FOLDER = Path("/var/sshd")
 _subnets = itertools.cycle(range(1, 100))
 
 
 def unavailable():
     """Isolate this process, and say why it cannot make test hosts. None if it can."""
-    missing = [name for name in ("sshd", "ssh", "ssh-keygen", "nsenter") if not find(name)]
+    missing = [name for name in ("sshd", "ssh", "ssh-keygen", "nsenter", "tcsh") if not find(name)]
+    missing += [] if (OPENSSH / "bin/sshd").exists() else [f"OpenSSH 10 in {OPENSSH}"]
     return namespaces.isolate() or (f"needs {', '.join(missing)}" if missing else None)
 
 
@@ -41,16 +44,26 @@ def _mac(address):
     return "02:00:" + socket.inet_aton(address).hex(":")
 
 
-def _in_new_thread(function):
-    """A thread can change its namespaces without taking the process along."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+def outer_pid(table, pid):
+    """Our number for the process that is ``pid`` in the table ``pid:[...]``. None once it is gone."""
+    if table == os.readlink("/proc/self/ns/pid"):
+        return pid
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{name}/ns/pid") == table:
+                status = Path(f"/proc/{name}/status").read_text()
+                if status.partition("NSpid:")[2].partition("\n")[0].split()[-1:] == [str(pid)]:
+                    return int(name)
+    return None
 
 
 class Machine:
-    """One test host. ``address`` and ``interface`` are on the job network."""
+    """One test host. ``address`` and ``interface`` are on the job network.
 
-    def __init__(self, network, index, name):
+    ``home`` and ``python`` are paths on the host; ``disk(path)`` is where a test finds such a path.
+    """
+
+    def __init__(self, network, index, name, is_odd):
         self.network = network
         self.name = name
         self.hostname = name if network.resolvable else f"box{index}"
@@ -58,32 +71,46 @@ class Machine:
         self.ssh_address = f"10.{network.subnet}.{suffix}"
         self.address = f"10.{100 + network.subnet}.{suffix}"
         self.interface = f"fab{index}"
+        self.user, self.uid = ("guest", 1500) if is_odd else ("root", 0)
+        self.home = Path("/home", self.user)
+        self.python = "/srv/envs/train/bin/python" if is_odd else "/opt/env/bin/python"
         self.folder = network.folder / str(index)
-        self.home = self.folder / "home"
-        self.tmp = self.folder / "tmp"
-        self.sshd_log = self.folder / "sshd.log"
-        self.sshd = None
+        self.disk = Disk(self.folder / "disk")
+        self.sshd_log = self.disk(_SSHD_FOLDER / "log")
+        self.init = self.sshd = None
         self.namespaces = {}
+        self._prefix = Path(self.python).parents[1]
+        self._path = f"{self._prefix}/bin:{namespaces.SYSTEM_PATH}"
+        self._usual_shell = find("tcsh") if is_odd else "/bin/bash"
+        self._sshd_program = OPENSSH / "bin/sshd" if is_odd else find("sshd")
         self._ssh_port = f"m{network.subnet}p{index}"
         self._job_port = f"j{network.subnet}p{index}"
         self._sshd_options = ()
-        self._hidden = []
+        self._started = []
         self._is_cut = False
 
     def __repr__(self):
         return f"<test host {self.name}>"
 
-    def popen(self, command, *, env=None, cwd=None, **options):
+    def popen(self, command, *, env=None, cwd=None, as_root=False, **options):
         """Start an argv or shell text here, in a login's environment plus ``env``."""
         argv = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
-        login = {"PATH": namespaces.SYSTEM_PATH, "HOME": self.home, "TMPDIR": self.tmp, "USER": "root"}
-        enter = [f"--{kind}={self._namespace(kind)}" for kind in self.namespaces]
+        login = {"PATH": self._path, "HOME": self.home, "USER": self.user}
+        # nsenter would fork to change the process table, and then pass no signal on.
+        enter = [f"--{kind}={self._namespace(kind)}" for kind in self.namespaces if kind != "pid"]
+        enter += [] if as_root else [f"--setuid={self.uid}", f"--setgid={self.uid}"]
         options.setdefault("stdin", subprocess.DEVNULL)
-        return subprocess.Popen(
-            [find("nsenter"), *enter, find("env"), "-C", cwd or self.home, *argv],
-            env={name: str(value) for name, value in {**login, **(env or {})}.items()},
-            **options,
-        )
+
+        def start():
+            namespaces.start_children_in(self.namespaces["pid"])
+            return subprocess.Popen(
+                [find("nsenter"), *enter, find("env"), "-C", cwd or self.home, *argv],
+                env={name: str(value) for name, value in {**login, **(env or {})}.items()},
+                **options,
+            )
+
+        self._started = [*(p for p in self._started if p.returncode is None), in_new_thread(start)]
+        return self._started[-1]
 
     def run(self, command, *, check=True, timeout=60, **options):
         """Run an argv or shell text here. Returns a CompletedProcess, with its output as text."""
@@ -97,9 +124,25 @@ class Machine:
             raise AssertionError(f"{command!r} exited {process.returncode} on {self.name}:\n{stdout}{stderr}")
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
+    def write(self, path, text, mode=0o644):
+        """Give the host's user a file; ``path`` is on the host, and may start from the home."""
+        target = self.disk(self.home / path)
+        made = [folder for folder in target.parents if not folder.exists()]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text)
+        target.chmod(mode)
+        for owned in (target, *made):
+            os.chown(owned, self.uid, self.uid)
+        return self.home / path
+
     def pids(self):
-        """Every live process here but sshd's listener."""
-        return [pid for pid in janitor.pids_in([self.namespaces["net"]]) if pid != self.sshd.pid]
+        """Every live process here but init and sshd's listener, by our numbers."""
+        found = janitor.pids_in([self.namespaces["net"]])
+        return [pid for pid in found if pid not in (self.init.pid, self.sshd.pid)]
+
+    def outer_pid(self, pid):
+        """Our number for the process that the host knows as ``pid``."""
+        return outer_pid(os.readlink(self._namespace("pid")), pid)
 
     def cut(self, *, management_only=False):
         """Drop every packet to and from this host, and tell nobody."""
@@ -114,7 +157,7 @@ class Machine:
 
     def kill(self):
         """SIGKILL everything here. Peers see connections close; cut() first for a power failure."""
-        janitor.kill_all_in([self.namespaces["net"]])
+        janitor.kill_all_in([self.namespaces["net"]], but=self.init.pid)
         self.sshd.wait()
 
     def revive(self):
@@ -131,21 +174,27 @@ class Machine:
 
     def set_shell(self, shell):
         """Choose the login shell, by path."""
-        users = [line for line in self.network.passwd if not line.startswith("root:")]
-        (self.folder / "passwd").write_text(f"root:*:0:0:root:{self.home}:{shell}\n" + "".join(users))
+        others = [line for line in self.network.passwd if line.partition(":")[0] != self.user]
+        own = f"{self.user}:*:{self.uid}:{self.uid}::{self.home}:{shell}\n"
+        (self.folder / "passwd").write_text(own + "".join(others))
+
+    def mount(self, folder, at=None):
+        """Show this host a folder of ours, read-only."""
+        self.disk.mount(folder, at or folder, writable=False)
 
     def hide(self, folder):
-        """Give this host an empty ``folder`` of its own. To make a path absent, hide its parent."""
-        self._change_mounts(lambda: namespaces.mount("tmpfs", folder))
-        self._hidden.append(folder)
+        """Give this host an empty ``folder``, on a file system of its own."""
+        self.disk.hide(folder)
+
+    def install_launchlib(self):
+        self.mount(self.network.environment_with_launchlib, at=self._prefix)
 
     def reset(self):
-        """Undo cut, kill, hide, set_shell and configure_sshd."""
+        """Undo whatever a test has broken, mounted, installed or left in the home."""
         self.heal()
-        while self._hidden:
-            with contextlib.suppress(OSError):  # Deleting the folder also removes the mount.
-                self._change_mounts(lambda: namespaces.unmount(self._hidden.pop()))
-        self.set_shell("/bin/bash")
+        self.disk.unmount_all()
+        self._empty_home()
+        self.set_shell(self._usual_shell)
         if self._sshd_options:
             self.configure_sshd()
         self.revive()
@@ -153,24 +202,39 @@ class Machine:
     def _namespace(self, kind):
         return f"/proc/{os.getpid()}/fd/{self.namespaces[kind]}"
 
-    def _change_mounts(self, change):
-        _in_new_thread(lambda: (namespaces.enter_mounts(self.namespaces["mount"]), change()))
+    def _empty_home(self):
+        home = self.disk(self.home)
+        home.mkdir(parents=True, exist_ok=True)
+        os.chown(home, self.uid, self.uid)
+        for entry in home.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink(missing_ok=True)
 
     def _create(self):
-        self.home.mkdir(parents=True)
-        self.tmp.mkdir()
-        namespaces.unshare(namespaces.NET | namespaces.MOUNT | namespaces.UTS)
-        self.namespaces = {"net": namespaces.hold("net"), "mount": namespaces.hold("mnt")}
-        self.namespaces["uts"] = namespaces.hold("uts")
-        socket.sethostname(self.hostname)
-        namespaces.mount("tmpfs", "/dev/shm")
-        namespaces.mount("tmpfs", "/run")
-        os.mkdir("/run/sshd", 0o755)
+        self._empty_home()
+        self.disk(_SSHD_FOLDER).mkdir(parents=True)
+        for name in ("host_key", "key.pub"):
+            shutil.copy(self.network.folder / name, self.disk(_SSHD_FOLDER))
         names = self.network.host_names or f"127.0.1.1 {self.hostname}\n"
-        overlay("/etc/hosts", namespaces.LOOPBACK_NAMES + names, self.folder)
-        overlay("/etc/shadow", "", self.folder)  # The machine's root account may be locked.
-        overlay("/etc/passwd", "", self.folder)
-        self.set_shell("/bin/bash")
+        (self.folder / "hosts").write_text(namespaces.LOOPBACK_NAMES + names)
+        (self.folder / "shadow").touch()  # The machine's root account may be locked.
+        self.set_shell(self._usual_shell)
+        namespaces.unshare(
+            namespaces.NET | namespaces.MOUNT | namespaces.UTS | namespaces.IPC | namespaces.PID
+        )
+        socket.sethostname(self.hostname)
+        self.namespaces = {kind: namespaces.hold(kind) for kind in ("net", "uts", "ipc")}
+        # A process that ignores SIGCHLD reaps every orphan. Its root moves when this thread's does.
+        init = [find("env"), "--ignore-signal=CHLD", "sleep", "infinity"]
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        self.init = subprocess.Popen(init, cwd="/", start_new_session=True, **quiet)
+        self.namespaces["pid"] = namespaces.hold("pid_for_children")
+        wait_until(lambda: Path(f"/proc/{self.init.pid}/comm").read_text() == "sleep\n")
+        replaced = {f"/etc/{name}": self.folder / name for name in ("hosts", "shadow", "passwd")}
+        self.namespaces["mount"] = self.disk.become_root(replaced, self.network.environment, self._prefix)
+        subprocess.run([find("mount"), "-t", "proc", "proc", "/proc"], check=True)
 
     def _cables(self):
         inside = f"netns {self._namespace('net')}"
@@ -202,48 +266,53 @@ class Machine:
         ip(*lines, f"route add default via {controller}", namespace=self._namespace("net"))
 
     def _start_sshd(self):
-        shared = self.network.folder
-        (self.folder / "sshd.pid").unlink(missing_ok=True)
+        self.disk(_SSHD_FOLDER / "pid").unlink(missing_ok=True)
         options = [
             *self._sshd_options,
             *self.network.sshd_options,
-            f"HostKey {shared}/host_key",
-            f"AuthorizedKeysFile {shared}/key.pub .ssh/authorized_keys",
-            f"PidFile {self.folder}/sshd.pid",
-            f"SetEnv TMPDIR={self.tmp}",
+            f"HostKey {_SSHD_FOLDER}/host_key",
+            f"AuthorizedKeysFile {_SSHD_FOLDER}/key.pub .ssh/authorized_keys",
+            f"PidFile {_SSHD_FOLDER}/pid",
+            f"SetEnv PATH={self._path}",
             "AddressFamily inet",
-            "UsePAM no",
             "StrictModes no",
             "PasswordAuthentication no",
             "KbdInteractiveAuthentication no",
         ]
-        (self.folder / "sshd_config").write_text("\n".join(options) + "\n")
+        self.disk(_SSHD_FOLDER / "config").write_text("\n".join(options) + "\n")
         self.sshd = self.popen(
-            [find("sshd"), "-D", "-f", self.folder / "sshd_config", "-E", self.sshd_log],
+            [self._sshd_program, "-D", "-f", _SSHD_FOLDER / "config", "-E", _SSHD_FOLDER / "log"],
             cwd="/",
+            as_root=True,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
-            preexec_fn=namespaces.adopt_orphans,  # The listener reaps any child, so it serves as init.
         )
 
     def _wait_for_sshd(self):
-        ready = self.folder / "sshd.pid"
+        ready = self.disk(_SSHD_FOLDER / "pid")
         wait_until(lambda: ready.exists() or self.sshd.poll() is not None, what=f"sshd on {self.name}")
         assert self.sshd.poll() is None, self.sshd_log.read_text()
+
+    def _reap(self):
+        for process in filter(None, [*self._started, self.init]):  # init ends only after all the others.
+            process.wait()
+        for fd in self.namespaces.values():
+            os.close(fd)
 
 
 class Network:
     """``count`` test hosts, as a context manager. Entering it isolates the calling process for good.
 
     names: the SSH aliases, by default node0, node1, ...
+    odd: the indices of the hosts that have another user, login shell, Python path and sshd.
     trust: see trust().
     resolvable: each alias is its host's own name, and resolves everywhere to its job address.
         The controller joins the job network too, at ``controller_job_address``.
     sshd_options: sshd_config lines for every host.
     """
 
-    def __init__(self, count, *, names=None, trust=False, resolvable=False, sshd_options=()):
+    def __init__(self, count, *, names=None, odd=(), trust=False, resolvable=False, sshd_options=()):
         self.names = list(names or (f"node{index}" for index in range(count)))
         assert len(self.names) == count
         self.resolvable = resolvable
@@ -254,7 +323,7 @@ class Network:
         self.controller_job_address = f"10.{100 + self.subnet}.0.1" if resolvable else None
         self.hosts = []
         self.host_names = ""
-        self._always_trust = trust
+        self._odd, self._always_trust = odd, trust
 
     def __enter__(self):
         if reason := unavailable():
@@ -276,12 +345,28 @@ class Network:
         pairs = zip(self.names[: len(slots)], slots, strict=True)
         return ",".join(name if n is None else f"{name}:{n}" for name, n in pairs)
 
+    def share(self, folder):
+        """Mount a folder of ours on every host, at the same path, as a network file system would."""
+        open_to_all(folder)
+        for host in self.hosts:
+            host.disk.mount(folder, folder, writable=True)
+        return folder
+
+    def install_launchlib(self):
+        for host in self.hosts:
+            host.install_launchlib()
+
+    @functools.cached_property
+    def environment_with_launchlib(self):
+        return make_environment(self.folder / "env-launchlib", PACKAGES_ON_HOSTS, with_launchlib=True)
+
     def trust(self):
         """Let the hosts log in to each other by job address, as a hand-typed mpirun needs."""
+        users = "".join(f"Host {host.address}\n  User {host.user}\n" for host in self.hosts)
         for host in self.hosts:
-            (host.home / ".ssh").mkdir(exist_ok=True)
-            shutil.copy(self.key, host.home / ".ssh/id_ed25519")
-            (host.home / ".ssh/known_hosts").write_text(f"* {self.host_key}\n")
+            host.write(".ssh/id_ed25519", self.key.read_text(), 0o600)
+            host.write(".ssh/known_hosts", f"* {self.host_key}\n")
+            host.write(".ssh/config", users)
 
     def _build(self):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -290,14 +375,15 @@ class Network:
         self._undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self.folder.chmod(0o755)
         self.passwd = Path("/etc/passwd").read_text().splitlines(keepends=True)
-        self.hosts = [Machine(self, index, name) for index, name in enumerate(self.names)]
+        self.environment = make_environment(self.folder / "env", PACKAGES_ON_HOSTS)
+        self.hosts = [Machine(self, index, name, index in self._odd) for index, name in enumerate(self.names)]
         self._write_ssh_files()
         self._add_bridges()
         if self.resolvable:
             self._publish_names()
         self._undo.callback(self._remove_hosts)
         for host in self.hosts:
-            _in_new_thread(host._create)
+            in_new_thread(host._create)
         watcher = janitor.start([host.namespaces["net"] for host in self.hosts], self.folder)
         self._undo.callback(watcher.wait)
         self._undo.callback(watcher.kill)
@@ -318,6 +404,7 @@ class Network:
         self.ssh = SSH(config_file=self.folder / "ssh_config")
         Path(self.ssh.config_file).write_text(
             "".join(f"Host {host.name}\n  HostName {host.ssh_address}\n" for host in self.hosts)
+            + "".join(f"Host {h.name} {h.address}\n  User {h.user}\n" for h in self.hosts if h.uid)
             + f"Host *\n  User root\n  IdentityFile {self.key}\n  IdentitiesOnly yes\n  IdentityAgent none\n"
             + f"  UserKnownHostsFile {self.known_hosts}\n  GlobalKnownHostsFile /dev/null\n"
         )
@@ -341,7 +428,4 @@ class Network:
     def _remove_hosts(self):
         janitor.kill_all_in([host.namespaces["net"] for host in self.hosts if host.namespaces])
         for host in self.hosts:
-            if host.sshd:
-                host.sshd.wait()
-            for fd in host.namespaces.values():
-                os.close(fd)
+            host._reap()

@@ -30,8 +30,9 @@ def _is_janitor(pid):
     return False
 
 
-def kill_all_in(namespaces):
-    while pids := [pid for pid in pids_in(namespaces) if pid != os.getpid() and not _is_janitor(pid)]:
+def kill_all_in(namespaces, but=None):
+    spared = (os.getpid(), but)
+    while pids := [pid for pid in pids_in(namespaces) if pid not in spared and not _is_janitor(pid)]:
         # Freeze them first, so that none can react to the death of another.
         for signum in (signal.SIGSTOP, signal.SIGKILL):
             for pid in pids:

@@ -93,10 +93,10 @@ class LeakCheck:
         return [host for network in self._networks for host in network.hosts]
 
     def _listeners(self):
-        return {host.sshd.pid for host in self._hosts()}
+        return {process.pid for host in self._hosts() for process in (host.init, host.sshd)}
 
     def _folders(self):
-        places = [self._temp_folder, *(host.tmp for host in self._hosts())]
+        places = [self._temp_folder, *(host.disk("/tmp") for host in self._hosts())]
         return {folder for place in places for folder in place.glob("launchlib-*")}
 
     def _leaks(self):

@@ -1,19 +1,24 @@
 """The Linux calls behind the test hosts. Namespaces belong to a thread, and to what it starts."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import janitor
 
-MOUNT, UTS, NET = 0x20000, 0x4000000, 0x40000000
+MOUNT, UTS, IPC, PID, NET = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 _MNT_DETACH = 2
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_RDONLY = 1, 4, 1
 _PR_SET_CHILD_SUBREAPER = 36
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOOPBACK_NAMES = "127.0.0.1 localhost\n::1 ip6-localhost\n"
@@ -23,8 +28,16 @@ _janitors = []
 
 
 def _call(name, *args):
-    if getattr(_libc, name)(*(os.fsencode(a) if isinstance(a, (str, Path)) else a for a in args)):
+    result = getattr(_libc, name)(*(os.fsencode(a) if isinstance(a, (str, Path)) else a for a in args))
+    if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}{args}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def in_new_thread(function):
+    """A thread can change its namespaces without taking the process along."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def find(program):
@@ -45,6 +58,30 @@ def unmount(target):
 
 def bind(source, target):
     _call("mount", source, target, None, _MS_BIND | _MS_REC, None)
+
+
+@contextlib.contextmanager
+def copy_of_mounts(folder, writable):
+    """A descriptor for attach(), which unlike a path is good in another mount namespace."""
+    tree = _call("open_tree", _AT_FDCWD, folder, _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC)
+    try:
+        change = struct.pack("4Q", 0 if writable else _MOUNT_ATTR_RDONLY, 0, 0, 0)
+        _call("mount_setattr", tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, change, ctypes.c_size_t(len(change)))
+        yield tree
+    finally:
+        os.close(tree)
+
+
+def attach(tree, target):
+    _call("move_mount", tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def change_root(folder):
+    """Nothing outside ``folder`` stays in this mount namespace."""
+    os.chdir(folder)
+    _call("pivot_root", ".", ".")
+    unmount(".")
+    os.chdir("/")
 
 
 def overlay(target, text, folder):
@@ -70,6 +107,11 @@ def unshare(kinds):
 def enter_mounts(fd):
     _call("unshare", MOUNT)  # Threads share a root directory until one of them does this.
     _call("setns", fd, MOUNT)
+
+
+def start_children_in(fd):
+    """Give this thread's children another process table."""
+    _call("setns", fd, PID)
 
 
 def hold(kind):
@@ -99,6 +141,8 @@ def isolate():
     """
     if os.geteuid() != 0:
         return "needs root, to make network namespaces"
+    if not hasattr(_libc, "open_tree"):
+        return "needs glibc 2.36"
     if not find("ip"):
         return "needs the ip program (Debian: iproute2)"
     try:

@@ -5,21 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 from . import require
+from .software import PACKAGES, make_environment
 
 
 def bare_python(folder, *, with_packages=False):
     """This Python without launchlib and cloudpickle, and unless asked without any other package."""
-    venv.create(folder, symlinks=True)
-    packages = next(Path(folder).glob("lib/*/site-packages"))
-    for entry in Path(sysconfig.get_path("purelib")).iterdir() if with_packages else ():
-        if not any(word in entry.name for word in ("launchlib", "cloudpickle", ".pth")):
-            (packages / entry.name).symlink_to(entry)
-    return str(Path(folder, "bin", "python"))
+    return str(make_environment(folder, PACKAGES if with_packages else None) / "bin/python")
 
 
 def other_pythons():

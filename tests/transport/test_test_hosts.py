@@ -23,20 +23,51 @@ def reaches(host, address):
 
 
 def test_a_login_lands_on_a_host_of_its_own(network):
-    host = network.hosts[1]
-    said = ssh(network, "node1", "hostname; hostname -i; pwd; echo $TMPDIR; ls /sys/class/net").stdout
-    assert said.split() == [
-        "box1",
-        "127.0.1.1",
-        str(host.home),
-        str(host.tmp),
-        "docker0",
-        "eth0",
-        "fab1",
-        "lo",
-    ]
+    said = ssh(network, "node2", "hostname; hostname -i; pwd; ls /sys/class/net").stdout
+    assert said.split() == ["box2", "127.0.1.1", "/home/root", "docker0", "eth0", "fab2", "lo"]
     with pytest.raises(socket.gaierror):
         socket.gethostbyname("node1")
+
+
+def test_one_host_has_another_user_shell_python_and_sshd(network):
+    question = "whoami; echo $SHELL; python -c 'import sys; print(sys.executable)'"
+    usual, odd = (ssh(network, name, question).stdout.split() for name in ("node0", "node1"))
+    assert usual == ["root", "/bin/bash", network.hosts[0].python]
+    assert odd == ["guest", "/usr/bin/tcsh", network.hosts[1].python]
+    assert len({usual[2], odd[2], sys.executable}) == 3
+    with socket.create_connection((network.hosts[1].ssh_address, 22)) as sshd:
+        assert sshd.recv(99).startswith(b"SSH-2.0-OpenSSH_10.")
+
+
+@pytest.mark.parametrize("folder", ["/tmp", "/var/tmp", "/run", "/dev/shm", "/home/root", "/opt"])
+def test_no_folder_is_shared(network, folder):
+    first, second, path = network.hosts[0], network.hosts[2], f"{folder}/{os.urandom(4).hex()}"
+    first.run(["touch", path])
+    assert second.run(["test", "-e", path], check=False).returncode == 1 and not os.path.exists(path)
+    first.run(["rm", path])
+
+
+def test_hosts_see_nothing_of_ours_until_a_test_asks(network, tmp_path):
+    host = network.hosts[0]
+    for path in (__file__, sys.executable, tmp_path, network.key):
+        assert host.run(["test", "-e", path], check=False).returncode == 1
+    assert "Read-only" in host.run("touch /usr/x /etc/x", check=False).stderr
+    assert "No module named 'launchlib'" in host.run("python -c 'import launchlib'", check=False).stderr
+    host.install_launchlib()
+    assert "usage" in host.run("launchlib --help").stdout
+    (network.share(tmp_path) / "folder").mkdir()
+    network.hosts[1].run(["touch", tmp_path / "folder/file"])
+    assert (tmp_path / "folder/file").exists() and host.disk.litter() == []
+
+
+def test_each_host_has_its_own_process_table(network):
+    first, second = network.hosts[:2]
+    with first.popen("echo $$; exec sleep 100", stdout=subprocess.PIPE) as sleeper:
+        assert first.outer_pid(int(sleeper.stdout.readline())) == sleeper.pid
+        wait_until(lambda: "sleep 100" in first.run("ps -eo args").stdout)
+        others = second.run("ps -eo args").stdout
+        sleeper.kill()
+    assert "sleep 100" not in others and "pytest" not in others
 
 
 def test_hosts_meet_only_on_the_job_network_until_cut(network):
@@ -59,7 +90,7 @@ def test_kill_revive_hide_and_trust(network, tmp_path):
         first.kill()
     assert "refused" in ssh(network, "node0", "true").stderr
     first.revive()
-    (tmp_path / "file").touch()
+    (network.share(tmp_path) / "file").touch()
     first.hide(tmp_path)
     assert [ssh(network, name, f"ls {tmp_path}").stdout for name in ("node0", "node1")] == ["", "file\n"]
     hop = ["ssh", "-o", "BatchMode=yes", second.address, "hostname"]
