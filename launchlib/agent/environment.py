@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _PROBE_SECONDS = 120
 _MARK = "\0launchlib\0"
-_activated: dict[str, dict[str, str]] = {}
+_activated: dict[str, Message] = {}
 
 
 class HostProblem(Exception):
@@ -48,7 +48,7 @@ def which(program: str, env: dict[str, str], cwd: str = "/") -> str | None:
 
 def compose(recipe: Message, cwd: str) -> dict[str, str]:
     """The host's variables after ``activate``, less ``unset``, plus ``vars`` and ``prepend``."""
-    inherited = _activate(recipe, cwd) if recipe["activate"] else _login(recipe)
+    inherited = _activate(recipe, cwd)["env"] if recipe["activate"] else _login(recipe)
     identity, tuning, unset = (_matching(inherited, recipe[kind]) for kind in ("identity", "tuning", "unset"))
     unwanted = (identity - tuning) | unset
     env = {name: value for name, value in inherited.items() if name not in unwanted}
@@ -58,6 +58,12 @@ def compose(recipe: Message, cwd: str) -> dict[str, str]:
         expanded = ":".join(map(os.path.expanduser, value.split(":")))
         env[name] = f"{expanded}:{env[name]}" if env.get(name) else expanded
     return env
+
+
+def settings(recipe: Message, cwd: str) -> Message:
+    """The ``limits`` and the ``umask`` after ``activate``; none, if there is no such text."""
+    found: Message = _activate(recipe, cwd)["settings"] if recipe["activate"] else {}
+    return found
 
 
 def _matching(env: dict[str, str], patterns: list[str]) -> set[str]:
@@ -114,7 +120,7 @@ def _login(recipe: Message) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries if entry)
 
 
-def _activate(recipe: Message, cwd: str) -> dict[str, str]:
+def _activate(recipe: Message, cwd: str) -> Message:
     login = _login(recipe)
     key = repr((recipe["activate"], cwd, login))
     if key not in _activated:
@@ -122,7 +128,7 @@ def _activate(recipe: Message, cwd: str) -> dict[str, str]:
         text = f'{recipe["activate"]}\nstatus=$?; [ "$status" = 0 ] || exit "$status"; exec {report}'
         # Interactive start-up files define `conda` and `module`; a plain shell has to be told where they are.
         argv = shell_argv(_DEFINE_TOOLS + text)
-        _activated[key] = ask_python(argv, login, cwd, "EnvSpec.activate")["env"]
+        _activated[key] = ask_python(argv, login, cwd, "EnvSpec.activate")
     return _activated[key]
 
 

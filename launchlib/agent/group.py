@@ -8,12 +8,11 @@ rank can be forked warm.
 
 from __future__ import annotations
 
-import itertools
 import os
 import signal
 import time
 
-from . import environment, processes
+from . import environment, mpi, processes
 from .loop import Peer, close_all
 from .output import OutputPipe
 from .rank import Rank
@@ -26,8 +25,8 @@ if TYPE_CHECKING:
     from .wire import Message
 
 _ENGINE_START_SECONDS = 600
-# mpirun would hand the launch to a scheduler that it recognises, past the agents.
-_SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_")
+# torchrun would count its own restarts, of which there are none.
+_RESTART_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
 
 
 class Group:
@@ -39,9 +38,9 @@ class Group:
         self.cwd: str = spec["cwd"]
         # Each standard stream of a rank: its own pipe by name, or the descriptor that the shell redirected.
         self.streams: dict[int, int | str] = {0: run.agent.null, 1: "stdout", 2: "stderr"}
-        self._env = {**environment.compose(spec["environment"], self.cwd), "PWD": self.cwd}
-        self._alias_mpich()
-        self._inherit: Message = {}
+        env = {**environment.compose(spec["environment"], self.cwd), "PWD": self.cwd}
+        self._env = mpi.with_mpich_alias(env, os.path.join(run.folder, f"lib-{len(run.groups)}"))
+        self._inherit = environment.settings(spec["environment"], self.cwd)
         self._pipes: list[OutputPipe] = []
         self._shell_pipes: dict[str, OutputPipe] = {}
         self._entry: Peer | None = None
@@ -49,7 +48,8 @@ class Group:
         # The shell, the engine and mpirun's daemon, while they run.
         self._helpers: dict[str, int | None] = {}
         self._secrets = [self._env[name] for name in spec["secrets"] if self._env.get(name)]
-        self._daemon_command: str | None = None
+        self._daemon_command: list[str] | None = None
+        self._remote_shells: list[Peer] = []
         self._has_begun = self._is_released = self.is_finished = False
         run.agent.listeners[self.token] = self._hear
 
@@ -92,15 +92,17 @@ class Group:
         self.run.hold(pipe.read_end)
         return pipe
 
-    def start_daemon(self, command: str) -> None:
+    def start_daemon(self, command: list[str]) -> None:
         """Run what mpirun would have run here over ssh, once the shell text has reached its command."""
         if self._daemon_command is None:  # A controller that adopts the job hears mpirun's request again.
-            self._daemon_command = command.replace(" --daemonize", "")  # Or its end would go unseen.
+            self._daemon_command = command
             if self._has_begun:
                 self._begin()
 
     def release(self, everywhere: bool) -> None:
-        """Let torchrun go. Until now it was kept waiting, because the first host's holds the store."""
+        """Let the engine go. torchrun was kept waiting, because the first host's holds the store."""
+        while self._remote_shells:
+            self._remote_shells.pop().write(b"0\n")
         if self._is_released or self.spec["via"] != "torchrun" or not self._ranks_succeeded():
             return
         self._is_released = True
@@ -133,15 +135,6 @@ class Group:
         for rank in self.ranks.values():
             rank.close()
 
-    def _alias_mpich(self) -> None:
-        """Debian gives MPICH's library a name of its own, and mpi4py's wheel asks for the standard one."""
-        library = self._env.get("MPI4PY_LIBMPI", "")
-        if os.path.basename(library) == "libmpich.so.12":
-            folder = os.path.join(self.run.folder, f"lib-{len(self.run.groups)}")
-            os.mkdir(folder)
-            os.symlink(library, os.path.join(folder, "libmpi.so.12"))
-            self._env["LD_LIBRARY_PATH"] = ":".join(filter(None, [self._env.get("LD_LIBRARY_PATH"), folder]))
-
     def _hear(self, peer: Peer, report: Message) -> None:
         fds = dict(zip(report["numbers"], report["fds"]))
         if self.run.is_stopping or (report["op"] == "enter" and self._has_begun):
@@ -152,9 +145,12 @@ class Group:
         elif report["op"] == "rank":
             self._place_rank(peer, report, fds)
         else:
-            address, *command = itertools.dropwhile(lambda word: word.startswith("-"), report["argv"])
-            self.emit("daemon", address=address, command=" ".join(command))
-            peer.write(b"0\n")
+            address, command = mpi.read_remote_command(report["argv"])
+            self.emit("daemon", address=address, command=command)
+            if mpi.is_hydra(self.spec["remote_shell"]):
+                self._remote_shells.append(peer)  # It takes an ssh that ends early for a failed launch.
+            else:
+                peer.write(b"0\n")  # Open MPI runs only so many at a time.
         close_all(report["fds"])
 
     def _enter(self, peer: Peer, report: Message, fds: dict[int, int]) -> None:
@@ -174,7 +170,7 @@ class Group:
         elif self.spec["engine"]:
             self._start_engine()
         elif self._daemon_command:
-            self._spawn_engine("daemon", ["/bin/sh", "-c", self._daemon_command], None)
+            self._spawn_engine("daemon", mpi.own_daemon(self._daemon_command, self.spec["mpirun"]), None)
 
     def _start_engine(self) -> None:
         agent, engine = self.run.agent, list(self.spec["engine"])
@@ -194,18 +190,16 @@ class Group:
                 )
             # The stand-in's path differs from host to host, so each host's daemon passes down its own.
             standin = ["/bin/sh", "-c", 'eval "exec $LAUNCHLIB_STANDIN"']
-            self._spawn_engine("engine", [*engine, *self.spec["remote_shell"], remote_shell, *standin], None)
+            option = mpi.remote_shell(self.spec["remote_shell"], remote_shell)
+            self._spawn_engine("engine", [*engine, *option, *standin], None)
         agent.loop.later(_ENGINE_START_SECONDS, self._check_started)
 
     def _spawn_engine(self, what: str, argv: list[str], python: Message | None) -> None:
         env = dict(self._env)
         if self.spec["via"] == "mpirun":
-            env = {name: value for name, value in env.items() if not name.startswith(_SCHEDULER_PREFIXES)}
+            env = {name: value for name, value in env.items() if not name.startswith(mpi.SCHEDULER_PREFIXES)}
             env["LAUNCHLIB_STANDIN"] = environment.quote_all(self.run.agent.standin("rank", self.token))
-            # Open MPI's session files and shared memory go where the keeper removes them.
-            env["TMPDIR"] = self.run.folder
-            for component in ("btl_vader", "btl_sm", "osc_sm", "osc_rdma"):
-                env.setdefault(f"OMPI_MCA_{component}_backing_directory", self.run.shared_memory())
+            env["TMPDIR"] = self.run.folder  # Open MPI's session files go where the keeper removes them.
         log = self.pipe(None, "engine").write_end
         self._spawn_helper(
             what, argv, env, [log, os.dup(log)], lambda code: self._engine_exited(what, code), python
@@ -243,8 +237,11 @@ class Group:
             return
         if self.spec["via"] == "mpirun":
             # mpirun rewrites PATH and copies the first host's values to the others; this host's own win.
-            del env["LAUNCHLIB_STANDIN"], env["TMPDIR"]
-            env.update(self._env)
+            env = {name: value for name, value in env.items() if name not in mpi.ENGINE_VARIABLES}
+            # Set here, since mpirun would hand the first host's folder to all.
+            env = {**dict.fromkeys(mpi.SHARED_MEMORY_VARIABLES, self.run.shared_memory()), **env, **self._env}
+        else:
+            env.update({name: self._env[name] for name in _RESTART_VARIABLES if name in self._env})
         rank.standin = peer
         rank.start(env, {number: fd for number, fd in fds.items() if number > 2}, report["inherit"])
 
@@ -256,8 +253,6 @@ class Group:
         if self.is_finished:
             return  # Only a daemon outlasts that, and mpirun says whether its end matters.
         name = "mpirun's daemon" if what == "daemon" else self.spec["via"]
-        if what == "daemon" and code - 128 in (signal.SIGKILL, signal.SIGTERM):
-            code = 128 - code  # It runs under a shell.
         if code and not self._is_released:
             self._break(name, code)
         elif what == "engine" and not all(rank.is_started for rank in self.ranks.values()):

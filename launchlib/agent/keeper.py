@@ -224,6 +224,6 @@ def _inherit(settings: Message) -> None:
         os.umask(settings["umask"])
     if "cpus" in settings:
         os.sched_setaffinity(0, settings["cpus"])
-    for kind, limits in settings.get("limits", {}).items():
+    for kind, limits in settings.get("limits", ()):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(kind, limits)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import fcntl
 import marshal
 import os
 import signal
@@ -12,7 +13,7 @@ import sys
 import time
 import zlib
 
-from . import boot, facts, network, processes
+from . import boot, comparison, facts, network, processes
 from .environment import HostProblem
 from .keepers import Keepers
 from .loop import Loop, Peer, close_all
@@ -36,6 +37,9 @@ def main(folder: str, options: Message) -> NoReturn:
     os.dup2(null, 0)
     os.dup2(null, 1)
     os.chdir("/")
+    # systemd ages old temporary files out, unless their folder is locked.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
     # The caller's own choices are inherited, and either would hide the end of a child.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -74,7 +78,7 @@ class Agent:
         journal = self._journal if options["journal"] else None
         self.uplink = Uplink(self.loop, self._beat, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
-        self._held: dict[str, socket.socket | network.Beacon] = {}
+        self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
         self.memory = MemoryWatch()
         self._is_leaving = False
         self._keeps_journal = bool(options["folder"])
@@ -95,6 +99,8 @@ class Agent:
         self._tick()
         while self._runs or not self._is_leaving:
             self.loop.step()
+        for held in self._held.values():
+            held.close()
         self.keepers.close()
         processes.sweep(time.monotonic() + 0.2)
         if self._keeps_journal and self.uplink.channel.save():
@@ -128,6 +134,14 @@ class Agent:
             from .files import HANDLERS
 
             self._in_thread(lambda: HANDLERS[op](order["fields"], blob), reply)
+        elif op == "fingerprints":
+            files = order["files"]
+            self._in_thread(lambda: ({op: [comparison.fingerprint(*file) for file in files]}, b""), reply)
+        elif op == "mark":
+            mark = self._held[order["token"]] = comparison.Mark(order["path"])
+            self._in_thread(lambda: ({"is_made": mark.make()}, b""), reply)
+        elif op == "exists":
+            self._in_thread(lambda: ({op: os.path.lexists(order["path"])}, b""), reply)
         elif op == "clock":
             reply({"time": time.time()})
         elif op == "install":

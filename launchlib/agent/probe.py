@@ -16,6 +16,7 @@ import importlib.util
 import json
 import os
 import re
+import resource
 
 
 def _find(name: str) -> str | None:
@@ -56,7 +57,14 @@ def _report() -> dict[str, object]:
     if len(sys.argv) == 1:
         with open("/proc/self/environ", "rb") as file:
             entries = file.read().decode("utf-8", "surrogateescape").split("\0")
-        return {"env": dict(entry.partition("=")[::2] for entry in entries if entry)}
+        kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+        return {
+            "env": dict(entry.partition("=")[::2] for entry in entries if entry),
+            "settings": {
+                "umask": os.umask(0),
+                "limits": [(kind, resource.getrlimit(kind)) for kind in kinds],
+            },
+        }
     wanted = json.loads(sys.argv[1])
     sys.path.insert(0, os.getcwd())
     torch = _torch(_find("torch"))

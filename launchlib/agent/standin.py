@@ -40,7 +40,7 @@ def main() -> None:
         "inherit": {
             "umask": posix.umask(0o22),
             "cpus": list(posix.sched_getaffinity(0)),
-            "limits": {kind: resource.getrlimit(kind) for kind in kinds},
+            "limits": [(kind, resource.getrlimit(kind)) for kind in kinds],
         },
     }
     head = marshal.dumps(report, 4)

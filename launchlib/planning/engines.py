@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -13,9 +13,24 @@ from launchlib.planning.program import BASH, Program
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts, Mpi
 from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.options import MCA_OPTIONS, Option, read_options
 from launchlib.spec.via import Mpirun, Torchrun
 
 RANK_VARIABLES = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
+# Open MPI's ways to choose each thing: options, and parameters.
+_PLACING = ("rankfile", "rf", "cpu-set", "cpu-list", "cpus-per-proc", "cpus-per-rank")
+_BINDING = (
+    *_PLACING,
+    "bind-to",
+    "bindto",
+    "bind-to-core",
+    "bind-to-socket",
+    "hwloc_base_binding_policy",
+    "hwloc_default_binding_policy",
+)
+_MAPPING = ("rankfile", "rf", "map-by", "mapby", "rmaps_base_mapping_policy", "rmaps_default_mapping_policy")
+_CONTROL_NETWORK = ("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude")
+_DATA_NETWORK = ("btl_tcp_if_include", "btl_tcp_if_exclude")
 
 
 def with_direct(process: Process) -> Process:
@@ -58,6 +73,14 @@ def with_torchrun(process: Process, program: Program, via: Torchrun, nodes: int)
     return attrs.evolve(process, argv=argv, engine=(program.python, *flags))
 
 
+def added_variables(process: Process, rank: int) -> dict[str, str]:
+    """What a rank gets over its engine's variables. torchrun may have been told to hide the local rank."""
+    variables = process.variables_of(rank)
+    if process.via == "torchrun" and variables["LOCAL_RANK"] == str(rank - process.ranks.start):
+        del variables["LOCAL_RANK"]
+    return variables
+
+
 def _literal(words: Sequence[str]) -> list[str]:
     """torchrun fills in ``${local_rank}`` and turns ``$$`` into ``$``."""
     return [word.replace("$", "$$") for word in words]
@@ -77,39 +100,55 @@ def with_mpirun(
 ) -> list[Process]:
     """Only the first host runs mpirun. ``options`` are the backend's and the user's."""
     assert leader.mpi
-    if exported := _exported(options):  # Else a host's own value, or a default of ours, would win.
+    parsed = read_options(options)
+    if exported := _exported(parsed):  # Else a host's own value, or a default of ours, would win.
         processes = [attrs.evolve(p, env=FrozenMap({**p.env, **exported})) for p in processes]
     first, mpi = processes[0], leader.mpi
     names = ["localhost"] if len(processes) == 1 else [process.address for process in processes]
     hosts = ",".join(f"{name}:{len(p.ranks)}" for name, p in zip(names, processes, strict=True))
     total = str(processes[-1].ranks.stop)
     passed_on = list(dict.fromkeys([*first.secrets, *program.assigned]))
-    mentioned = " ".join([*options, *leader.variables, *first.env])
+    chosen = _chosen(parsed, [*leader.variables, *first.env])
     if mpi.flavor == "mpich":
         flags = ["-n", total, "-hosts", hosts, "-launcher", "ssh"]
         flags += ["-localhost", first.address] if len(processes) > 1 else []
         by_hand = ["-genvlist", ",".join(passed_on)] if passed_on else ["-genvnone"]
     else:
         flags = ["-np", total, "--host", hosts, "--allow-run-as-root"]
-        flags += _unless(mentioned, ("bind-to", "binding_policy", "PE="), "--bind-to", "none")
-        flags += _unless(mentioned, ("map-by", "mapping_policy"), "--map-by", "slot")
-        flags += _open_mpi_network(mpi, mentioned, ",".join(subnets)) if len(processes) > 1 else []
+        flags += _unless(chosen, _BINDING, "--bind-to", "none")
+        flags += _unless(chosen, _MAPPING, "--map-by", "slot")
+        flags += _open_mpi_network(mpi, chosen, ",".join(subnets)) if len(processes) > 1 else []
         by_hand = [word for name in passed_on for word in ("-x", name)]
     engine = (mpi.path, *flags, *options)
     words = (*engine, *by_hand, "bash", "-c", _rank_script(processes, RANK_VARIABLES[mpi.flavor]), "rank")
     argv = (*BASH, f"{first.shell[0]}{shlex.join(words)} {first.shell[1]}") if first.shell else words
-    launched = (*engine, "-genvnone") if mpi.flavor == "mpich" else engine
+    # Only stand-ins start in that folder, and the first host's own may be missing on the others.
+    launched = (*engine, *(["-genvnone"] if mpi.flavor == "mpich" else []), "-wdir", "/")
     return [attrs.evolve(first, argv=argv, engine=launched), *processes[1:]]
 
 
-def _exported(options: Sequence[str]) -> dict[str, str]:
-    """The variables that Open MPI's ``-x NAME=VALUE`` and MPICH's ``-genv NAME VALUE`` set."""
+def _exported(options: Sequence[Option]) -> dict[str, str]:
+    """The variables that ``-x NAME=VALUE``, ``--mca NAME VALUE`` and MPICH's ``-genv NAME VALUE`` set."""
     exported = {}
-    for flag, first, second in zip(options, options[1:], [*options[2:], ""], strict=False):
-        name, equals, value = first.partition("=")
-        if name.isidentifier() and (flag == "-genv" or (flag == "-x" and equals)):
-            exported[name] = value if equals else second
+    for option in options:
+        name, equals, value = "=".join(option.values[:2]).partition("=")
+        if equals and name.isidentifier() and option.name in ("x", "genv", "env"):
+            exported[name] = value
+        elif equals and name.isidentifier() and option.name in ("mca", "gmca", "omca", "gomca"):
+            exported[f"OMPI_MCA_{name}"] = value
     return exported
+
+
+def _chosen(options: Sequence[Option], variables: Iterable[str]) -> set[str]:
+    """The names of the options and the parameters that are set already."""
+    chosen = {name.partition("_MCA_")[2] for name in variables if name.startswith(("OMPI_", "PRTE_"))}
+    for option in filter(lambda option: option.values or option.name not in MCA_OPTIONS, options):
+        name = option.values[0] if option.name in MCA_OPTIONS else option.name
+        chosen.add(name)
+        qualifiers = "".join(option.values[-1:]).upper().replace(",", ":").split(":")
+        if name in _MAPPING and any(word.startswith(("PE=", "PE-LIST=", "RANKFILE")) for word in qualifiers):
+            chosen.add("bind-to")  # Such a mapping binds.
+    return chosen
 
 
 def remote_shell_option(mpi: Mpi) -> list[str]:
@@ -119,21 +158,21 @@ def remote_shell_option(mpi: Mpi) -> list[str]:
     return ["--prtemca", "plm_ssh_agent"] if mpi.major >= 5 else ["--mca", "plm_rsh_agent"]
 
 
-def _open_mpi_network(mpi: Mpi, mentioned: str, subnets: str) -> list[str]:
+def _open_mpi_network(mpi: Mpi, chosen: Collection[str], subnets: str) -> list[str]:
     # Subnets, because interface names differ between hosts and these options reach them all.
     option, launcher, control = (
         ("--prtemca", "ssh", "prte") if mpi.major >= 5 else ("--mca", "rsh", "oob_tcp")
     )
     flags = [option, f"plm_{launcher}_no_tree_spawn", "1"]
     if subnets:
-        flags += _unless(mentioned, ("oob_tcp_if_", "prte_if_"), option, f"{control}_if_include", subnets)
-        flags += _unless(mentioned, ("btl_tcp_if_",), "--mca", "btl_tcp_if_include", subnets)
+        flags += _unless(chosen, _CONTROL_NETWORK, option, f"{control}_if_include", subnets)
+        flags += _unless(chosen, _DATA_NETWORK, "--mca", "btl_tcp_if_include", subnets)
     return flags
 
 
-def _unless(mentioned: str, topics: Sequence[str], *flags: str) -> list[str]:
+def _unless(chosen: Collection[str], ways: Sequence[str], *flags: str) -> list[str]:
     """The user's own choice wins, and Open MPI refuses a setting that is made twice."""
-    return [] if any(topic in mentioned for topic in topics) else list(flags)
+    return [] if any(way in chosen for way in ways) else list(flags)
 
 
 def _rank_script(processes: Sequence[Process], rank_variable: str) -> str:

@@ -211,6 +211,9 @@ class _RolePlanner:
 
     def _defaults(self, site: Site, facts: HostFacts, ranks: int) -> dict[str, str]:
         defaults = {"PYTHONUNBUFFERED": "1"}
+        if not self._role.service:
+            # Lightning takes its ranks from the variables only if it sees this one.
+            defaults["TORCHELASTIC_RUN_ID"] = self._request.job_id
         if ranks > 1:
             defaults["OMP_NUM_THREADS"] = "1"  # As torchrun does, so that ranks do not fight over the cores.
         interface = site.host.interface or (site.route.interface.name if site.route.interface else None)
@@ -233,6 +236,8 @@ class _RolePlanner:
             "GROUP_WORLD_SIZE": str(len(self._sites)),
             "GROUP_RANK": str(index),
             "NODE_RANK": str(index),
+            "TORCHELASTIC_RESTART_COUNT": str(self._attempt),
+            "TORCHELASTIC_MAX_RESTARTS": str(self._request.policy.restarts),
             "LAUNCHLIB_BACKEND": self._backend.process_group if self._backend else "",
             **job,
         }

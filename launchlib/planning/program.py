@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import shlex
 
 import attrs
@@ -42,6 +43,19 @@ def named_interpreter(command: Argv | ShellText) -> str | None:
     """The interpreter that the command insists on. A plain ``python`` means the host's."""
     call = python_of(command)
     return call.interpreter if call and call.interpreter not in _ANY_PYTHON else None
+
+
+def scripts_of(command: Argv | ShellText) -> list[str]:
+    """The paths, from the working folder, at which the script that the ranks run may lie."""
+    words = command.words if isinstance(command, Argv) else command.training.words if command.training else ()
+    call = wrapped_python_call(words)
+    if call and call.kind == "module":
+        return [call.target.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+    if call:
+        return [call.target] if call.kind == "script" else []
+    if words and posixpath.basename(words[0]) in ("bash", "sh"):
+        return [word for word in words[1:2] if not word.startswith("-")]
+    return [word for word in words[:1] if "/" in word]
 
 
 def is_opaque(command: Argv | ShellText) -> bool:

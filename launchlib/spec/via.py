@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 import attrs
 
 from launchlib.errors import SpecError
-
-_ROUND_ROBIN = re.compile(r"(?<!\S)--?((map|rank)-?by[ =]node|bynode)\b", re.IGNORECASE)
+from launchlib.spec.options import Option, read_options
 
 
 def _to_options(given: str | Iterable[str | int]) -> tuple[str, ...]:
@@ -33,12 +32,19 @@ def _to_program(given: str | os.PathLike[str]) -> str:
     return program
 
 
-def _refuse(engine: str, options: tuple[str, ...], remedies: dict[str, str]) -> None:
-    for option in options:
-        name = option.partition("=")[0].lstrip("-").replace("_", "-")
+def _matching(
+    words: tuple[str, ...], remedies: dict[str, str], may_be_cut_short: bool = False
+) -> Iterator[tuple[Option, str]]:
+    for option in read_options(words):
+        is_cut = may_be_cut_short and option.flag.startswith("--") and len(option.name) > 1
         for names, remedy in remedies.items():
-            if option.startswith("-") and name in names.split():
-                raise SpecError(f"launchlib decides {engine}'s {option.partition('=')[0]}; {remedy}")
+            if any(name.startswith(option.name) if is_cut else name == option.name for name in names.split()):
+                yield option, remedy
+
+
+def _is_round_robin(option: Option) -> bool:
+    by_node = "".join(option.values[:1]).lower().partition(":")[0] == "node"
+    return option.name == "bynode" or (by_node and option.name.replace("-", "") in ("mapby", "rankby"))
 
 
 @attrs.frozen
@@ -57,7 +63,15 @@ class Torchrun:
             "log-dir redirects r tee t": "each rank's output is in Launcher's log_dir",
             "m module no-python run-path start-method": "write the command as you would run one rank",
         }
-        _refuse("torchrun", self.options, remedies)
+        for option, remedy in _matching(self.options, remedies, may_be_cut_short=True):
+            raise SpecError(f"launchlib decides torchrun's {option.flag}; {remedy}")
+        stopping = {
+            "shutdown-timeout": "use Policy(grace=...)",
+            "signals-to-handle": "use job.signal(), which reaches the ranks",
+        }
+        for option, remedy in _matching(self.options, stopping, may_be_cut_short=True):
+            text = f"launchlib stops the ranks itself, so torchrun's {option.flag} has no effect; {remedy}"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 @attrs.frozen
@@ -73,11 +87,12 @@ class Mpirun:
             "np n c N H host hosts hostfile machinefile f ppn npernode": "describe the hosts instead",
             "wdir wd": "use EnvSpec(cwd=...) instead",
         }
-        _refuse("mpirun", self.options, remedies)
-        if found := _ROUND_ROBIN.search(" ".join(self.options)):
+        for option, remedy in _matching(self.options, remedies):
+            raise SpecError(f"launchlib decides mpirun's {option.flag}; {remedy}")
+        for option in filter(_is_round_robin, read_options(self.options)):
             raise SpecError(
-                f"{found[0]} deals ranks out to the hosts in turn, but launchlib numbers them host by host; "
-                "leave it out, or map by slot, core, socket or numa"
+                f"{' '.join([option.flag, *option.values])} deals ranks out to the hosts in turn, but "
+                "launchlib numbers them host by host; leave it out, or map by slot, core, socket or numa"
             )
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import wait_until
 from support.launching import ENGINES, REPORT, engine, reports
 
-from launchlib import EnvSpec, Host, HostError, JobFailed, Launcher
+from launchlib import EnvSpec, Host, HostError, JobFailed, Launcher, Policy, Torchrun
 
 VALUES = {
     "SPACES": "  two  words ",
@@ -51,10 +51,10 @@ def test_values_arguments_and_identity_arrive_unchanged(network, via):
         assert seen["MASTER_PORT"] == result.plan.processes[0].env["MASTER_PORT"]
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"):
             assert seen[name] == host.interface
-        assert seen["PATH"].startswith(f"{Path(sys.executable).parent}:/first:/")
-        assert (seen["LIBS"], seen["HOME"], seen["TMPDIR"]) == ("/libs", str(host.home), str(host.tmp))
-        assert (report["python"], report["cwd"]) == (sys.executable, os.getcwd())
-        assert not {"PYTHONPATH", "LAUNCHLIB_HOOK", "LAUNCHLIB_STANDIN"} & set(seen)
+        assert seen["PATH"].startswith(f"{Path(host.python).parent}:/first:/")
+        assert (seen["LIBS"], seen["HOME"]) == ("/libs", str(host.home))
+        assert report["python"].startswith(host.python) and report["cwd"] == str(host.home)
+        assert not {"PYTHONPATH", "LAUNCHLIB_HOOK", "LAUNCHLIB_STANDIN", "TMPDIR"} & set(seen)
 
 
 @pytest.mark.parametrize("via", ["direct", "torchrun", "openmpi4"])
@@ -82,7 +82,7 @@ def test_the_users_network_values_win(network):
 
 
 def test_a_hosts_own_variables_win_over_defaults_and_are_extended(network):
-    (network.hosts[1].home / ".bashrc").write_text("export NCCL_SOCKET_IFNAME=ib LIBS=/site RANK=9\n")
+    network.hosts[1].write(".cshrc", "setenv NCCL_SOCKET_IFNAME ib; setenv LIBS /site; setenv RANK 9\n")
     first, second = reports(
         remote(network, env=EnvSpec(prepend={"LIBS": "~/lib"})).run(["python", "-c", REPORT])
     )
@@ -91,9 +91,9 @@ def test_a_hosts_own_variables_win_over_defaults_and_are_extended(network):
     assert second["env"]["RANK"] == "1"
 
 
-def test_activate_chooses_the_interpreter(network, tmp_path):
-    venv = tmp_path / "my env"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+def test_activate_chooses_the_interpreter(network, shared):
+    venv = shared / "my env"
+    network.hosts[0].run(["python", "-m", "venv", "--without-pip", "--copies", venv])
     env = EnvSpec({"B": "vars"}, activate=f"echo noise\nsource '{venv}/bin/activate'; export A=1 B=2")
     for report in reports(remote(network, env=env, via=engine("openmpi4")).run(["python", "-c", REPORT])):
         assert Path(report["python"]).parent == venv / "bin"
@@ -101,10 +101,7 @@ def test_activate_chooses_the_interpreter(network, tmp_path):
 
 
 def test_conda_is_found_where_its_installer_puts_it(network):
-    conda = network.hosts[0].home / "miniforge3/bin/conda"
-    conda.parent.mkdir(parents=True)
-    conda.write_text("#!/bin/sh\necho 'conda() { export CHOSEN=$2; }'\n")
-    conda.chmod(0o755)
+    network.hosts[0].write("miniforge3/bin/conda", "#!/bin/sh\necho 'conda() { export CHOSEN=$2; }'\n", 0o755)
     launcher = remote(network, (1,), env=EnvSpec(activate="conda activate train"))
     assert launcher.run(["printenv", "CHOSEN"]).stdout(0) == "train\n"
 
@@ -114,35 +111,32 @@ def test_a_failing_activate_is_a_host_error_with_its_words(network):
         remote(network, env=EnvSpec(activate="source /nowhere/activate")).run("true")
 
 
-def test_a_host_without_the_callers_paths_uses_its_own_python_and_home(network, tmp_path, monkeypatch):
-    if sys.prefix == sys.base_prefix:
-        pytest.skip("needs a virtual environment to hide")
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    network.hosts[1].hide(tmp_path)
-    network.hosts[1].hide(sys.prefix)
+def test_a_host_uses_the_callers_python_and_folder_if_it_has_them(network, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in (tmp_path, sys.prefix):
+        network.hosts[0].mount(folder)
     first, second = reports(remote(network).run(["python", "-c", REPORT]))
-    assert (first["python"], first["cwd"]) == (sys.executable, str(tmp_path / "project"))
-    assert (second["python"], second["cwd"]) == ("/usr/bin/python3", str(network.hosts[1].home))
+    assert (first["python"], first["cwd"]) == (sys.executable, str(tmp_path))
+    assert (second["python"], second["cwd"]) == ("/srv/envs/train/bin/python3", "/home/guest")
 
 
 @pytest.mark.parametrize("via", ["direct", "openmpi4", "mpich"])
-def test_a_secret_reaches_the_ranks_and_nothing_else(network, monkeypatch, tmp_path, via):
+def test_a_secret_reaches_the_ranks_and_nothing_else(network, monkeypatch, shared, via):
     secret = "s3cr3t-" + os.urandom(8).hex()
     monkeypatch.setenv("VAULT", secret)
     launcher = remote(network, env=EnvSpec({"HF_TOKEN": secret}, secrets=["VAULT"]), via=engine(via))
     code = (
-        f"import os, time; os.chdir({str(tmp_path)!r})\n"
+        f"import os, time; os.chdir({str(shared)!r})\n"
         "open(os.environ['RANK'], 'w').write(os.environ['VAULT'])\n"
         "while not os.path.exists('go'): time.sleep(0.01)\n"
         "raise ValueError(os.environ['HF_TOKEN'])"
     )
     with launcher.start(["python", "-c", code]) as job:
-        wait_until(lambda: [file.read_text() for file in tmp_path.iterdir()] == [secret] * 2)
+        wait_until(lambda: [file.read_text() for file in shared.iterdir()] == [secret] * 2)
         assert secret not in subprocess.check_output(
             ["ps", "axww", "-o", "args"], text=True, errors="replace"
         )
-        (tmp_path / "go").touch()
+        (shared / "go").touch()
         with pytest.raises(JobFailed, match=r"ValueError: \*\*\*") as failed:
             job.wait()
     plans = [launcher.plan("python x.py"), job.plan]
@@ -152,7 +146,7 @@ def test_a_secret_reaches_the_ranks_and_nothing_else(network, monkeypatch, tmp_p
 
 
 def test_shell_text_does_not_read_the_start_up_file_again(network):
-    (network.hosts[0].home / ".bashrc").write_text("echo welcome; export A=login\n")
+    network.hosts[0].write(".bashrc", "echo welcome; export A=login\n")
     for command in ("echo $A", "printenv A > /dev/stdout; : $RANK"):
         assert remote(network, (1,), env={"A": "job"}).run(command).stdout(0) == "job\n"
 
@@ -180,3 +174,18 @@ def test_a_host_with_no_path_still_finds_the_systems_programs(monkeypatch):
 def test_a_virtual_environment_in_place_of_its_interpreter_is_explained():
     with pytest.raises(HostError, match=f"is a folder.*{sys.prefix}/bin/python"):
         Launcher("localhost:1", env=EnvSpec(python=sys.prefix)).run("hostname")
+
+
+@pytest.mark.parametrize("via", ["direct", "torchrun", "openmpi4"])
+def test_limits_from_activate_and_the_count_of_restarts_reach_the_ranks(via):
+    env = EnvSpec(activate="ulimit -Sl 123; umask 027", python=sys.executable)
+    launcher = Launcher("localhost:1", env=env, via=engine(via), backend=None, policy=Policy(restarts=2))
+    script = "ulimit -l; umask; printenv TORCHELASTIC_{RESTART_COUNT,MAX_RESTARTS}; ((LAUNCHLIB_ATTEMPT))"
+    result = launcher.replace(warm=False).run(["bash", "-c", script])
+    assert result.stdout(0).split() == ["123", "0027", "1", "2"]
+
+
+def test_torchrun_can_give_each_rank_one_visible_gpu():
+    launcher = Launcher("localhost:2", via=Torchrun("--virtual-local-rank"), backend=None, echo=False)
+    result = launcher.run(["printenv", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES"])
+    assert [result.stdout(rank).split() for rank in range(2)] == [["0", "0"], ["0", "1"]]

@@ -15,7 +15,7 @@ from launchlib.planning.network import Route
 from launchlib.planning.plan import Plan, Process
 from launchlib.planning.planner import Site
 from launchlib.planning.request import Request
-from launchlib.runtime.controller import routes
+from launchlib.runtime.controller import comparison, routes
 from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
@@ -132,6 +132,7 @@ class Preparer:
             sites = await (
                 self._shared_sites(hosts, share, members[0]) if share else self._sites(run, members)
             )
+            differences = await comparison.compare(self._request, members)
             plan = planner.make_plan(self._request, sites, attempt)
             by_name = {member.host.name: member for member in members}
             ours = [process for process in plan.processes if process.host in by_name]
@@ -143,7 +144,7 @@ class Preparer:
                 link.send("close", run=run)
                 link.send("let_go", token=run)
             raise
-        return Prepared(plan, links, orders)
+        return Prepared(plan, links, orders, [Notice(text, warning=True) for text in differences])
 
     def news(self, prepared: Prepared) -> Sequence[Notice]:
         """What to say as this attempt starts: nothing, if the last one was alike."""
@@ -225,7 +226,7 @@ class Preparer:
             "service": process.service,
             "via": process.via,
             "alone": is_alone,
-            "ranks": [[rank, process.variables_of(rank)] for rank in process.ranks],
+            "ranks": [[rank, engines.added_variables(process, rank)] for rank in process.ranks],
             "environment": recipe,
             "cwd": process.cwd,
             "program": process.program,
@@ -233,6 +234,7 @@ class Preparer:
             "shell_python": None if runs_python else facts.python,
             "engine": process.engine,
             "rank_variable": engines.RANK_VARIABLES[facts.mpi.flavor] if facts.mpi else "RANK",
+            "mpirun": facts.mpi and facts.mpi.path,
             "remote_shell": engines.remote_shell_option(facts.mpi) if facts.mpi else None,
             "store": [process.env["MASTER_ADDR"], int(process.env["MASTER_PORT"])]
             if is_follower and not process.service

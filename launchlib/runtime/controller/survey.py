@@ -15,6 +15,7 @@ from launchlib.errors import HostError
 from launchlib.planning import needs
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport
+from launchlib.runtime.controller.comparison import compare
 from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Member, Preparer
@@ -49,6 +50,10 @@ class Survey:
             self._note(member.host.name, backend=backend.name if backend else None)
         for name, why in self._preparer.problems(members).items():
             self._blame(name, "setup", why)
+        with contextlib.suppress(HostError):  # The steps below find a host that has gone.
+            for text, names in (await compare(self._request, members)).items():
+                for name in names:
+                    self._blame(name, "folder", text, is_error=False)
         # The only one left of several would report loopback, which their job would not use.
         if len(members) >= min(len(self._hosts), 2) and not self._request.hosts.share:
             await self._try_network(members)
