@@ -197,7 +197,8 @@ class _EndedEarly(Exception):
 def run_case(case, network, scratch):
     """The problems of one job, and what its user got."""
     check = leaks.LeakCheck(scratch, [network])
-    trial = Trial(case, network, scratch / f"job-{case.number}")
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    trial = Trial(case, network, network.share(folder))  # The victim takes its orders through files.
     try:
         verdict = trial.run()
         problems = [trial.judge(verdict)]
@@ -205,7 +206,7 @@ def run_case(case, network, scratch):
         verdict, problems = error, ["hang"]
     if case.fault == "kill host":  # Nothing was left to clear up, and a host that boots empties these.
         trial.host.revive()
-        trial.host.run('rm -rf "$TMPDIR"/* /dev/shm/*')
+        trial.host.disk.empty_temporary_folders()
     if case.fault == "cut":
         _dismiss_sshd(trial.host)
     left = check.finish(["processes", "folders"], timeout=SHORT_LEASE + GRACE + 10)
@@ -241,7 +242,10 @@ def main():
     namespaces.adopt_orphans()
     cases = [Case.draw(options.seed, options.first + index) for index in range(options.jobs)]
     counts = collections.Counter()
-    with tempfile.TemporaryDirectory(prefix="ll-", dir="/tmp") as scratch, hosts.Network(2) as network:
+    with (
+        tempfile.TemporaryDirectory(prefix="ll-", dir="/tmp") as scratch,
+        hosts.Network(2, odd=[1]) as network,
+    ):
         os.environ.update(TMPDIR=scratch, XDG_STATE_HOME=scratch)
         for case in cases:
             problems, story = run_case(case, network, Path(scratch))

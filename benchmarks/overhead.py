@@ -36,7 +36,7 @@ def idle(repeats):
         before = processes()
         with Launcher("node0:8", ssh=network.ssh).start(["sleep", "600"]) as job:
             started = (event.pid for event in job.events() if isinstance(event, RankStarted))
-            ranks = {next(started) for _ in range(8)}
+            ranks = {network.hosts[0].outer_pid(next(started)) for _ in range(8)}
             on_host = set(network.hosts[0].pids())
             commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in on_host - ranks}
             theirs = {p for p, text in commands.items() if "sshd" in text or "torch.distributed.run" in text}

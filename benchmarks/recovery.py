@@ -47,14 +47,14 @@ while True:
 
 
 class Trial:
-    """One job. Each of its ranks logs its first all_reduce."""
+    """One job. Each of its ranks logs its first all_reduce, in a shared folder."""
 
     def __init__(self, network, folder):
         self.network, self.folder, self.victim = network, folder, network.hosts[1]
         self.script, self.log = folder / "worker.py", folder / "log"
         self.script.write_text(WORKER)
         self.log.touch()
-        self.command = [sys.executable, str(self.script), str(self.log)]
+        self.command = ["python", str(self.script), str(self.log)]
         self._ranks = []
 
     def begin(self):
@@ -62,6 +62,7 @@ class Trial:
 
     def kill_rank(self):
         pid = next(int(pid) for _, _, host, pid in self._ranks if host == self.victim.hostname)
+        pid = self.victim.outer_pid(pid)
         return self._time(lambda: os.kill(pid, signal.SIGKILL), 4)
 
     def kill_host(self):
@@ -107,14 +108,15 @@ def on_etcd(trial):
     with EtcdCluster(trial.folder, address=trial.network.controller_address) as etcd:
         flags = ["--elastic=1:2", f"--etcd={etcd.endpoints[0]}", "--job-id=recovery", "--restarts=5"]
         flags += ["--slots=2", "--backend=gloo", "--warm", *(f"--{k}={v}" for k, v in SHORT_LEASE.items())]
-        argv = [sys.executable, "-m", "launchlib", "run", *flags]
+        trial.network.install_launchlib()
+        argv = ["python", "-m", "launchlib", "run", *flags]
         with on_each_host(trial, lambda host: ([*argv, f"--address={host.address}", *trial.command], {})):
             yield
 
 
 def torchrun(trial, *options):
     def describe(host):
-        argv = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--nproc-per-node=2"]
+        argv = ["python", "-m", "torch.distributed.run", "--nnodes=1:2", "--nproc-per-node=2"]
         argv += ["--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=recovery"]
         argv += [f"--rdzv-endpoint={trial.network.hosts[0].name}:29400"]
         env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": host.interface}
@@ -162,7 +164,7 @@ def measure(repeats=1, only=""):
             if not any(only in label for label in labels):
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                trial = Trial(network, Path(folder))
+                trial = Trial(network, network.share(Path(folder)))
                 with start(trial):
                     trial.begin()
                     for label, strike in labels.items():

@@ -31,6 +31,8 @@ def by_hand(launcher, network=None):
 
 def cold(repeats):
     with Network(4, trust=True) as network:
+        for host in network.hosts:
+            host.mount(WORK)
         for place, hosts in (("local", "localhost:8"), ("4 hosts x 2", network.hostset(2))):
             for name, via in (("torchrun", "torchrun"), ("mpirun", MPIRUN)):
                 launcher = Launcher(hosts, via=via, ssh=network.ssh)

@@ -167,7 +167,7 @@ def test_a_detached_job_on_hosts_outlives_the_command(network):
     job_id = launchlib("run", "--detach", *flags, command).stdout.removesuffix("\n")
     with Job.attach(job_id) as job:
         assert (job.id, job.state) == (job_id, "running")
-    Path("go").touch()
+    network.hosts[1].write("go", "")
     done = launchlib("logs", "--follow", job_id, code=4)
     assert "[rank 1] box1\n" in done.stdout
     assert "rank 1 on node1 exited with code 4" in done.stderr
@@ -177,9 +177,9 @@ def test_nodes_that_each_run_the_command_meet_in_etcd(network, tmp_path):
     def start(host):
         flags = ["--elastic", "2:4", "--etcd", etcd.endpoints[0], "--job-id", "x", "--address", host.address]
         flags += ["--settle", "0"]
-        command = f"echo one of $WORLD_SIZE; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
+        command = "echo one of $WORLD_SIZE; until [ -e ~/go ]; do sleep 0.02; done"
         with open(f"{host.name}.log", "w") as log:
-            process = host.popen([*LAUNCHLIB, "run", *DIRECT, *flags, command], stdout=log, stderr=log)
+            process = host.popen(["launchlib", "run", *DIRECT, *flags, command], stdout=log, stderr=log)
         running.enter_context(process)
         running.callback(process.kill)
         return process
@@ -187,6 +187,7 @@ def test_nodes_that_each_run_the_command_meet_in_etcd(network, tmp_path):
     def await_first(text, count):
         wait_until(lambda: Path("node0.log").read_text().count(text) >= count, 60, text)
 
+    network.install_launchlib()
     with EtcdCluster(tmp_path, address=network.controller_address) as etcd, contextlib.ExitStack() as running:
         first = start(network.hosts[0])
         await_first("not ready", 1)
@@ -197,7 +198,8 @@ def test_nodes_that_each_run_the_command_meet_in_etcd(network, tmp_path):
         await_first("not ready", 2)
         third = start(network.hosts[2])
         await_first("one of 2", 2)
-        Path("go").touch()
+        for host in network.hosts:
+            host.write("go", "")
         assert (first.wait(60), third.wait(60)) == (0, 0)
     assert Path("node0.log").read_text().count("ready with hosts") == 2
 

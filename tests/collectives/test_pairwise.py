@@ -2,14 +2,12 @@
 
 import contextlib
 import itertools
-from pathlib import Path
 
 import pytest
 from support import require
 from support.launching import engine
 from support.namespaces import find
 
-import launchlib
 from launchlib import Launcher, SpecError
 from launchlib.collectives import Link, Links, pairwise
 from launchlib.collectives.links import rounds_among
@@ -20,17 +18,23 @@ def slowed(host):
     """What it sends on the job network crawls at 2 MB/s, hundreds of times slower than the others."""
     tc = [require(find("tc"), "needs tc, from iproute2"), "qdisc"]
     host.run(
-        [*tc, "add", "dev", host.interface, "root", *["tbf", "rate", "16mbit", "burst", "16k", "limit", "4m"]]
+        [
+            *tc,
+            "add",
+            "dev",
+            host.interface,
+            "root",
+            *["tbf", "rate", "16mbit", "burst", "16k", "limit", "4m"],
+        ],
+        as_root=True,
     )
     try:
         yield
     finally:
-        host.run([*tc, "del", "dev", host.interface, "root"])
+        host.run([*tc, "del", "dev", host.interface, "root"], as_root=True)
 
 
 def test_a_slowed_host_is_named(network):
-    for host in network.hosts[:3]:
-        host.hide(Path(launchlib.__file__).parent)
     launcher = Launcher(network.hostset(2, 3), ssh=network.ssh, backend="gloo", via="direct")
     with slowed(network.hosts[1]):
         result = pairwise(launcher, size=512 << 10, iterations=3, slowdown=20)

@@ -65,8 +65,6 @@ def test_mpi4py_passes(mpi):
 
 
 def test_ucc_under_mpi4py_on_hosts_that_lack_launchlib(network, capfd):
-    for host in network.hosts[:2]:
-        host.hide(Path(launchlib.__file__).parent)
     env = {"UCC_COLL_TRACE": "info", "UCX_TLS": "tcp,self"}
     launcher = Launcher(network.hostset(), ssh=network.ssh, backend="ucc", via=engine("openmpi5"), env=env)
     verification = verify(launcher, sizes=2, api="mpi4py")

@@ -32,8 +32,8 @@ def on_hosts(network, workspace, count=2, **options):
     return DistDGL(workspace, **DGL_FILES, launcher=dgl_launcher(network, via="direct"), **options)
 
 
-def test_servers_and_trainers_get_dgls_variables(network, tmp_path):
-    job = on_hosts(network, tmp_path, num_trainers=3, num_servers=2, num_samplers=1, num_omp_threads=5)
+def test_servers_and_trainers_get_dgls_variables(network, shared):
+    job = on_hosts(network, shared, num_trainers=3, num_servers=2, num_samplers=1, num_omp_threads=5)
     wait = "import glob, time\nwhile len(glob.glob('done*')) < 4: time.sleep(0.01)"
     mark = "open('done' + os.environ['DGL_SERVER_ID'], 'w') if 'DGL_SERVER_ID' in os.environ else 0"
     result = job.run(["python", "-c", f"{REPORT}\n{mark}\n{wait}"])
@@ -50,7 +50,7 @@ def test_servers_and_trainers_get_dgls_variables(network, tmp_path):
         assert (common | own | {"HOME": str(network.hosts[number // 2].home)}).items() <= server[
             "env"
         ].items()
-        assert ("RANK" in server["env"], server["cwd"]) == (False, str(tmp_path))
+        assert ("RANK" in server["env"], server["cwd"]) == (False, str(shared))
     for rank, trainer in enumerate(reports(result)):
         own = {"DGL_ROLE": "client", "DGL_DIST_MODE": "distributed", "OMP_NUM_THREADS": "5"}
         own |= {"RANK": str(rank), "WORLD_SIZE": "6", "MASTER_ADDR": network.hosts[0].address}
@@ -58,12 +58,12 @@ def test_servers_and_trainers_get_dgls_variables(network, tmp_path):
     assert [info.id for info in JobInfo.all()] == [result.id]
 
 
-def test_what_is_wrong_on_a_host_is_reported_before_anything_starts(network, tmp_path):
-    job = on_hosts(network, tmp_path, count=4, num_servers=2)
+def test_what_is_wrong_on_a_host_is_reported_before_anything_starts(network, shared):
+    job = on_hosts(network, shared, count=4, num_servers=2)
     _, busy, bare, stale = network.hosts[:4]
-    bare.hide(tmp_path / "data")
-    (tmp_path / "old").write_text(f"{network.hosts[0].address}\n\n{busy.address}\n")
-    stale.run(["mount", "--bind", tmp_path / "old", tmp_path / "ip_config.txt"])
+    bare.hide(shared / "data")
+    (shared / "old").write_text(f"{network.hosts[0].address}\n\n{busy.address}\n")
+    stale.run(["mount", "--bind", shared / "old", shared / "ip_config.txt"])
     listen = "import socket, time; s = socket.create_server(('', 30051)); print(flush=True); time.sleep(600)"
     with busy.popen(["python3", "-c", listen], stdout=subprocess.PIPE) as holder:
         try:
@@ -72,53 +72,53 @@ def test_what_is_wrong_on_a_host_is_reported_before_anything_starts(network, tmp
                 job.run(["touch", "started"])
         finally:
             holder.kill()
-            stale.run(["umount", tmp_path / "ip_config.txt"])
+            stale.run(["umount", shared / "ip_config.txt"])
     assert list(caught.value.hosts) == ["node1", "node2", "node3"], caught.value
     assert "the server port 30051 is in use" in caught.value.hosts["node1"]
     assert "there is no data/toy.json" in caught.value.hosts["node2"]
     assert "misread line 2 of ip_config.txt" in caught.value.hosts["node3"]
-    assert not (tmp_path / "started").exists()
+    assert not (shared / "started").exists()
 
 
-def test_a_missing_workspace_is_refused(network, tmp_path):
-    (tmp_path / "work").mkdir()
-    job = on_hosts(network, tmp_path / "work")
-    network.hosts[1].hide(tmp_path)
-    with pytest.raises(HostError, match=f"node1: .*{tmp_path}/work"):
+def test_a_missing_workspace_is_refused(network, shared):
+    (shared / "work").mkdir()
+    job = on_hosts(network, shared / "work")
+    network.hosts[1].hide(shared)
+    with pytest.raises(HostError, match=f"node1: .*{shared}/work"):
         job.run(["true"])
 
 
-def test_a_killed_servers_shared_memory_is_removed_and_nothing_else(network, tmp_path):
+def test_a_killed_servers_shared_memory_is_removed_and_nothing_else(network, shared):
     host = network.hosts[0]
     host.hide("/dev/shm")
     host.run(["touch", "/dev/shm/older-kvdata-"])
-    with on_hosts(network, tmp_path, count=1).start(["python", "-c", LEAK]) as job:
-        wait_until(lambda: sweeper_is_waiting(job))
-        (tmp_path / "go").touch()
+    with on_hosts(network, shared, count=1).start(["python", "-c", LEAK]) as job:
+        wait_until(lambda: sweeper_is_waiting(job, host))
+        (shared / "go").touch()
         with pytest.raises(JobFailed, match="server 0 on node0 was killed by SIGKILL"):
             job.wait()
     assert host.run("ls /dev/shm").stdout.split() == ["older-kvdata-", "toy_checkpoint"]
 
 
-def sweeper_is_waiting(job):
+def sweeper_is_waiting(job, host):
     for event in job.events(follow=False):
         if isinstance(event, RankStarted) and event.role == "sweeper":
-            folder = Path("/proc", str(event.pid))
+            folder = Path("/proc", str(host.outer_pid(event.pid)))
             return "sigwait" in (folder / "cmdline").read_text() and ") S " in (folder / "stat").read_text()
 
 
-def test_sigterm_to_the_command_line_during_start_up_stops_every_host(network, tmp_path):
+def test_sigterm_to_the_command_line_during_start_up_stops_every_host(network, shared):
     hosts = network.hosts[:2]
-    write_dgl_files(tmp_path, [host.address for host in hosts])
-    (tmp_path / "t.py").write_text(
+    write_dgl_files(shared, [host.address for host in hosts])
+    (shared / "t.py").write_text(
         "import os, time\nopen(os.environ['MARK'] + os.environ['DGL_ROLE'] + os.environ['NODE_RANK'], 'w')\n"
         "time.sleep(600)"
     )
     flags = ["--num_trainers=1", "--num_servers=1", "--extra_envs", "MARK=it's up ", "python t.py"]
-    with subprocess.Popen(dgl_command_line(network, tmp_path, *flags)) as launcher:
+    with subprocess.Popen(dgl_command_line(network, shared, *flags)) as launcher:
         try:
             wait_until(
-                lambda: len([*tmp_path.glob("it's up server*")]) == 2 or launcher.poll() is not None, 120
+                lambda: len([*shared.glob("it's up server*")]) == 2 or launcher.poll() is not None, 120
             )
         finally:
             launcher.terminate()

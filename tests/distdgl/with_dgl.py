@@ -28,8 +28,13 @@ torch.distributed.barrier()
 """
 
 
+@pytest.fixture
+def workspace(network, partitioned):
+    return network.share(partitioned)
+
+
 @pytest.fixture(scope="module")
-def workspace(shared_network, tmp_path_factory):
+def partitioned(shared_network, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workspace")
     shutil.copy(EXAMPLES / "train_dgl.py", folder)
     partition = [sys.executable, "train_dgl.py", "--partition", "2"]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,13 +25,13 @@ from launchlib import (
 )
 from launchlib.spec.hosts import Share
 
-pytestmark = pytest.mark.filterwarnings("ignore:launchlib. leaving out")
+pytestmark = pytest.mark.filterwarnings("ignore:launchlib. (leaving out|the working folder)")
 LOCAL = Launcher("localhost:2", via="direct", backend=None)
 
 
 @pytest.fixture
-def ledger(tmp_path):
-    ledger = Ledger(tmp_path)
+def ledger(shared):
+    ledger = Ledger(shared)
     yield ledger
     ledger.assert_no_overlap()
 
@@ -157,18 +156,18 @@ def test_a_host_whose_job_network_breaks_is_found_out_after_failures(launcher, n
     with launcher("node[0-2]", 2, restarts=2).replace(backend="auto").start(ledger.command) as job:
         os.kill(ledger.next_attempt(a, b)[0]["pid"], signal.SIGKILL)
         second = ledger.next_attempt(a, b)[1]
-        b.run(f"ip route add unreachable {a.address}")
+        b.run(f"ip route add unreachable {a.address}", as_root=True)
         try:
             os.kill(second["pid"], signal.SIGKILL)
             assert ledger.next_attempt(a, c)[0]["attempt"] == 2
             assert "cannot reach node0" in said(job, "leaving out node1")[0]
         finally:
-            b.run(f"ip route del unreachable {a.address}")
+            b.run(f"ip route del unreachable {a.address}", as_root=True)
 
 
 def test_a_mistake_fails_the_launch_instead_of_waiting(launcher):
     with pytest.raises(HostError, match=r"node\[0-1\]: there is no absent.py"):
-        launcher("node[0-1]", "1:2").start([sys.executable, "absent.py"])
+        launcher("node[0-1]", "1:2").start(["python", "absent.py"])
 
 
 def test_waiting_can_be_limited_or_stopped(launcher, network, ledger):
@@ -183,9 +182,8 @@ def test_waiting_can_be_limited_or_stopped(launcher, network, ledger):
 
 
 def test_an_added_host_has_its_secrets_masked_and_its_files_fetched(launcher, network, tmp_path):
-    network.hosts[1].hide(tmp_path)
     command = ["sh", "-c", '[ -z "$API_TOKEN" ] || { echo kept > out; echo "$API_TOKEN"; exit 1; }']
-    elastic = launcher("node0", 2).replace(env=EnvSpec(cwd=str(tmp_path), secrets=["API_TOKEN"]), echo=False)
+    elastic = launcher("node0", 2).replace(env=EnvSpec(secrets=["API_TOKEN"]), echo=False)
     with elastic.start(command) as job:
         job.add_hosts(Host("node1", env={"API_TOKEN": "hunter2hunter2"}))
         with pytest.raises(JobFailed, match=r"\*\*\*") as caught:
@@ -204,7 +202,7 @@ def test_a_detached_job_is_resized_from_another_handle(launcher, network, ledger
         assert job.wait().ok
 
 
-def test_a_function_follows_discover_which_runs_in_the_caller(launcher, network, tmp_path):
+def test_a_function_follows_discover_which_runs_in_the_caller(launcher, network, shared):
     answers, failures, lock = [[]], [], threading.Lock()  # A lock cannot be sent to another process.
 
     def discover():
@@ -221,17 +219,18 @@ def test_a_function_follows_discover_which_runs_in_the_caller(launcher, network,
         return os.uname().nodename
 
     with ThreadPoolExecutor(1) as pool, pytest.warns(RuntimeWarning, match="the cloud is down") as warned:
-        values = pool.submit(launcher("node4", "1:2", discover=discover).call, work, tmp_path)
+        elastic = launcher("node4", "1:2", discover=discover).replace(env=EnvSpec(cwd=shared))
+        values = pool.submit(elastic.call, work, shared)
         try:
             answers.append("node0\n")
-            wait_until((tmp_path / "box0").exists)
+            wait_until((shared / "box0").exists)
             answers.append(None)
             wait_until(lambda: len(failures) > 1)
         finally:
             answers.append(["node1", Host("node2", 2)])
         assert values.result(90) == ["box1", "box2", "box2"]
     assert len(warned) == 1
-    assert not (tmp_path / "box4").exists()
+    assert not (shared / "box4").exists()
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,12 @@ from support import alive, wait_until
 from support.elastic import Ledger, OneCaller, OnEtcd, seats, terminate
 from support.etcd import EtcdCluster
 
+pytestmark = pytest.mark.filterwarnings("ignore:launchlib. the working folder")
+
 
 @pytest.fixture
-def ledger(tmp_path):
-    return Ledger(tmp_path)
+def ledger(shared):
+    return Ledger(shared)
 
 
 @pytest.fixture(params=["one caller", "etcd"])
@@ -117,7 +119,7 @@ def test_a_cut_off_node_stops_before_the_next_attempt_and_comes_back(make_job, n
     leader = ledger.next_attempt(*pair)[0]
     cut, survivor = pair if leader["host"] == "box0" else reversed(pair)
 
-    ledger.resist_sigterm(leader["pid"])
+    ledger.resist_sigterm(cut)
     cut.cut()
     ledger.next_attempt(survivor)
     assert not alive(leader["pid"])

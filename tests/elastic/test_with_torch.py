@@ -4,15 +4,15 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from support.etcd import EtcdCluster
 
-from launchlib import Elastic, Launcher, Output, Policy, RankStarted
+from launchlib import Elastic, EnvSpec, Launcher, Output, Policy, RankStarted
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
 NODE = """
@@ -37,15 +37,16 @@ print(json.dumps(Launcher(HostSet.local(int(slots)), elastic=elastic, policy=Pol
 @pytest.mark.watchdog(400)
 @pytest.mark.allow_leaks("folders")  # Nobody is left to clean a killed host.
 @pytest.mark.filterwarnings("ignore:launchlib. leaving out")
-def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network, tmp_path):
+def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network, shared):
     def command(name, every):
-        return [sys.executable, str(EXAMPLE), str(tmp_path / name), "--steps=280", f"--save-every={every}"]
+        return [shutil.copy(EXAMPLE, shared), name, "--steps=280", f"--save-every={every}"]
 
     dice, first = random.Random(5), network.hosts[0]
     kills = sorted(dice.sample(range(10, 60), 4))
     launcher = Launcher(
         network.hostset([2, 1]),
         ssh=network.ssh,
+        env=EnvSpec(cwd=shared),
         elastic=Elastic(2),
         policy=Policy(restarts=3),
         warm=True,
@@ -57,7 +58,7 @@ def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network,
             pids, struck = {}, -1
             for event in job.events():
                 if isinstance(event, RankStarted):
-                    pids[event.rank] = event.pid
+                    pids[event.rank] = network.hosts[network.names.index(event.host)].outer_pid(event.pid)
                 elif isinstance(event, Output) and kills and event.attempt > struck:
                     steps = [int(word) for word in event.text.partition("saved step")[2].split()[:1]]
                     if steps > kills[:1]:
@@ -78,10 +79,11 @@ def test_the_example_is_killed_at_random_and_ends_with_the_same_weights(network,
 
 @pytest.mark.watchdog(400)
 def test_a_function_on_etcd_restarts_through_torchrun_and_the_rank_that_raised_is_blamed(network, tmp_path):
+    network.install_launchlib()
     with EtcdCluster(tmp_path, address=network.controller_address) as etcd, contextlib.ExitStack() as stack:
         nodes = []
         for host, slots in zip(network.hosts, [2, 1], strict=False):
-            argv = [sys.executable, "-c", NODE, etcd.endpoints[0], host.address, slots]
+            argv = ["python", "-c", NODE, etcd.endpoints[0], host.address, slots]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             nodes.append(stack.enter_context(host.popen(argv, **pipes)))
             stack.callback(nodes[-1].terminate)

@@ -61,7 +61,7 @@ raise SystemExit(0)
 
 def run(launcher, code):
     with pytest.raises(JobFailed) as caught:
-        launcher.run([sys.executable, "-c", code])
+        launcher.run(["python", "-c", code])
     return caught.value
 
 
@@ -70,8 +70,8 @@ def assert_fits_a_screen(error):
     assert len(str(error)) < 5000
 
 
-def test_torch_ranks_in_a_hang_and_then_a_failure(network, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_torch_ranks_in_a_hang_and_then_a_failure(network, shared, monkeypatch):
+    monkeypatch.chdir(shared)
     Path("train.py").write_text(TRAIN)
     Path("data.py").write_text(DATA)
     launcher = launcher_on(network, "torchrun").replace(hosts=network.hostset([2, 1]), backend="gloo")
@@ -117,8 +117,8 @@ def test_mpi_abort_names_its_rank(network, via):
         ("kill", "was killed by SIGKILL", 137, "step 0"),
     ],
 )
-def test_the_failing_rank_leads_with_its_evidence(network, tmp_path, order, reason, code, evidence):
-    victim = Victim(tmp_path)
+def test_the_failing_rank_leads_with_its_evidence(network, shared, order, reason, code, evidence):
+    victim = Victim(shared)
     with launcher_on(network).start(victim.command) as job:
         next(event for event in job.events() if getattr(event, "data", 0) and event.rank == 3)
         faults.kill(victim.pid(3)) if order == "kill" else victim.order(3, order)
@@ -131,23 +131,23 @@ def test_the_failing_rank_leads_with_its_evidence(network, tmp_path, order, reas
 
 
 @pytest.mark.parametrize("first", [0, 3])
-def test_the_hosts_clocks_need_not_agree(network, tmp_path, first):
-    shell = tmp_path / "sh"
+def test_the_hosts_clocks_need_not_agree(network, shared, first):
+    shell = shared / "sh"
     shell.write_text('#!/bin/sh\nexec unshare --time --monotonic 86400 --fork /bin/sh "$@"\n')
     shell.chmod(0o755)
-    network.hosts[1].set_shell(shell)
+    network.hosts[0].set_shell(shell)
     code = f"""
 import os, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 rank = int(os.environ["RANK"])
-open(f"{tmp_path}/{{rank}}", "w")
-while not all(os.path.exists(f"{tmp_path}/{{other}}") for other in range(4)):
+open(f"{shared}/{{rank}}", "w")
+while not all(os.path.exists(f"{shared}/{{other}}") for other in range(4)):
     time.sleep(0.01)
 if rank == {first}:
     import atexit
-    atexit.register(open, "{tmp_path}/failed", "w")
+    atexit.register(open, "{shared}/failed", "w")
     raise ValueError("first")
-while not os.path.exists("{tmp_path}/failed"):
+while not os.path.exists("{shared}/failed"):
     time.sleep(0.001)
 raise ValueError("second")
 """
@@ -155,9 +155,9 @@ raise ValueError("second")
     assert error.cause.rank == first
 
 
-def test_out_of_memory_is_said_on_evidence(network, tmp_path):
+def test_out_of_memory_is_said_on_evidence(network, shared):
     """The kernel's counter is a stand-in here, on one test host."""
-    host, victim = network.hosts[1], Victim(tmp_path)
+    host, victim = network.hosts[0], Victim(shared)
     host.hide("/sys/fs/cgroup")
     write = """for group in $(sed -n 's/^0:://p' /proc/self/cgroup); do mkdir -p /sys/fs/cgroup$group
         printf 'oom 0\\noom_kill %s\\n' > /sys/fs/cgroup$group/memory.events; done""".replace("%s", "{}")
@@ -165,12 +165,12 @@ def test_out_of_memory_is_said_on_evidence(network, tmp_path):
     with launcher_on(network).start(victim.command) as job:
         victim.wait()
         host.run(write.format(5))
-        faults.kill(victim.pid(2))
+        faults.kill(victim.pid(1))
         assert failure_of(job).cause.reason == "was killed by SIGKILL: the kernel ran out of memory"
 
 
-def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, tmp_path):
-    victim = Victim(tmp_path)
+def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, shared):
+    victim = Victim(shared)
     with launcher_on(network, "openmpi4").start(victim.command) as job:
         victim.wait()
         network.hosts[0].kill()
@@ -178,12 +178,12 @@ def test_a_dead_host_is_the_cause_and_not_the_peers_that_noticed(network, tmp_pa
     assert str(error).startswith("the host node0 was lost: ")
     assert all(other.is_consequence for other in error.others)
     network.hosts[0].revive()
-    network.hosts[0].run('rm -rf "$TMPDIR"/* /dev/shm/*')
+    network.hosts[0].disk.empty_temporary_folders()
 
 
 def test_an_agent_that_is_told_to_end_is_a_lost_host_even_if_its_ranks_exit_well(network):
     code = "import signal as s, sys; s.signal(s.SIGTERM, lambda *_: sys.exit()); print(flush=True); s.pause()"
-    with launcher_on(network).start([sys.executable, "-c", code]) as job:
+    with launcher_on(network).start(["python", "-c", code]) as job:
         next(event for event in job.events() if getattr(event, "data", 0) and event.rank == 3)
         faults.kill(faults.helpers(network.hosts[1])["agent"], number=signal.SIGTERM)
         assert str(failure_of(job)).startswith("the host node1 was lost: its agent got SIGTERM")
@@ -250,9 +250,9 @@ assert os.environ["RANK"] != "1", "hidden"
     assert str(run(launcher_on(None), code).cause) == "rank 1 on localhost raised AssertionError: hidden"
 
 
-def test_a_rank_behind_a_wrapper_script(network, tmp_path):
-    victim, wrapper = Victim(tmp_path), tmp_path / "run.sh"
-    wrapper.write_text(f"{sys.executable} -c 1/0\n{shlex.join(victim.command)}\nexit $?\n")
+def test_a_rank_behind_a_wrapper_script(network, shared):
+    victim, wrapper = Victim(shared), shared / "run.sh"
+    wrapper.write_text(f"python -c 1/0\n{shlex.join(victim.command)}\nexit $?\n")
     with launcher_on(network).start(["sh", str(wrapper)]) as job:
         victim.wait()
         assert job.signal(signal.SIGUSR1) == []
@@ -271,8 +271,8 @@ def test_a_rank_that_leaves_early_with_code_0_is_pointed_at(tmp_path):
         assert "rank 0 had exited with code 0, too early" in str(failure_of(job))
 
 
-def test_a_stall_raises_with_the_odd_rank_standing_out(network, tmp_path):
-    victim = Victim(tmp_path)
+def test_a_stall_raises_with_the_odd_rank_standing_out(network, shared):
+    victim = Victim(shared)
     with launcher_on(network, stall_timeout=4).start(victim.command) as job:
         victim.wait()
         victim.order(1, "hang")
@@ -314,8 +314,8 @@ def test_stacks_do_no_harm_to_a_busy_interpreter():
             assert job.stacks()[0].frames[0].function == "<module>"
 
 
-def test_stacks_are_taken_before_the_survivors_are_stopped(network, tmp_path):
-    victim = Victim(tmp_path, "alone")
+def test_stacks_are_taken_before_the_survivors_are_stopped(network, shared):
+    victim = Victim(shared, "alone")
     with launcher_on(network).start(victim.command) as job:
         victim.wait()
         victim.order(0, "hang")

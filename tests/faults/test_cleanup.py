@@ -29,8 +29,9 @@ time.sleep(600)
 
 
 @pytest.fixture
-def victim(tmp_path):
-    return Victim(tmp_path, "litter", "stubborn")
+def victim(request, tmp_path):
+    folder = request.getfixturevalue("shared") if "network" in request.fixturenames else tmp_path
+    return Victim(folder, "litter", "stubborn")
 
 
 def wait_for_output(job, text, stream="stdout"):
@@ -138,12 +139,13 @@ def test_a_host_that_is_cut_off_ends_its_own_ranks(network, victim):
     faults.kill(*host.pids())  # sshd keeps a cut connection for hours.
 
 
-def test_an_identical_job_beside_it_is_untouched(network, tmp_path):
-    victim, launcher = Victim(tmp_path, "litter", "alone"), launcher_on(network, "openmpi4")
+def test_an_identical_job_beside_it_is_untouched(network, shared):
+    victim, launcher = Victim(shared, "litter", "alone"), launcher_on(network, "openmpi4")
     with launcher.start(victim.command) as first, launcher.start(victim.command) as twin:
         for job in (first, twin):
             wait_for_output(job, "step 0")
-        faults.kill(next(event.pid for event in first.events() if isinstance(event, RankStarted)))
+        started = next(event for event in first.events() if isinstance(event, RankStarted))
+        faults.kill(network.hosts[started.rank // 2].outer_pid(started.pid))
         failure_of(first)
         assert sum(faults.name_of(pid) == "sleep" for pid in network.hosts[1].pids()) == 4
         victim.finish()
@@ -173,8 +175,8 @@ def steps_of(result, rank):
     return [int(line.split()[1]) for line in result.stdout(rank).splitlines()]
 
 
-def test_a_blip_costs_nothing(network, tmp_path):
-    victim, host = Victim(tmp_path, "alone"), network.hosts[1]
+def test_a_blip_costs_nothing(network, shared):
+    victim, host = Victim(shared, "alone"), network.hosts[1]
     with launcher_on(network, "openmpi4", stall_timeout=20).start(victim.command) as job:
         victim.wait()
         host.cut()
@@ -186,9 +188,9 @@ def test_a_blip_costs_nothing(network, tmp_path):
     assert steps == list(range(len(steps)))
 
 
-def test_a_connection_that_a_router_resets_is_taken_up_again(network, tmp_path):
+def test_a_connection_that_a_router_resets_is_taken_up_again(network, shared):
     nft = require(find("nft"), "needs nftables")
-    victim, host = Victim(tmp_path), network.hosts[1]
+    victim, host = Victim(shared), network.hosts[1]
     with launcher_on(network).start(victim.command) as job:
         victim.wait()
         client = host.run("ss -Htn state established sport = :22").stdout.split()[-1].rpartition(":")[2]
@@ -206,9 +208,9 @@ def test_a_connection_that_a_router_resets_is_taken_up_again(network, tmp_path):
     assert steps == list(range(len(steps)))
 
 
-def test_a_host_that_is_slow_to_answer_keeps_its_job(network, tmp_path):
+def test_a_host_that_is_slow_to_answer_keeps_its_job(network, shared):
     """The controller logs in again while the old connection is sound."""
-    victim, host = Victim(tmp_path), network.hosts[1]
+    victim, host = Victim(shared), network.hosts[1]
     with launcher_on(network, lease=10).start(victim.command) as job:
         victim.wait()
         agent, logins = faults.helpers(host)["agent"], host.sshd_log.read_text().count("Accepted")
@@ -222,13 +224,13 @@ def test_a_host_that_is_slow_to_answer_keeps_its_job(network, tmp_path):
 
 def test_a_start_up_file_that_prints_into_the_middle_of_a_packet(network):
     host = network.hosts[0]
-    (host.home / ".bashrc").write_text("(for i in $(seq 100); do echo noise; sleep 0.005; done) &\n")
+    host.write(".bashrc", "(for i in $(seq 100); do echo noise; sleep 0.005; done) &\n")
     result = launcher_on(network).replace(hosts="node0:1").run(["seq", "1000000"])
     assert result.stdout(0) == "".join(f"{number + 1}\n" for number in range(1000000))
 
 
-def test_a_caller_that_holds_the_gil_for_longer_than_the_lease(network, tmp_path):
-    victim = Victim(tmp_path)
+def test_a_caller_that_holds_the_gil_for_longer_than_the_lease(network, shared):
+    victim = Victim(shared)
     with launcher_on(network, lease=3).replace(echo=True).start(victim.command) as job:
         victim.wait()
         ctypes.PyDLL(None).sleep(4)
@@ -249,3 +251,17 @@ def test_ranks_that_are_still_being_started_get_no_more_than_their_grace():
     with launcher_on(None, grace=0).replace(hosts="localhost:16").start(["sleep", "600"]) as job:
         threading.Thread(target=job.stop).start()
         assert job.wait(4, check=False).state == "stopped"  # The keeper's own sweep comes after 5 s.
+
+
+def test_a_job_outlasts_the_ageing_of_temporary_files(network, shared):
+    host, victim = network.hosts[0], Victim(shared, "alone")
+    host.write(".bashrc", "export TMPDIR=/var/tmp")
+    rule = host.write("ageing.conf", "d /var/tmp 1777 root root mM:10d\n")
+    with launcher_on(network).start(victim.command) as job:
+        victim.wait()
+        host.run("touch /var/tmp/unlocked; find /var/tmp/* -exec touch -d '11 days ago' {} +")
+        host.run([require(find("systemd-tmpfiles"), "needs systemd-tmpfiles"), "--clean", rule])
+        [folder] = host.disk("/var/tmp").iterdir()
+        assert (folder / "_launchlib/agent/standin.py").exists()
+        victim.finish()
+        assert job.wait().ok

@@ -58,8 +58,8 @@ def wait_until_idle(hosts):
 
 
 @pytest.mark.parametrize(("is_local", "is_switched_off"), [(False, False), (False, True), (True, True)])
-def test_another_process_sees_signals_and_stops_the_job(network, tmp_path, is_local, is_switched_off):
-    victim = Victim(tmp_path, "litter")
+def test_another_process_sees_signals_and_stops_the_job(network, shared, is_local, is_switched_off):
+    victim = Victim(shared, "litter")
     job_id = detach(launcher_on(None if is_local else network), victim)
     victim.wait()
     if is_switched_off:
@@ -79,8 +79,8 @@ def test_another_process_sees_signals_and_stops_the_job(network, tmp_path, is_lo
 
 
 @pytest.mark.parametrize("via", ["openmpi4", "torchrun"])
-def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
-    victim = Victim(tmp_path, "litter")
+def test_a_job_that_succeeds_while_nobody_looks(network, shared, via):
+    victim = Victim(shared, "litter")
     job_id = detach(launcher_on(network, via, lease=3), victim)
     switch_off()
     victim.wait()
@@ -95,9 +95,9 @@ def test_a_job_that_succeeds_while_nobody_looks(network, tmp_path, via):
     faults.wait_until_clean(network.hosts)
 
 
-@pytest.mark.parametrize("via", ["openmpi4", "openmpi5", "mpich"])
-def test_a_host_that_finishes_early_while_nobody_looks_stays_for_mpirun(network, tmp_path, via):
-    go = tmp_path / "go"
+@pytest.mark.parametrize("via", ["openmpi4", "openmpi5", "mpich5"])
+def test_a_host_that_finishes_early_while_nobody_looks_stays_for_mpirun(network, shared, via):
+    go = shared / "go"
     script = f'until [ -e {go} ]; do sleep 0.05; done; [ "$RANK" != 0 ] || sleep 2.5'  # Rank 0 works longer.
     with launcher_on(network, via, lease=3).start(["sh", "-c", script], detach=True) as job:
         pass
@@ -108,8 +108,8 @@ def test_a_host_that_finishes_early_while_nobody_looks_stays_for_mpirun(network,
         assert job.wait().ok
 
 
-def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, tmp_path):
-    victim, secret = Victim(tmp_path, "litter"), "hunter2-" + os.urandom(4).hex()
+def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(network, shared):
+    victim, secret = Victim(shared, "litter"), "hunter2-" + os.urandom(4).hex()
     env = EnvSpec({"VICTIM_TOKEN": secret}, secrets=["VICTIM_TOKEN"])
     job_id = detach(launcher_on(network, "openmpi4").replace(env=env), victim)
     victim.wait()
@@ -126,8 +126,8 @@ def test_a_job_that_fails_while_nobody_looks_keeps_its_cause_and_its_secret(netw
     }
 
 
-def test_hosts_that_do_not_notice_a_failure_are_stopped_on_attach(network, tmp_path):
-    victim = Victim(tmp_path, "alone")
+def test_hosts_that_do_not_notice_a_failure_are_stopped_on_attach(network, shared):
+    victim = Victim(shared, "alone")
     job_id = detach(launcher_on(network), victim)
     victim.wait()
     switch_off()
@@ -143,8 +143,8 @@ def test_hosts_that_do_not_notice_a_failure_are_stopped_on_attach(network, tmp_p
 
 @pytest.mark.filterwarnings("ignore:launchlib. node. does not answer")
 @pytest.mark.parametrize("ends_meanwhile", [False, True])
-def test_a_closed_laptop(network, tmp_path, ends_meanwhile):
-    victim, hosts = Victim(tmp_path), network.hosts[:2]
+def test_a_closed_laptop(network, shared, ends_meanwhile):
+    victim, hosts = Victim(shared), network.hosts[:2]
     with launcher_on(network, lease=2).start(victim.command, detach=True) as job:
         victim.wait()
         for host in hosts:
@@ -165,13 +165,13 @@ def test_a_closed_laptop(network, tmp_path, ends_meanwhile):
 
 
 @pytest.mark.filterwarnings("ignore:launchlib. node1")
-def test_attaching_changes_nothing_if_hosts_cannot_be_reached(network, tmp_path):
-    victim = Victim(tmp_path)
+def test_attaching_changes_nothing_if_hosts_cannot_be_reached(network, shared):
+    victim = Victim(shared)
     job_id = detach(launcher_on(network), victim)
     victim.wait()
     switch_off()
     for host in network.hosts[:2]:
-        host.configure_sshd("DenyUsers root")
+        host.configure_sshd(f"DenyUsers {host.user}")
     with pytest.raises(HostError):
         Job.attach(job_id)
     network.hosts[0].configure_sshd()
@@ -256,8 +256,8 @@ def test_a_job_whose_controller_died_unseen_is_not_timed_to_the_attach():
     assert info.state == "failed" and info.created <= info.ended < gone_since
 
 
-def test_a_controller_that_dies_in_the_middle_of_a_stop(network, tmp_path):
-    victim = Victim(tmp_path, "stubborn", "alone")
+def test_a_controller_that_dies_in_the_middle_of_a_stop(network, shared):
+    victim = Victim(shared, "stubborn", "alone")
     job_id = detach(launcher_on(network, grace=600), victim)
     victim.wait()
     with Job.attach(job_id) as job, ThreadPoolExecutor(1) as pool:
@@ -270,8 +270,8 @@ def test_a_controller_that_dies_in_the_middle_of_a_stop(network, tmp_path):
         assert str(failure_of(job)).startswith("the job was being stopped when its controller ended\nLogs")
 
 
-def test_an_agent_that_was_killed_while_nobody_looked(network, tmp_path):
-    victim = Victim(tmp_path, "litter")
+def test_an_agent_that_was_killed_while_nobody_looked(network, shared):
+    victim = Victim(shared, "litter")
     job_id = detach(launcher_on(network), victim)
     victim.wait()
     switch_off()
@@ -283,11 +283,12 @@ def test_an_agent_that_was_killed_while_nobody_looked(network, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:launchlib. the temporary folder of node0 was full")
 @pytest.mark.parametrize("has_room", [True, False])
-def test_more_output_than_a_host_keeps_in_memory(network, tmp_path, has_room):
-    host, go = network.hosts[0], tmp_path / "go"
+def test_more_output_than_a_host_keeps_in_memory(network, shared, has_room):
+    host, go = network.hosts[0], shared / "go"
     if not has_room:
-        host.hide(host.tmp)
-        host.run(["mount", "-o", "remount,size=2m", host.tmp])
+        host.hide("/var/small")
+        host.run("mount -o remount,size=2m /var/small")
+        host.write(".bashrc", "export TMPDIR=/var/small")
     script = f"head -c 20000000 /dev/zero; until [ -e {go} ]; do sleep 0.05; done; echo end"
     with launcher_on(network).replace(hosts="node0:1").start(["sh", "-c", script], detach=True) as job:
         log = job.log_dir / "attempt-0" / "worker-0.stdout"

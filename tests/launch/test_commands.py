@@ -67,7 +67,7 @@ def test_shell_text_runs_on_each_host_and_output_keeps_its_rank(network, via):
     for rank, host in enumerate(network.hosts[:2]):
         report = json.loads(result.stdout(rank))
         assert (report["cwd"], report["env"]["A"]) == (str(host.home), host.hostname)
-        assert (host.home / "errors.txt").exists()
+        assert host.disk(host.home / "errors.txt").exists()
 
 
 @pytest.mark.parametrize("via", VIAS)

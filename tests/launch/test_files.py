@@ -13,24 +13,33 @@ from support.launching import engine
 
 from launchlib import Elastic, EnvSpec, HostError, Job, JobInfo, Launcher, LaunchError, Policy, SpecError
 
-AWAIT_GO = 'until [ -e "$GO" ]; do sleep 0.02; done'
+pytestmark = pytest.mark.filterwarnings("ignore:launchlib. the working folder")
+AWAIT_GO = "until [ -e ~/go ]; do sleep 0.02; done"
 
 
 @pytest.fixture
-def project(network, tmp_path, monkeypatch):
-    """The current folder. The first two hosts have nothing at its path."""
+def project(tmp_path, monkeypatch):
+    """The current folder."""
     folder = tmp_path / "laptop" / "project"
     folder.mkdir(parents=True)
-    for host in network.hosts[:2]:
-        host.hide(folder.parent)
     monkeypatch.chdir(folder)
     return folder
 
 
 @pytest.fixture
-def launcher(network, project, tmp_path):
-    env = EnvSpec({"GO": tmp_path / "go"}, sync=".")
+def launcher(network, project):
+    env = EnvSpec(sync=".")
     return Launcher(network.hostset(1, 2), ssh=network.ssh, env=env, via="direct", backend=None, echo=False)
+
+
+def go(network):
+    for host in network.hosts[:2]:
+        host.write("go", "")
+
+
+def all_have(network, job, name):
+    places = zip(network.hosts, job.plan.processes, strict=False)
+    return all(host.disk(Path(process.cwd, name)).exists() for host, process in places)
 
 
 def write(files):
@@ -45,7 +54,8 @@ def outputs(result):
 
 def copies(network):
     return [
-        sorted(path.name for path in host.home.glob(".cache/launchlib/jobs/*")) for host in network.hosts[:2]
+        sorted(path.name for path in host.disk(host.home).glob(".cache/launchlib/jobs/*"))
+        for host in network.hosts[:2]
     ]
 
 
@@ -56,7 +66,6 @@ def test_the_project_runs_on_hosts_that_lack_it(launcher, network, project):
         os.chmod(name, mode)
     with pytest.raises(HostError, match="there is no program"):
         launcher.replace(env=None).run("./run.sh")
-    before = {path for host in network.hosts[:2] for path in host.home.iterdir()}
 
     with pytest.raises(HostError, match=r"there is no data/big .* no \.gitignore lists it"):
         launcher.run("python data/big")
@@ -65,11 +74,11 @@ def test_the_project_runs_on_hosts_that_lack_it(launcher, network, project):
     assert not (project / "made").exists()
     for host, process in zip(network.hosts, result.plan.processes, strict=False):
         assert process.cwd == f"{host.home}/.cache/launchlib/jobs/{result.id}/shipped/work"
-        assert host.run(["ls", "-A", project.parent]).stdout == ""
-        assert [path.name for path in host.home.iterdir() if path not in before] == [".cache"]
+        assert not host.disk(project).exists()
+        assert os.listdir(host.disk(host.home)) == [".cache"]
 
 
-@pytest.mark.parametrize("name", ["torchrun", "openmpi4", "mpich"])
+@pytest.mark.parametrize("name", ["torchrun", "openmpi4", "openmpi5", "mpich"])
 def test_engines_run_in_each_hosts_own_copy(launcher, network, name):
     write(
         {"sub/train.py": "import os, model; print(model.NAME, os.getcwd())", "sub/model.py": "NAME = 'net'"}
@@ -100,22 +109,22 @@ def test_progress_shows_only_changes_travel_and_no_copy_is_stale(launcher, proje
         assert result.notices[-1] == "sent 6 B to node[0-1]"
 
 
-def test_neither_an_edit_nor_the_next_job_changes_a_running_jobs_files(launcher, tmp_path):
+def test_neither_an_edit_nor_the_next_job_changes_a_running_jobs_files(launcher, network):
     write({"version": "one"})
     with launcher.start(f"{AWAIT_GO}; cat version") as first:
         write({"version": "two"})
         assert outputs(launcher.run("cat version")) == ["two"] * 2
-        (tmp_path / "go").touch()
+        go(network)
         assert outputs(first.wait()) == ["one"] * 2
 
 
-def test_a_restart_finds_its_checkpoint_and_the_code_that_it_began_with(launcher, tmp_path):
+def test_a_restart_finds_its_checkpoint_and_the_code_that_it_began_with(launcher, network):
     write({"version": "one"})
     command = f"[ -e saved ] || {{ touch saved; {AWAIT_GO}; exit 1; }}; cat version"
     with launcher.replace(policy=Policy(restarts=1)).start(command) as job:
-        wait_until(lambda: all(Path(process.cwd, "saved").exists() for process in job.plan.processes))
+        wait_until(lambda: all_have(network, job, "saved"))
         write({"version": "two"})
-        (tmp_path / "go").touch()
+        go(network)
         result = job.wait()
     assert (result.attempts, outputs(result)) == (2, ["one"] * 2)
 
@@ -162,14 +171,13 @@ def test_a_huge_folder_is_refused_before_any_login(launcher, network, elastic):
 
 def test_a_launch_that_fails_on_one_host_leaves_no_copy_on_any(launcher, network):
     full = network.hosts[1]
-    (full.home / ".cache").mkdir()
     full.hide(full.home / ".cache")
-    full.run("mount -o remount,size=64k .cache")
+    full.run("mount -o remount,size=64k .cache", as_root=True)
     Path("weights").write_bytes(random.Random(0).randbytes(200_000))
     with pytest.raises(HostError, match=r"No space left.*launchlib clean") as caught:
         launcher.run("true")
     assert list(caught.value.hosts) == ["node1"]
-    assert list(network.hosts[0].home.glob(".cache/launchlib/chunks/*/*"))
+    assert list(network.hosts[0].disk("/home/root").glob(".cache/launchlib/chunks/*/*"))
     assert copies(network) == [[], []]
 
 
@@ -178,13 +186,13 @@ def test_outputs_come_back_during_and_after_the_job(launcher, network, tmp_path)
     outside.mkdir()
     save = "mkdir new; echo same > new/model; hostname > new/log.txt; ln -s ../../.. new/up; mv new out"
     with launcher.start(f"{save}; {AWAIT_GO}; echo $RANK > last$RANK; chmod 700 last$RANK") as job:
-        wait_until(lambda: all(Path(process.cwd, "out").exists() for process in job.plan.processes))
+        wait_until(lambda: all_have(network, job, "out"))
         assert {str(path.relative_to(to)): path.read_text() for path in job.download("out", to)} == {
             "out/log.txt": "box0\n",
             "out/log@node1.txt": "box1\n",
             "out/model": "same\n",
         }
-        (tmp_path / "go").touch()
+        go(network)
         job.wait()
     later = Job.attach(job.id)
     assert [(p.name, p.stat().st_mode & 0o777) for p in later.download("last*", to)] == [
@@ -222,6 +230,7 @@ def test_the_command_line_ships_detaches_and_cleans_only_its_own(project, networ
     )
     data = tmp_path / "data"
     write({data / "precious": ""})
+    network.share(data)
     flags = ["-H", network.hostset(1, 2), "--ssh-config", network.ssh.config_file, "-e", f"DATA={data}"]
     started = launchlib("run", *DIRECT, *flags, "--sync", ".", "--detach", "python train.py")
     assert "[launchlib] sent " in started.stderr

@@ -1,16 +1,16 @@
 """Reaching the hosts, and the network between them."""
 
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import attrs
 import pytest
 from support import require, wait_until
-from support.launching import MPIS, REPORT, engine, reports
+from support.launching import REPORT, engine, reports
 from support.pythons import other_pythons
 
-from launchlib import EnvSpec, Host, HostError, JobFailed, Launcher, Mpirun
+from launchlib import EnvSpec, Host, HostError, Launcher
 
 # Rank 0 listens where torch's store would, and every other rank reports to it.
 MEET = """
@@ -35,35 +35,32 @@ def test_noisy_start_up_files_and_other_login_shells(network):
     shells = [require(shutil.which(name), f"needs {name}") for name in ("bash", "tcsh", "fish", "dash")]
     for host, shell in zip(network.hosts, shells, strict=False):
         host.set_shell(shell)
-        (host.home / ".config/fish").mkdir(parents=True)
         for name in (".bashrc", ".cshrc", ".config/fish/config.fish"):
-            (host.home / name).write_text(noise)
+            host.write(name, noise)
     result = on(network, network.hostset(1, 4)).run(["printenv", "RANK"])
     assert [result.stdout(rank) for rank in range(4)] == ["0\n", "1\n", "2\n", "3\n"]
 
 
 def test_a_start_up_file_that_waits_for_input_is_named(network):
-    (network.hosts[0].home / ".bashrc").write_text("read -r answer\n")
+    network.hosts[0].write(".bashrc", "read -r answer\n")
     with pytest.raises(HostError, match="start-up file wait for input"):
         on(network, "node0", ssh=attrs.evolve(network.ssh, connect_timeout=4)).run("true")
 
 
-def test_all_bad_hosts_are_reported_together_and_no_rank_starts(network, tmp_path):
-    (tmp_path / "touch.py").write_text("import os; open(os.path.expanduser('~/ran'), 'w')")
+def test_all_bad_hosts_are_reported_together_and_no_rank_starts(network, shared):
+    (shared / "touch.py").write_text("import os; open(os.path.expanduser('~/ran'), 'w')")
     network.hosts[1].kill()
-    network.hosts[2].hide(tmp_path)
+    network.hosts[2].hide(shared)
     with pytest.raises(HostError) as refused:
-        on(network, network.hostset(1, 4), env=EnvSpec(cwd=tmp_path)).run("touch.py")
+        on(network, network.hostset(1, 4), env=EnvSpec(cwd=shared)).run("touch.py")
     assert list(refused.value.hosts) == ["node1", "node2"]
     assert "refused" in refused.value.hosts["node1"]
     assert "no touch.py" in refused.value.hosts["node2"]
-    assert not any((host.home / "ran").exists() for host in network.hosts)
+    assert not any(host.disk(host.home / "ran").exists() for host in network.hosts)
 
 
 def test_a_host_without_python_says_so(network):
-    for folder in {sys.prefix, sys.base_prefix} - {"/usr"}:
-        network.hosts[0].hide(folder)
-    (network.hosts[0].home / ".bashrc").write_text("export PATH=/nowhere\n")
+    network.hosts[0].write(".bashrc", "export PATH=/nowhere\n")
     with pytest.raises(HostError, match=r"found no Python 3\.8 or newer"):
         on(network, "node0").run("true")
 
@@ -113,54 +110,26 @@ def test_a_network_with_only_ipv6_is_found_but_will_not_do_for_mpirun(make_netwo
             launcher.replace(via=engine("openmpi4")).run("hostname")
 
 
-def test_a_host_that_finishes_first_keeps_torchruns_store_open(network, tmp_path):
+def test_a_host_that_finishes_first_keeps_torchruns_store_open(network, shared):
     code = (
         "import os, socket, time\n"
         "if os.environ['RANK'] == '1':\n"
-        f"    while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)\n"
+        f"    while not os.path.exists('{shared}/go'): time.sleep(0.01)\n"
         "    socket.create_connection((os.environ['MASTER_ADDR'], os.environ['MASTER_PORT']))"
     )
     with on(network, network.hostset(1, 2), via="torchrun").start(["python", "-c", code]) as job:
         wait_until(lambda: [e for e in job.events(follow=False) if hasattr(e, "exit_code")], timeout=90)
         assert job.state == "running"
-        (tmp_path / "go").touch()
+        (shared / "go").touch()
         assert job.wait().ok
-
-
-@pytest.mark.parametrize("mpi", MPIS)
-def test_mpi4py_across_hosts_unbound_and_with_no_ssh_trust(network, mpi):
-    code = (
-        "import os; from mpi4py import MPI; world = MPI.COMM_WORLD\n"
-        "cores = len(os.sched_getaffinity(0))\n"
-        "print(world.rank, world.allreduce(world.rank + 1), cores, MPI.get_vendor()[0])"
-    )
-    launcher = on(network, network.hostset([2, 1, 1]), via=engine(mpi))
-    result = launcher.run(["python", "-c", code])
-    cores, vendor = network.hosts[0].run("nproc").stdout.strip(), "MPICH" if mpi == "mpich" else "Open MPI"
-    assert [result.stdout(rank).splitlines()[-1] for rank in range(4)] == [
-        f"{rank} 10 {cores} {vendor}" for rank in range(4)
-    ]
-    with pytest.raises(JobFailed, match="rank 2 on node1 raised ZeroDivisionError"):
-        launcher.run(
-            ["python", "-c", "from mpi4py.MPI import COMM_WORLD as c; 1 / (c.rank - 2); c.barrier()"]
-        )
-
-
-def test_binding_that_the_user_asks_for_reaches_the_rank():
-    launcher = Launcher("localhost:1", via=engine("openmpi4", "--bind-to", "hwthread"), backend=None)
-    assert launcher.run("nproc").stdout(0) == "1\n"
-
-
-def test_a_missing_mpirun_is_a_host_error():
-    with pytest.raises(HostError, match="localhost: no-mpirun is not on PATH"):
-        Launcher("localhost", via=Mpirun(program="no-mpirun"), backend=None).run("hostname")
 
 
 @pytest.mark.parametrize("via", ["direct", "openmpi4"])
 def test_a_host_with_only_an_old_python_runs_the_agent_and_the_hook(network, via):
     version, python = next(iter(other_pythons().items()))
     for host in network.hosts[:2]:
-        host.hide(sys.prefix)
+        host.hide(Path(host.python).parents[1])
+        host.mount(Path(python).parents[1])
     code = "import os, sys; print(sys.version, flush=True); assert os.environ['RANK'] == '0', 'second'"
     launcher = on(network, network.hostset(1, 2), env=EnvSpec(python=python), via=engine(via))
     result = launcher.run(["python", "-c", code], check=False)

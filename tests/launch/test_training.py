@@ -1,4 +1,4 @@
-"""The main job: one unchanged DDP script, through each engine, locally and on several hosts."""
+"""One unchanged DDP script on this machine. test_wheel.py trains it on hosts."""
 
 from pathlib import Path
 
@@ -21,15 +21,6 @@ def test_trains_on_this_machine_under_mpirun():
     """The command line's tests do the same under torchrun."""
     via = Mpirun(program=require_mpirun("openmpi4"))
     assert_trained(Launcher("localhost:2", env=EXAMPLES, via=via).run("python train.py"), 2)
-
-
-@pytest.mark.parametrize("via", ["torchrun", "openmpi4", "openmpi5", "mpich"])
-def test_trains_on_hosts_with_uneven_slots(network, via):
-    via = via if via == "torchrun" else Mpirun(program=require_mpirun(via))
-    launcher = Launcher(network.hostset([1, 2]), ssh=network.ssh, env=EXAMPLES, via=via)
-    result = launcher.run("python train.py")
-    assert_trained(result, 3)
-    assert [process.address for process in result.plan.processes] == [h.address for h in network.hosts[:2]]
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 from support.launching import ENGINES, engine
@@ -52,7 +51,7 @@ def env(tmp_path):
     ],
 )
 def test_on_two_hosts(network, env, tmp_path, via, command):
-    env |= EnvSpec(python=sys.executable)
+    network.share(env.cwd)
     launcher = Launcher(network.hostset([1, 2]), ssh=network.ssh, env=env, via=engine(via), backend=None)
     plan = launcher.run(command).plan
     launched = collect(tmp_path / "it's here")

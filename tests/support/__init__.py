@@ -6,11 +6,13 @@ from pathlib import Path
 
 CONDA = Path(os.environ.get("LAUNCHLIB_TEST_CONDA", "/opt/launchlib-ompi5"))
 OPENSSH = Path(os.environ.get("LAUNCHLIB_TEST_OPENSSH", "/opt/launchlib-openssh"))
+MPICH = Path(os.environ.get("LAUNCHLIB_TEST_MPICH", "/opt/launchlib-mpich"))
 UCC_LIB = CONDA / "lib"
 MPIRUNS = {
     "openmpi4": "/usr/bin/mpirun.openmpi",
     "openmpi5": str(CONDA / "bin" / "mpirun"),
     "mpich": "/usr/bin/mpirun.mpich",
+    "mpich5": str(MPICH / "bin" / "mpirun"),
 }
 
 

@@ -7,7 +7,7 @@ import struct
 import sys
 from pathlib import Path
 
-from . import CONDA, OPENSSH, namespaces
+from . import CONDA, MPICH, OPENSSH, namespaces
 from .software import PACKAGES, PACKAGES_ON_HOSTS
 
 _SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
@@ -25,6 +25,13 @@ def open_to_all(folder):
         for path in (Path(parent, name) for name in files):
             if not path.is_symlink():
                 path.chmod(path.stat().st_mode | 0o666)
+
+
+def remove(path):
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Disk:
@@ -45,7 +52,7 @@ class Disk:
             self(folder).mkdir(parents=True, exist_ok=True)
             self(folder).chmod(0o1777 if folder in _TEMPORARY else 0o755)
         namespaces.bind(self.root, self.root)
-        for folder in map(Path, (*_SYSTEM, CONDA, OPENSSH, sys.base_prefix)):
+        for folder in map(Path, (*_SYSTEM, CONDA, MPICH, OPENSSH, sys.base_prefix)):
             if folder.is_symlink() and folder.parent == Path("/"):
                 self(folder).symlink_to(folder.readlink())
             elif folder.exists() and not any(self(folder).glob("*")):
@@ -82,6 +89,11 @@ class Disk:
         """What the temporary folders hold, besides the way to a mounted folder."""
         found = self._inside(lambda: [entry for folder in _TEMPORARY for entry in Path(folder).iterdir()])
         return [path for path in found if path not in {made for _, made in self._mounted}]
+
+    def empty_temporary_folders(self):
+        """As a host does when it boots."""
+        litter = self.litter()
+        self._inside(lambda: [remove(path) for path in litter])
 
     def _attach(self, folder, target, writable=False):
         self(target).mkdir(parents=True, exist_ok=True)

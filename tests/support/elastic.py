@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 from launchlib import Elastic, Launcher, Notice, Policy
@@ -17,19 +17,19 @@ WRITER = Path(__file__).with_name("elastic_writer.py")
 
 
 class Ledger:
-    """The file that every rank of WRITER appends to, as it would to a checkpoint."""
+    """The file that every rank of WRITER appends to, as it would to a checkpoint, in a shared folder."""
 
     def __init__(self, folder):
         self.path = folder / "ledger"
         self.path.touch()
-        self.command = [sys.executable, "-I", "-S", str(WRITER), str(self.path)]
+        self.command = ["python", "-I", "-S", shutil.copy(WRITER, folder), str(self.path)]
         self._seen = -1
 
     def entries(self):
         return [json.loads(line) for line in self.path.read_text().split("\n")[:-1]]
 
     def next_attempt(self, *hosts, slots=1):
-        """Wait for a new attempt on just these hosts, and give each rank's entry."""
+        """Wait for a new attempt on just these hosts, and give each rank's entry, with our pid for it."""
         wanted = sorted(host.hostname for host in hosts for _ in range(slots))
 
         def found():
@@ -43,10 +43,11 @@ class Ledger:
         ranks = wait_until(found, 90, f"an attempt on {wanted}")
         self._seen = ranks[0]["attempt"]
         assert len({entry["master"] for entry in ranks}) == 1
-        return ranks
+        by_name = {host.hostname: host for host in hosts}
+        return [{**entry, "pid": by_name[entry["host"]].outer_pid(entry["pid"])} for entry in ranks]
 
-    def resist_sigterm(self, pid):
-        Path(f"{self.path}.{pid}").touch()
+    def resist_sigterm(self, host):
+        Path(f"{self.path}.{host.hostname}").touch()
 
     def finish(self):
         Path(f"{self.path}.finish").touch()
@@ -142,6 +143,7 @@ class OnEtcd(_Mode):
     def __init__(self, network, ledger, nodes, *, etcd, job_id, settle=0, via="direct", **flags):
         super().__init__(network, ledger)
         self.processes = {}
+        network.install_launchlib()
         flags.update(elastic=nodes, etcd=",".join(etcd.endpoints), job_id=job_id, settle=settle, via=via)
         self._flags = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
 
@@ -156,7 +158,7 @@ class OnEtcd(_Mode):
             own = ["--backend=none", f"--address={host.address}", f"--log-dir={self._folder(host)}"]
             with open(f"{self._folder(host)}.log", "ab") as log:
                 self.processes[host] = host.popen(
-                    [sys.executable, "-m", "launchlib", "run", *self._flags, *own, *self.ledger.command],
+                    ["python", "-m", "launchlib", "run", *self._flags, *own, *self.ledger.command],
                     stdout=log,
                     stderr=subprocess.STDOUT,
                 )

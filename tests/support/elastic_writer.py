@@ -7,7 +7,7 @@ import sys
 import time
 
 ledger, env = sys.argv[1], os.environ
-signal.signal(signal.SIGTERM, lambda *_: os.path.exists(f"{ledger}.{os.getpid()}") or sys.exit())
+signal.signal(signal.SIGTERM, lambda *_: os.path.exists(f"{ledger}.{os.uname().nodename}") or sys.exit())
 entry = {
     "attempt": int(env["LAUNCHLIB_ATTEMPT"]),
     "rank": int(env["RANK"]),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from launchlib import Launcher, Policy
 from launchlib.agent import processes
 
 from . import alive, wait_until
+from .hosts import outer_pid
 from .launching import engine
 
-_VICTIM = str(Path(__file__).with_name("victim.py"))
+_VICTIM = Path(__file__).with_name("victim.py")
 _ENGINES = ("torch.distributed.run", "mpirun", "prterun", "orted", "prted", "hydra_pmi_proxy")
 # The verdict is pickled to stdout. A line on stdin stops the job.
 _CALLER = """
@@ -34,17 +36,21 @@ sys.stdout.buffer.write(pickle.dumps(verdict))
 
 
 class Victim:
-    """One run of victim.py."""
+    """One run of victim.py. On test hosts, ``folder`` has to be shared."""
 
     def __init__(self, folder, *habits, size=4):
         folder.mkdir(exist_ok=True)
         self.folder, self.size = folder, size
-        self.command = [sys.executable, _VICTIM, str(folder), *habits]
+        self._pids = {}
+        self.command = ["python", shutil.copy(_VICTIM, folder), str(folder), *habits]
 
     def pid(self, rank):
-        """None until the rank has started."""
+        """By our numbers. None until the rank has started."""
         path = self.folder / f"pid-{rank}"
-        return int(path.read_text()) if path.exists() else None
+        if path.exists() and not self._pids.get(rank):
+            table, pid = path.read_text().split()
+            self._pids[rank] = outer_pid(table, int(pid))
+        return self._pids.get(rank)
 
     def is_ready(self):
         return all((self.folder / f"ready-{rank}").exists() for rank in range(self.size))
@@ -130,10 +136,7 @@ def kill(*pids, number=signal.SIGKILL):
 def litter_on(hosts):
     """The processes and temporary files on these test hosts."""
     found = [" ".join(_words(pid))[:100] for host in hosts for pid in host.pids()]
-    for host in hosts:
-        found += map(str, host.tmp.iterdir())
-        found += map(str, Path(f"/proc/{host.sshd.pid}/root/dev/shm").iterdir())
-    return found
+    return found + [f"{path} on {host.name}" for host in hosts for path in host.disk.litter()]
 
 
 def wait_until_clean(hosts, timeout=20):

@@ -17,7 +17,7 @@ from pathlib import Path
 from launchlib.spec.ssh import SSH
 
 from . import OPENSSH, janitor, namespaces, wait_until
-from .disks import Disk, open_to_all
+from .disks import Disk, open_to_all, remove
 from .namespaces import find, in_new_thread, ip
 from .software import PACKAGES_ON_HOSTS, make_environment
 
@@ -207,10 +207,7 @@ class Machine:
         home.mkdir(parents=True, exist_ok=True)
         os.chown(home, self.uid, self.uid)
         for entry in home.iterdir():
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry, ignore_errors=True)
-            else:
-                entry.unlink(missing_ok=True)
+            remove(entry)
 
     def _create(self):
         self._empty_home()

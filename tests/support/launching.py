@@ -4,7 +4,7 @@ import json
 
 from launchlib import Mpirun
 
-from . import require_mpirun
+from . import MPIRUNS, require_mpirun
 
 MPIS = ["openmpi4", "openmpi5", "mpich"]
 ENGINES = ["direct", "torchrun", *MPIS]
@@ -15,7 +15,7 @@ REPORT = (
 
 
 def engine(name, *options):
-    return Mpirun(options, program=require_mpirun(name)) if name in MPIS else name
+    return Mpirun(options, program=require_mpirun(name)) if name in MPIRUNS else name
 
 
 def reports(result):

@@ -72,7 +72,7 @@ if "litter" in HABITS:
     subprocess.run(
         ["sh", "-c", "trap '' TERM HUP INT; sleep 600 & setsid sleep 600 &"], start_new_session=True
     )
-publish(f"pid-{RANK}", os.getpid())
+publish(f"pid-{RANK}", f"{os.readlink('/proc/self/ns/pid')} {os.getpid()}")
 load_batch()
 peers = meet()
 publish(f"ready-{RANK}", "")
