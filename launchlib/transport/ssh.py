@@ -1,25 +1,25 @@
-"""Opens streams over SSH: through Fabric where Paramiko can do the login, else through the ssh program."""
+"""Opens streams over SSH: through Fabric for a direct login with plain keys, else through the ssh program."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import random
+import shutil
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import attrs
 
 from launchlib.errors import HostError
 from launchlib.spec.ssh import SSH
-from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH, Refusals
 from launchlib.transport.ssh_config import Config, Target
-from launchlib.transport.ssh_keys import Keys
-from launchlib.transport.ssh_known_hosts import KnownHosts
+from launchlib.transport.ssh_keys import Keys, agent_of
+from launchlib.transport.ssh_known_hosts import KnownHost
 from launchlib.transport.ssh_login import ChannelStream, Login, dial
-from launchlib.transport.ssh_program import ProgramStream, needs_program
+from launchlib.transport.ssh_program import ProgramStream, beyond_paramiko, is_listening
 from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
@@ -33,10 +33,8 @@ class _Jump:
     """One login to a jump host, shared by every host behind it."""
 
     lock: threading.Lock = attrs.Factory(threading.Lock)
-    login: Login | None = None
-    release: Callable[[], None] | None = None
+    master: ProgramStream | None = None
     users: int = 0
-    refusal: tuple[float, str] = (0.0, "")
 
 
 class SSHTransport:
@@ -44,15 +42,15 @@ class SSHTransport:
 
     def __init__(self, ssh: SSH) -> None:
         self._ssh = ssh
-        self._config = Config(ssh)
-        self._known_hosts = KnownHosts(ssh.host_keys)
-        self._keys = Keys(ssh.key)
+        self._config = Config(ssh.config_file)
         self._changed = threading.Condition()
         self._closed = False
         self._attempts: set[Attempt] = set()
-        self._logins: dict[Login, None] = {}  # In order of arrival, so jump hosts come first.
-        self._programs: set[ProgramStream] = set()
+        self._open: set[Login | ProgramStream] = set()
+        self._masters: set[ProgramStream] = set()
         self._jumps: dict[Target, _Jump] = {}
+        self._for_program: dict[Target, str] = {}  # With what stood in Paramiko's way.
+        self._refusals = Refusals()
 
     def open(self, host: Host, command: str, *, timeout: float | None = None) -> Stream:
         """Log in anew, and have the login shell run ``command``.
@@ -78,16 +76,12 @@ class SSHTransport:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            attempts, logins = list(self._attempts), dict(self._logins)
-        # Jump hosts go first: then nothing behind one can wait on a dead network.
-        for login in logins:
-            login.close()
+            attempts = list(self._attempts)
         _in_parallel([attempt.abort for attempt in attempts])
         with self._changed:
             self._changed.wait_for(lambda: not self._attempts, timeout=5)  # A name look-up cannot be aborted.
-            latecomers = [login for login in self._logins if login not in logins]
-            programs = list(self._programs)
-        _in_parallel([login.close for login in latecomers] + [stream.close for stream in programs])
+        for group in (self._open, self._masters):
+            _in_parallel([each.close for each in group.copy()])
 
     def _explain(self, error: Exception, host: Host, seconds: float) -> str:
         if self._closed:
@@ -98,24 +92,20 @@ class SSHTransport:
                 "or raise SSH(connect_timeout=...)"
             )
         if isinstance(error, Dropped):
-            return f"{error}. Check that it runs sshd on that port, and its MaxStartups and log"
+            return f"{error}. Check that it runs sshd on that port, and its log for MaxStartups and penalties"
         return str(error) if isinstance(error, LoginFailed) else f"cannot start an SSH login: {error}"
 
     def _keep_trying(self, host: Host, command: str, attempt: Attempt, retry: bool) -> Stream:
         if self._ssh.key and not os.path.isfile(self._ssh.key):
             raise LoginFailed(f"the key file {self._ssh.key} does not exist. Check SSH(key=...)")
-        user = host.user or self._ssh.user
-        target = self._config.resolve(host.name, user, host.port, attempt)
-        use_program = needs_program(target)
+        target = self._config.resolve(host.name, host.user or self._ssh.user, host.port, attempt)
         pause = 0.05
         dropped = None
         while True:
             try:
-                if use_program:
-                    return self._run_program(host, self._config.arguments(user, host.port), command, attempt)
-                return self._run_channel(target, command, attempt)
-            except NeedsOpenSSH:
-                use_program = True
+                with self._refusals.minding(target):
+                    stream = self._try_fabric(target, command, attempt)
+                    return stream or self._run_program(target, command, attempt)
             except TimeoutError as error:
                 raise dropped or error from None
             except Dropped as error:
@@ -124,98 +114,91 @@ class SSHTransport:
                     raise
                 pause = min(pause * 2, 2.0)
 
-    def _run_program(self, host: Host, arguments: list[str], command: str, attempt: Attempt) -> Stream:
-        def forget() -> None:
-            with self._changed:
-                self._programs.discard(stream)
-
-        stream = ProgramStream(self._ssh, arguments, host.name, command, forget)
-        with self._changed:
-            self._programs.add(stream)
-        try:
-            stream.wait_for_login(attempt)
-        except BaseException:
-            stream.close()
-            raise
-        return stream
+    def _try_fabric(self, target: Target, command: str, attempt: Attempt) -> Stream | None:
+        """None where Paramiko cannot do it, or fails with no verdict on the host. That is remembered."""
+        if target not in self._for_program:
+            try:
+                return self._run_channel(target, command, attempt)
+            except (LoginFailed, TimeoutError):
+                raise
+            except Exception as error:
+                self._for_program[target] = str(error) if isinstance(error, NeedsOpenSSH) else repr(error)
+        if not shutil.which("ssh"):
+            reason = self._for_program.pop(target, "this login")  # Paramiko is the only hope next time.
+            raise LoginFailed(f"install openssh-client: only ssh can handle {reason}")
+        return None
 
     def _run_channel(self, target: Target, command: str, attempt: Attempt) -> Stream:
-        login, release = self._log_in(target, attempt)
-        try:
-            return ChannelStream(login.execute(command, attempt), release)
-        except BaseException:
-            release()
-            raise
-
-    def _log_in(self, target: Target, attempt: Attempt) -> tuple[Login, Callable[[], None]]:
-        """A new login, and the function that gives it up with its share of the jump host."""
-        with contextlib.ExitStack() as undo:
-            if target.jump is None:
-                login = Login(target, dial(target, attempt))
-            else:
-                jump = self._join(target.jump)
-                undo.callback(self._leave, target.jump, jump)
-                try:
-                    login = Login(
-                        target, self._jump_login(target.jump, jump, attempt).tunnel(target, attempt)
-                    )
-                except TimeoutError:
-                    self._retire(
-                        target.jump, jump
-                    )  # It may be dead without knowing; the next try starts anew.
-                    raise
-            undo.callback(self._drop, login)
-            with self._changed:
-                self._logins[login] = None
-            login.authenticate(self._known_hosts, self._keys, attempt)
-            held = undo.pop_all()
-        lock = threading.Lock()
-
         def release() -> None:
-            with lock:
-                held.close()
+            login.close()
+            self._open.discard(login)
 
-        return login, release
+        if reason := beyond_paramiko(target, attempt):
+            raise NeedsOpenSSH(reason)
+        known = KnownHost(target, self._ssh.host_keys)
+        with contextlib.ExitStack() as undo:
+            with agent_of(target, attempt) as agent:
+                keys = Keys(target, self._ssh.key, agent)
+                self._open.add(login := Login(target, dial(target, attempt)))
+                undo.callback(release)
+                login.authenticate(known, keys, attempt)
+            stream = ChannelStream(login.execute(command, attempt), release)
+            undo.pop_all()
+        return stream
 
-    def _drop(self, login: Login) -> None:
-        login.close()
+    def _run_program(self, target: Target, command: str | None, attempt: Attempt) -> ProgramStream:
+        with contextlib.ExitStack() as undo:
+            through = None
+            if target.jump and not is_listening(target.option("controlpath")):
+                through = undo.enter_context(self._sharing(target.jump, attempt))
+            held = contextlib.ExitStack()
+            stream = ProgramStream(self._ssh, target, command, through, held.close)
+            group = self._masters if command is None else self._open
+            group.add(stream)
+            held.callback(group.discard, stream)
+            try:
+                stream.wait_for_login(attempt)
+            except BaseException:
+                stream.close()
+                raise
+            held.push(undo.pop_all())
+        return stream
+
+    @contextlib.contextmanager
+    def _sharing(self, target: Target, attempt: Attempt) -> Iterator[str | None]:
+        """The socket of a master on this jump host: the user's own if one runs, else ours."""
+        if is_listening(target.option("controlpath")):
+            yield target.option("controlpath")
+            return
         with self._changed:
-            self._logins.pop(login, None)
-
-    def _join(self, target: Target) -> _Jump:
-        with self._changed:
-            jump = self._jumps.get(target)
-            if jump is None or (jump.login is not None and not jump.login.alive):
-                jump = self._jumps[target] = _Jump()
+            jump = self._jumps.setdefault(target, _Jump())
             jump.users += 1
-            return jump
+        try:
+            with attempt.holding(jump.lock):
+                if jump.master and not is_listening(jump.master.socket):
+                    jump.master.close()
+                    jump.master = None
+                jump.master = master = jump.master or self._start_master(target, attempt)
+            yield master.socket
+        except TimeoutError:
+            with self._changed:  # It may be dead without knowing, so the next try starts anew.
+                if self._jumps.get(target) is jump:
+                    del self._jumps[target]
+            raise
+        finally:
+            with self._changed:
+                jump.users -= 1
+                spent = jump.users == 0 and self._jumps.get(target) is not jump
+            if spent and jump.master:
+                jump.master.close()
 
-    def _jump_login(self, target: Target, jump: _Jump, attempt: Attempt) -> Login:
-        with attempt.holding(jump.lock):
-            if jump.login is None:
-                until, reason = jump.refusal
-                if time.monotonic() < until:  # One refusal for each host behind it could get us banned.
-                    raise LoginFailed(reason)
-                try:
-                    jump.login, jump.release = self._log_in(target, attempt)
-                except Dropped:
-                    raise
-                except LoginFailed as error:
-                    jump.refusal = time.monotonic() + 1, f"at the jump host {target.alias}, {error}"
-                    raise LoginFailed(jump.refusal[1]) from error
-            return jump.login
-
-    def _retire(self, target: Target, jump: _Jump) -> None:
-        with self._changed:
-            if self._jumps.get(target) is jump:
-                del self._jumps[target]
-
-    def _leave(self, target: Target, jump: _Jump) -> None:
-        with self._changed:
-            jump.users -= 1
-            spent = jump.users == 0 and self._jumps.get(target) is not jump
-        if spent and jump.release:
-            jump.release()
+    def _start_master(self, target: Target, attempt: Attempt) -> ProgramStream:
+        try:
+            with self._refusals.minding(target):
+                return self._run_program(target, None, attempt)
+        except LoginFailed as error:
+            kind = Dropped if isinstance(error, Dropped) else LoginFailed
+            raise kind(f"at the jump host {target.alias}, {error}") from error
 
 
 def _in_parallel(actions: list[Callable[[], None]]) -> None:

@@ -1,4 +1,4 @@
-"""One try at logging in: its deadline, and the ways in which it fails."""
+"""One try at logging in: its deadline, the ways in which it fails, and when the next may follow."""
 
 from __future__ import annotations
 
@@ -7,17 +7,43 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+# A refusal adds 5 or 10 s to an address's penalty, and sshd locks it out once more than 15 s are owed.
+_FIRST_REST, _LONGEST_REST = 6.0, 30.0
+
 
 class LoginFailed(Exception):
     """The message is the reason and its remedy. Another try would end the same way."""
 
 
 class Dropped(LoginFailed):
-    """The peer hung up during the handshake, as a busy sshd does. Worth another try."""
+    """The peer hung up before it named itself, as a busy sshd does. Another try costs nothing."""
+
+
+class Refused(LoginFailed):
+    """The server was reached, and the login was not completed. sshd holds that against our address."""
 
 
 class NeedsOpenSSH(Exception):
-    """Paramiko cannot do what this login takes, but the ssh program may."""
+    """Paramiko cannot do this login, but the ssh program may. The message says what is in the way."""
+
+
+class Refusals:
+    """Repeats a fresh refusal without a login, because more of them would lock the user's own ssh out."""
+
+    def __init__(self) -> None:
+        self._last: dict[object, tuple[float, float, str]] = {}
+
+    @contextlib.contextmanager
+    def minding(self, server: object) -> Iterator[None]:
+        when, stands, reason = self._last.get(server, (0.0, 0.0, ""))
+        if time.monotonic() < when + stands:
+            raise LoginFailed(reason)
+        try:
+            yield
+        except Refused as error:
+            self._last[server] = time.monotonic(), min(2 * stands or _FIRST_REST, _LONGEST_REST), str(error)
+            raise
+        self._last.pop(server, None)
 
 
 class Attempt:
@@ -66,7 +92,7 @@ class Attempt:
                 self._raise_if_aborted()
 
     @contextlib.contextmanager
-    def holding(self, lock: threading.Lock) -> Iterator[None]:
+    def holding(self, lock: threading.Lock | threading.Semaphore) -> Iterator[None]:
         while not lock.acquire(timeout=0.1):
             self._raise_if_aborted()
         try:

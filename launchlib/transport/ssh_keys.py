@@ -1,97 +1,26 @@
-"""Public-key authentication, with the keys that ssh would offer."""
+"""The plain keys that ssh would offer, from files and the agent."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
+import functools
 import os
+import shutil
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import attrs
 import paramiko
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 from paramiko.agent import AgentSSH
 
-from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
-from launchlib.transport.ssh_config import Target
+from launchlib.transport.ssh_attempt import Attempt, NeedsOpenSSH
+from launchlib.transport.ssh_auth import encode
+from launchlib.transport.ssh_config import Target, expand_home
 
-_OPENSSH_MAGIC = b"openssh-key-v1\0"
-
-
-@attrs.frozen
-class _KeyFile:
-    path: str
-    public: bytes | None
-    private: paramiko.PKey | None
-    locked: bool
-    needs_openssh: bool
-
-
-def _public_half(path: str) -> bytes | None:
-    """This finds a locked key in the agent. IdentityFile may also name the public file itself."""
-    for candidate in (path, f"{path}.pub"):
-        with contextlib.suppress(OSError, ValueError, IndexError), open(candidate, "rb") as file:
-            text = file.read()
-            if b"-----BEGIN" not in text:
-                return base64.b64decode(text.split()[1], validate=True)
-            body = base64.b64decode(text.split(b"-----")[2])
-            if body.startswith(_OPENSSH_MAGIC):
-                message = paramiko.Message(body[len(_OPENSSH_MAGIC) :])
-                for _cipher_and_derivation in range(3):
-                    message.get_string()
-                message.get_int()
-                return message.get_string()
-    return None
-
-
-def _private_half(path: str) -> paramiko.PKey:
-    """Paramiko's own reader rejects some RSA and ECDSA files, depending on their padding."""
-    with open(path, "rb") as file:
-        text = file.read()
-    is_openssh = b"BEGIN OPENSSH" in text
-    key = load_ssh_private_key(text, None) if is_openssh else load_pem_private_key(text, None)
-    if isinstance(key, rsa.RSAPrivateKey):
-        return paramiko.RSAKey(key=key)
-    if isinstance(key, ec.EllipticCurvePrivateKey):
-        return paramiko.ECDSAKey(vals=(key, key.public_key()))
-    return paramiko.Ed25519Key(filename=path)
-
-
-def _is_plain(public: bytes) -> bool:
-    """Certificates and security keys have types that end in @openssh.com."""
-    return b"@" not in paramiko.Message(public).get_string()
-
-
-def _load(path: str) -> _KeyFile:
-    public, private, locked = _public_half(path), None, False
-    try:
-        private = _private_half(path)
-        public = private.asbytes()
-    except Exception as error:  # Paramiko and cryptography raise many types for a file they cannot use.
-        locked = "password" in str(error).lower() or "encrypted" in str(error).lower()
-    unreadable = private is None and not locked and not path.endswith(".pub")
-    return _KeyFile(path, public, private, locked, unreadable or os.path.exists(f"{path}-cert.pub"))
-
-
-@contextlib.contextmanager
-def _agent_keys(target: Target, attempt: Attempt) -> Iterator[list[paramiko.AgentKey]]:
-    setting = target.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
-    if setting == "SSH_AUTH_SOCK" or (setting.startswith("$") and "{" not in setting):
-        path = os.environ.get(setting.lstrip("$"))
-    else:
-        path = None if setting == "none" else target.expand(setting)
-    if not path:
-        yield []
-        return
-    with socket.socket(socket.AF_UNIX) as connection, attempt.interrupting(lambda: shut_down(connection)):
-        agent = AgentSSH()  # paramiko.Agent knows only $SSH_AUTH_SOCK.
-        with contextlib.suppress(OSError, paramiko.SSHException):
-            connection.connect(path)
-            agent._connect(connection)  # type: ignore[attr-defined]
-        yield list(agent.get_keys())
+_AGENT_EXTENSION = b"\x1b"
+_loading = threading.Lock()
 
 
 def shut_down(connection: socket.socket) -> None:
@@ -100,91 +29,79 @@ def shut_down(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def _prefer_ssh(reason: str) -> None:
+    if shutil.which("ssh"):  # Without it, the plain keys are still worth a try.
+        raise NeedsOpenSSH(reason)
+
+
 class Keys:
-    """Each key file is read once: checking an RSA key costs more than a login."""
+    """Raises NeedsOpenSSH if ssh has anything else to offer: a try without it would count as a failure."""
 
-    def __init__(self, first: str | None) -> None:
-        self._first = first
-        self._lock = threading.Lock()
-        self._files: dict[str, _KeyFile] = {}
+    def __init__(self, target: Target, first: str | None, agent: socket.socket | None) -> None:
+        self._first, self._connection, self._agent = first, agent, AgentSSH()
+        self._only_files = bool(target.option("identitiesonly"))
+        held = self._held()
+        if not self._only_files and any("@" in key.name for key in held.values()):
+            _prefer_ssh("a certificate or a security key in the agent")
+        self._files: dict[str, paramiko.PKey] = {}
+        for path in filter(None, [first, *map(expand_home, target.options.get("identityfile", ()))]):
+            if os.path.exists(f"{path.removesuffix('.pub')}-cert.pub"):
+                _prefer_ssh(f"the certificate of {path}")
+            if os.path.exists(path):
+                with _loading:
+                    key = _private_half(path, os.stat(path).st_mtime_ns) or held.get(_public_half(path))
+                if key is None or "@" in key.get_name():
+                    _prefer_ssh(f"{path}, which is neither a plain key nor in the agent")
+                else:
+                    self._files[path] = key
 
-    def authenticate(self, transport: paramiko.Transport, target: Target, attempt: Attempt) -> None:
-        files = self._key_files(target)
-        refused: list[str] = []
-        methods = ["publickey"]
-        with _agent_keys(target, attempt) as held:
-            for label, key in _in_order(files, held, bool(target.option("identitiesonly")), self._first):
-                try:
-                    if "publickey" in (further := transport.auth_publickey(target.user, key)):
-                        raise NeedsOpenSSH
-                    if further:
-                        raise LoginFailed(
-                            f"{target} wants {' or '.join(further)} as well as a key, and launchlib never "
-                            f"prompts. Set ControlMaster and ControlPath, and keep `ssh {target.alias}` open"
-                        )
-                    return
-                except (paramiko.SSHException, EOFError, OSError) as error:
-                    if not transport.is_active() and not refused:
-                        raise Dropped(f"{target} hung up during the login") from error
-                    refused.append(label)
-                    if isinstance(error, paramiko.BadAuthenticationType):
-                        methods = list(error.allowed_types)
-                    if "publickey" not in methods or not transport.is_active():
-                        break
-        beyond_paramiko = any(file.needs_openssh for file in files) or not all(
-            _is_plain(k.blob) for k in held
-        )
-        is_up = transport.is_active()
-        offered = _ask_without_a_key(transport, target) if is_up else []
-        if transport.is_authenticated():
-            return
-        # Many distributions switch GSSAPI on in the client, so the server's offer decides.
-        if beyond_paramiko or (target.option("gssapiauthentication") and "gssapi-with-mic" in offered):
-            raise NeedsOpenSSH
-        raise LoginFailed(_explain(target, refused, files, offered or methods, is_up))
+    def in_order(self, session: Sequence[bytes]) -> list[tuple[str, paramiko.PKey]]:
+        """Each with its name. The order matters, because sshd hangs up after six refusals.
 
-    def _key_files(self, target: Target) -> list[_KeyFile]:
-        paths = [self._first] if self._first else []
-        paths += map(target.expand, target.options.get("identityfile", ()))
-        files = []
-        with self._lock:
-            for path in dict.fromkeys(paths):
-                if path not in self._files and os.path.exists(path):
-                    self._files[path] = _load(path)
-                if path in self._files:
-                    files.append(self._files[path])
-        return files
+        ``session`` proves to the agent which host this is, as a key from ``ssh-add -h`` requires.
+        """
+        if self._connection:
+            request = _AGENT_EXTENSION + encode("session-bind@openssh.com", *session, False)
+            self._agent._send_message(request)  # type: ignore[attr-defined]
+        held = self._held()
+        early: list[tuple[str, paramiko.PKey]] = []
+        late: list[tuple[str, paramiko.PKey]] = []
+        for path, key in self._files.items():
+            (early if held.pop(key.asbytes(), None) or path == self._first else late).append((path, key))
+        others = [] if self._only_files else [(f"agent key {key.fingerprint}", key) for key in held.values()]
+        return [*early, *others, *late]
+
+    def _held(self) -> dict[bytes, paramiko.AgentKey]:
+        if self._connection:
+            self._agent._connect(self._connection)  # type: ignore[attr-defined]
+        return {key.blob: key for key in self._agent.get_keys()}
 
 
-def _in_order(
-    files: list[_KeyFile], held: list[paramiko.AgentKey], only_files: bool, first: str | None
-) -> list[tuple[str, paramiko.PKey]]:
-    """The order matters, because sshd hangs up after six refusals."""
-    agent = {key.blob: key for key in held if _is_plain(key.blob)}
-    early: list[tuple[str, paramiko.PKey]] = []
-    late: list[tuple[str, paramiko.PKey]] = []
-    for file in files:
-        in_agent = agent.pop(file.public or b"", None)
-        if key := file.private or in_agent:
-            (early if in_agent or file.path == first else late).append((file.path, key))
-    others = [] if only_files else [(f"agent key {key.fingerprint}", key) for key in agent.values()]
-    return [*early, *others, *late]
+@contextlib.contextmanager
+def agent_of(target: Target, attempt: Attempt) -> Iterator[socket.socket | None]:
+    """A connection to the agent, if one runs. paramiko.Agent knows only $SSH_AUTH_SOCK."""
+    setting = target.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+    path = {"SSH_AUTH_SOCK": os.environ.get("SSH_AUTH_SOCK"), "none": None}.get(setting, expand_home(setting))
+    with socket.socket(socket.AF_UNIX) as connection, attempt.interrupting(lambda: shut_down(connection)):
+        yield connection if path and connection.connect_ex(path) == 0 else None
 
 
-def _ask_without_a_key(transport: paramiko.Transport, target: Target) -> list[str]:
-    """The methods that the server offers. One that knows the caller by other means lets it in."""
-    try:
-        return list(transport.auth_none(target.user))
-    except (paramiko.SSHException, EOFError, OSError) as error:
-        return list(getattr(error, "allowed_types", ()))
+def _public_half(path: str) -> bytes:
+    """This finds a locked key in the agent. IdentityFile may also name the public file itself."""
+    with contextlib.suppress(OSError, ValueError):
+        return bytes(paramiko.pkey.PublicBlob.from_file(f"{path.removesuffix('.pub')}.pub").key_blob)
+    return b""
 
 
-def _explain(target: Target, refused: list[str], files: list[_KeyFile], methods: list[str], up: bool) -> str:
-    if "publickey" not in methods:
-        return f"{target} takes only {' or '.join(methods)}, and launchlib never prompts. Enable key logins"
-    reason = f"{target} refused {', '.join(refused)}" if refused else f"found no key to offer to {target}"
-    if not up:
-        return f"{reason}, then hung up. Name the right key with SSH(key=...)"
-    if locked := [file.path for file in files if file.locked and file.path not in refused]:
-        return f"{reason}. {locked[0]} needs a passphrase, so run `ssh-add {locked[0]}`"
-    return f"{reason}. Check the user name, run `ssh-copy-id {target.alias}`, or pass SSH(key=...)"
+@functools.lru_cache  # Checking an RSA key costs more than a login.
+def _private_half(path: str, _version: int) -> paramiko.PKey | None:
+    """Paramiko's own reader rejects some RSA and ECDSA files, depending on their padding."""
+    with contextlib.suppress(Exception), open(path, "rb") as file:  # The readers raise many types.
+        text = file.read()
+        key = (load_ssh_private_key if b"BEGIN OPENSSH" in text else load_pem_private_key)(text, None)
+        if isinstance(key, rsa.RSAPrivateKey):
+            return paramiko.RSAKey(key=key)
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return paramiko.ECDSAKey(vals=(key, key.public_key()))
+        return paramiko.Ed25519Key(filename=path)
+    return None

@@ -1,138 +1,98 @@
-"""Host key verification. Paramiko's own reader ignores wildcards and fails on markers."""
+"""Host keys in the plain cases. Paramiko's own reader ignores wildcards and fails on markers."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-import hashlib
+import fnmatch
 import hmac
 import os
 import shlex
 import threading
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from launchlib.transport.ssh_attempt import LoginFailed, NeedsOpenSSH
-from launchlib.transport.ssh_config import Patterns, Target
+import paramiko
+
+from launchlib.transport.ssh_attempt import NeedsOpenSSH, Refused
+from launchlib.transport.ssh_config import Target
 
 _MODES = {"false": "off", "no": "off", "accept-new": "accept-new"}
+_recording = threading.Lock()
 
 
-class Entry(NamedTuple):
-    marker: str
-    kind: str
-    key: bytes
-    path: str
-    line: int
+class KnownHost:
+    """What the known_hosts files say of one target. Raises NeedsOpenSSH unless that settles its key."""
 
+    def __init__(self, target: Target, mode: str | None) -> None:
+        plain = target.hostname if target.port == 22 else f"[{target.hostname}]:{target.port}"
+        self._name = (target.option("hostkeyalias") or plain).lower()
+        self._target = target
+        self._mode = mode or _MODES.get(target.options.get("stricthostkeychecking", [""])[0], "strict")
+        self._known: dict[tuple[str, str], tuple[str, int]] = {}
+        self._revoked: dict[tuple[str, str], tuple[str, int]] = {}
+        for path in target.files("userknownhostsfile") + target.files("globalknownhostsfile"):
+            for number, marker, names, key in _lines(path):
+                # A marker counts for every port of its host.
+                if _matches(names, self._name) or (marker and _matches(names, target.hostname)):
+                    if marker == "@cert-authority":
+                        raise NeedsOpenSSH("a certificate authority for hosts")
+                    (self._revoked if marker else self._known).setdefault(key, (path, number))
+        if self._mode == "strict" and not self._known:
+            raise NeedsOpenSSH("a host that is not in known_hosts, unless SSH(host_keys='accept-new')")
 
-class KnownHostsFile:
-    """Like ssh, this skips the lines that it cannot read."""
+    def knows(self, algorithm: str) -> bool:
+        return any(kind == ("ssh-rsa" if "rsa" in algorithm else algorithm) for kind, _ in self._known)
 
-    def __init__(self, path: str) -> None:
-        self._plain: dict[str, list[Entry]] = {}
-        self._wild: list[tuple[Patterns, Entry]] = []
-        self._hashed: list[tuple[bytes, bytes, Entry]] = []
-        with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                with contextlib.suppress(ValueError):
-                    self._add(line.split(), path, number)
-
-    def _add(self, words: list[str], path: str, number: int) -> None:
-        if not words or words[0].startswith("#"):
+    def missing_host_key(self, _client: object, _hostname: str, offered: paramiko.PKey) -> None:
+        """Paramiko's hook for a key that its client does not know, which here is every key."""
+        key = offered.get_name(), offered.get_base64()
+        shown = f"the host key of {self._name} ({key[0]} {offered.fingerprint})"
+        if key in self._revoked:
+            path, line = self._revoked[key]
+            raise Refused(f"{shown} is revoked in {path}:{line}. The host needs a new key")
+        if self._mode == "off" or key in self._known:
             return
-        marker = words.pop(0) if words[0].startswith("@") else ""
-        names, kind, key = words[:3]
-        entry = Entry(marker, kind, base64.b64decode(key, validate=True), path, number)
-        if names.startswith("|1|"):
-            salt, digest = map(base64.b64decode, names[3:].split("|"))
-            self._hashed.append((salt, digest, entry))
-        elif any(character in names for character in "*?!"):
-            self._wild.append((Patterns(names.lower().split(",")), entry))
-        else:
-            for name in names.lower().split(","):
-                self._plain.setdefault(name, []).append(entry)
-
-    def lookup(self, name: str) -> list[Entry]:
-        encoded = name.encode()
-        return [
-            *self._plain.get(name, ()),
-            *(entry for patterns, entry in self._wild if patterns.match(name)),
-            *(entry for salt, digest, entry in self._hashed if hmac.digest(salt, encoded, "sha1") == digest),
-        ]
-
-
-class KnownHosts:
-    """Every known_hosts file in use, each parsed again only when it changes."""
-
-    def __init__(self, mode: str | None) -> None:
-        self._mode = mode
-        self._lock = threading.Lock()
-        self._files: dict[str, tuple[tuple[int, int], KnownHostsFile]] = {}
-
-    def mode(self, target: Target) -> str:
-        return self._mode or _MODES.get(target.options.get("stricthostkeychecking", [""])[0], "strict")
-
-    def entries(self, target: Target) -> list[Entry]:
-        entries = self._lookup(target, _name(target))
-        if any(entry.marker == "@cert-authority" for entry in entries):
-            raise NeedsOpenSSH
-        return entries
-
-    def verify(self, target: Target, entries: list[Entry], kind: str, key: bytes) -> None:
-        name, mode = _name(target), self.mode(target)
-        fingerprint = base64.b64encode(hashlib.sha256(key).digest()).decode().rstrip("=")
-        shown = f"the host key of {name} ({kind} SHA256:{fingerprint})"
-        known = [entry for entry in entries if not entry.marker]
-        if not known and name.startswith("["):  # ssh also accepts a key that is listed without the port.
-            entries = entries + self._lookup(target, target.hostname)
-        for entry in entries:
-            if entry.marker == "@revoked" and entry.key == key:
-                raise LoginFailed(
-                    f"{shown} is revoked in {entry.path}:{entry.line}. The host needs a new key"
-                )
-        if mode == "off" or any(entry.key == key and not entry.marker for entry in entries):
-            return
-        if known:
-            forget = shlex.join(["ssh-keygen", "-R", name, "-f", known[0].path])
-            raise LoginFailed(
-                f"{shown} differs from the one in {known[0].path}:{known[0].line}. "
+        if not self._known:
+            self._record(*key)
+        elif self.knows(key[0]):
+            path, line = next(place for (kind, _), place in self._known.items() if kind == key[0])
+            forget = shlex.join(["ssh-keygen", "-R", self._name, "-f", path])
+            raise Refused(
+                f"{shown} differs from the one in {path}:{line}. "
                 f"If the host was reinstalled, run `{forget}`; if not, someone may be intercepting the login"
             )
-        if mode == "strict":
-            raise LoginFailed(
-                f"{shown} is not in known_hosts. Log in once with `ssh {target.alias}` to check and "
-                "record it, or pass SSH(host_keys='accept-new')"
-            )
-        self._record(target, name, kind, key)
+        else:
+            raise NeedsOpenSSH("a host key of another type than the one in known_hosts")
 
-    def _lookup(self, target: Target, name: str) -> list[Entry]:
-        entries = []
-        for path in target.files("userknownhostsfile") + target.files("globalknownhostsfile"):
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                version = (status.st_mtime_ns, status.st_size)
-                with self._lock:
-                    if path not in self._files or self._files[path][0] != version:
-                        self._files[path] = version, KnownHostsFile(path)
-                    file = self._files[path][1]
-                entries += file.lookup(name.lower())
-        return entries
-
-    def _record(self, target: Target, name: str, kind: str, key: bytes) -> None:
-        if target.option("hashknownhosts"):
-            salt = os.urandom(20)
-            digest = hmac.digest(salt, name.lower().encode(), "sha1")
-            name = f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"
-        for path in target.files("userknownhostsfile")[:1]:
+    def _record(self, kind: str, key: str) -> None:
+        name = (
+            paramiko.HostKeys.hash_host(self._name) if self._target.option("hashknownhosts") else self._name
+        )
+        for path in self._target.files("userknownhostsfile")[:1]:
             # As with ssh, a file that cannot be written does not stop the login.
-            with self._lock, contextlib.suppress(OSError):
+            with _recording, contextlib.suppress(OSError):
                 os.makedirs(os.path.dirname(path) or ".", mode=0o700, exist_ok=True)
                 with open(path, "a+b") as file:
                     file.seek(max(0, file.tell() - 1))
                     gap = "" if file.read(1) in (b"", b"\n") else "\n"
-                    file.write(f"{gap}{name} {kind} {base64.b64encode(key).decode()}\n".encode())
+                    file.write(f"{gap}{name} {kind} {key}\n".encode())
 
 
-def _name(target: Target) -> str:
-    plain = target.hostname if target.port == 22 else f"[{target.hostname}]:{target.port}"
-    return target.option("hostkeyalias") or plain
+def _lines(path: str) -> Iterator[tuple[int, str, str, tuple[str, str]]]:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+        for number, words in enumerate(map(str.split, file), 1):
+            marker = words.pop(0) if words and words[0].startswith("@") else ""
+            if len(words) >= 3 and not words[0].startswith("#"):
+                yield number, marker, words[0], (words[1], words[2])
+
+
+def _matches(names: str, name: str) -> bool:
+    if names.startswith("|1|"):
+        with contextlib.suppress(ValueError):
+            salt, digest = map(base64.b64decode, names[3:].split("|"))
+            return hmac.digest(salt, name.encode(), "sha1") == digest
+    patterns = names.lower().split(",")
+    if not any(character in names for character in "*?!"):
+        return name in patterns
+    found = [p for p in patterns if fnmatch.fnmatchcase(name, p.removeprefix("!").replace("[", "[[]"))]
+    return bool(found) and not any(pattern.startswith("!") for pattern in found)

@@ -6,21 +6,21 @@ import contextlib
 import errno
 import logging
 import os
-import queue
 import selectors
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import fabric
 import paramiko
 
-from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed, NeedsOpenSSH
+from launchlib.transport.ssh_attempt import Attempt, Dropped, LoginFailed
+from launchlib.transport.ssh_auth import Authentication
 from launchlib.transport.ssh_config import Target
 from launchlib.transport.ssh_keys import Keys, shut_down
-from launchlib.transport.ssh_known_hosts import KnownHosts
+from launchlib.transport.ssh_known_hosts import KnownHost
 
 _WINDOW = 8 << 20
 _PACKET = 32 << 10
@@ -44,6 +44,11 @@ class _Connection(fabric.Connection):  # type: ignore[misc]
 
 class _Transport(paramiko.Transport):
     _active_check_timeout = 2.0  # Closing wakes the thread, so it need not poll ten times a second.
+    proof: tuple[bytes, ...] = ()  # The host key, the session's id, and the host's signature of it.
+
+    def _verify_key(self, host_key: bytes, sig: bytes) -> None:
+        super()._verify_key(host_key, sig)  # type: ignore[misc]
+        self.proof = self.proof or (host_key, self.session_id or b"", sig)
 
 
 def dial(target: Target, attempt: Attempt) -> socket.socket:
@@ -86,151 +91,63 @@ def _connect(connection: socket.socket, address: Any, attempt: Attempt, shares: 
     return connection
 
 
-class Tunnel:
-    """A jump host's channel, as a socket.
-
-    A write to a dead jump host blocks until that whole login closes, and other hosts share it. So a thread
-    does the writing. The window of the connection inside bounds its queue.
-    """
-
-    def __init__(self, channel: paramiko.Channel) -> None:
-        self._channel = channel
-        self._closed = False
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="launchlib-ssh-tunnel", daemon=True)
-        self._writer.start()
-        self.recv = channel.recv
-
-    def settimeout(self, seconds: float) -> None:
-        """Not needed: shutdown() wakes the reader."""
-
-    def send(self, data: bytes) -> int:
-        if self._closed:
-            raise BrokenPipeError(errno.EPIPE, "the tunnel is closed")
-        self._outgoing.put(data)
-        return len(data)
-
-    def shutdown(self, how: int) -> None:
-        self._closed = True
-        self._channel.in_buffer.close()
-        self._outgoing.put(None)
-
-    def close(self) -> None:
-        self.shutdown(socket.SHUT_RDWR)
-
-    def join(self) -> None:
-        self._writer.join(_CLOSE_SECONDS)
-
-    def _write(self) -> None:
-        with contextlib.suppress(*_BROKEN), self._channel:
-            while not self._closed and (data := self._outgoing.get()) is not None:
-                self._channel.sendall(data)
-
-
-def _allowed(ours: Sequence[str], target: Target, option: str) -> list[str]:
-    configured = target.option(option)
-    return [name for name in ours if not configured or name in configured.split(",")]
-
-
 class Login:
     """Owns ``link``, and Paramiko's thread on it."""
 
-    def __init__(self, target: Target, link: socket.socket | Tunnel) -> None:
+    def __init__(self, target: Target, link: socket.socket) -> None:
         self.target = target
         self._link = link
-        self._transport = _Transport(link, default_window_size=_WINDOW)  # type: ignore[arg-type]
+        self._transport = _Transport(link, default_window_size=_WINDOW)
         self._transport.name = f"launchlib-ssh-{target.alias}"
         self._transport.set_log_channel(_log.name)
         # The attempt keeps the deadline. Paramiko's handshake timer would outlive a failed login.
         self._transport.banner_timeout = self._transport.auth_timeout = threading.TIMEOUT_MAX
         self._transport.packetizer.start_handshake = lambda timeout: None  # type: ignore[method-assign]
 
-    @property
-    def alive(self) -> bool:
-        return self._transport.is_active()
-
-    def authenticate(self, known_hosts: KnownHosts, keys: Keys, attempt: Attempt) -> None:
-        target = self.target
-        entries = known_hosts.entries(target)
-        self._choose_algorithms({entry.kind for entry in entries if not entry.marker})
+    def authenticate(self, known: KnownHost, keys: Keys, attempt: Attempt) -> None:
+        target, transport = self.target, self._transport
+        self._choose_algorithms(known)
+        authentication = transport.auth_handler = Authentication(transport, target)  # type: ignore[assignment]
         hooks = {
             "sock": self._link,
-            "transport_factory": lambda *_, **__: self._transport,
+            "transport_factory": lambda *_, **__: transport,
             "auth_strategy": SimpleNamespace(
-                authenticate=lambda transport: keys.authenticate(transport, target, attempt)
+                authenticate=lambda transport: authentication.run(keys.in_order(transport.proof))
             ),
         }
         with _fabric_lock:
             self._connection = _Connection(
                 target.hostname, target.user, target.port, _fabric_config, connect_kwargs=hooks
             )
-        # Fabric would accept any key. Its client knows none, so every key reaches this policy.
-        self._connection.client.set_missing_host_key_policy(
-            SimpleNamespace(
-                missing_host_key=lambda _, __, key: known_hosts.verify(
-                    target, entries, key.get_name(), key.asbytes()
-                )
-            )
-        )
+        self._connection.client.set_missing_host_key_policy(known)  # Fabric would accept any key.
         with attempt.interrupting(self.interrupt):
             try:
                 self._connection.open()
-            except paramiko.ssh_exception.IncompatiblePeer as error:
-                raise NeedsOpenSSH from error
             except _BROKEN as error:
+                if transport.remote_version:
+                    raise
                 raise Dropped(f"{target} hung up during the handshake") from error
 
-    def _choose_algorithms(self, known_kinds: set[str]) -> None:
-        def unknown(algorithm: str) -> bool:
-            return ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) not in known_kinds
-
-        choice = self._transport.get_security_options()
-        choice.key_types = sorted(_allowed(choice.key_types, self.target, "hostkeyalgorithms"), key=unknown)
-        # GCM needs no separate MAC, which nearly halves the work for each packet.
-        choice.ciphers = sorted(
-            _allowed(choice.ciphers, self.target, "ciphers"), key=lambda c: "gcm" not in c
+    def _choose_algorithms(self, known: KnownHost) -> None:
+        allowed, choice = self.target.allowed, self._transport.get_security_options()
+        choice.key_types = sorted(
+            allowed("hostkeyalgorithms", choice.key_types), key=known.knows, reverse=True
         )
-        choice.digests = _allowed(choice.digests, self.target, "macs")
-        choice.kex = _allowed(choice.kex, self.target, "kexalgorithms")
-
-    def tunnel(self, target: Target, attempt: Attempt) -> Tunnel:
-        """A link to ``target``, with this host as the jump host."""
-        try:
-            channel = self._transport.open_channel(
-                "direct-tcpip",
-                (target.hostname, target.port),
-                ("127.0.0.1", 0),
-                window_size=2 << 20,  # Paramiko moves the whole backlog at each of its small reads.
-                timeout=attempt.remaining(),
-            )
-        except _BROKEN as error:
-            if not attempt.remaining():
-                raise TimeoutError from error
-            if not self.alive:
-                raise Dropped(f"the jump host {self.target} hung up") from error
-            raise LoginFailed(
-                f"the jump host {self.target.alias} cannot reach {target.hostname} port {target.port}. "
-                "Check that the host is up, and that the jump host allows TCP forwarding"
-            ) from error
-        return Tunnel(channel)
+        # GCM needs no separate MAC, which nearly halves the work for each packet.
+        choice.ciphers = sorted(allowed("ciphers", choice.ciphers), key=lambda cipher: "gcm" not in cipher)
+        choice.digests = allowed("macs", choice.digests)
+        choice.kex = allowed("kexalgorithms", choice.kex)
 
     def execute(self, command: str, attempt: Attempt) -> paramiko.Channel:
         with attempt.interrupting(self.interrupt):
-            try:
-                channel: paramiko.Channel = self._transport.open_session()
-                for setting in self.target.options.get("setenv", ()):
-                    channel.set_environment_variable(*setting.split("=", 1))
-                channel.exec_command(command)
-            except _BROKEN as error:
-                raise LoginFailed(
-                    f"{self.target} accepted the login but ran no command ({error}). "
-                    f"Check that `ssh {self.target.alias} true` works"
-                ) from error
+            channel: paramiko.Channel = self._transport.open_session()
+            for setting in self.target.options.get("setenv", ()):
+                channel.set_environment_variable(*setting.split("=", 1))
+            channel.exec_command(command)
         return channel
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError):
-            self._link.shutdown(socket.SHUT_RDWR)
+        shut_down(self._link)
 
     def close(self) -> None:
         self.interrupt()
@@ -238,8 +155,6 @@ class Login:
             self._transport.join(_CLOSE_SECONDS)  # It reads the end of the link, and wakes every channel.
         self._transport.close()
         self._link.close()
-        if isinstance(self._link, Tunnel):
-            self._link.join()
 
 
 class ChannelStream:

@@ -34,7 +34,10 @@ EVERY_WAY = pytest.mark.parametrize(
 def connect(network, tmp_path):
     """Makes a transport whose configuration is ``lines``, then defaults that work."""
     (tmp_path / "known").write_text(f"* {network.host_key}\n")
-    aliases = "".join(f"Host {host.name}\nHostName {host.ssh_address}\n" for host in network.hosts)
+    aliases = "".join(
+        f"Host {h.name} {h.address}\nUser {h.user}\nHost {h.name}\nHostName {h.ssh_address}\n"
+        for h in network.hosts
+    )
     (tmp_path / "aliases").write_text(aliases)
 
     def make(lines="", *, identity=network.key, known=None, **options):
@@ -77,9 +80,12 @@ def log_count(host, text):
     return host.sshd_log.read_text().count(text)
 
 
+def hand_over(host, file):
+    return host.write(file.name, file.read_text(), 0o600)
+
+
 def authorize(host, public):
-    (host.home / ".ssh").mkdir(exist_ok=True)
-    (host.home / ".ssh/authorized_keys").write_text(public + "\n")
+    host.write(".ssh/authorized_keys", public + "\n")
 
 
 @pytest.mark.parametrize(
@@ -104,13 +110,14 @@ def test_bytes_arrive_unchanged_beside_a_flood_of_errors(connect, way):
 
 
 @EVERY_WAY
-def test_close_delivers_what_was_written_then_ends_the_input(connect, tmp_path, way):
-    stream = connect(way).open(NODE0, f"cat >{tmp_path}/part && mv {tmp_path}/part {tmp_path}/whole")
+def test_close_delivers_what_was_written_then_ends_the_input(connect, network, way):
+    stream = connect(way).open(NODE0, "cat >part && mv part whole")
+    whole = network.hosts[0].disk(network.hosts[0].home / "whole")
     stream.write(b"goodbye")
     stream.close()
     stream.close()
-    wait_until((tmp_path / "whole").exists)
-    assert (tmp_path / "whole").read_text() == "goodbye"
+    wait_until(whole.exists)
+    assert whole.read_text() == "goodbye"
     assert stream.read() == b""
     with pytest.raises(OSError):
         stream.write(b"more")
@@ -218,7 +225,11 @@ def test_a_jump_chain_is_dialled_in_order_and_shared(connect, network):
     transport = connect(lines)
     before = [log_count(host, "Accepted") for host in (first, second)]
     with ThreadPoolExecutor() as pool:
-        peers = list(pool.map(lambda i: output(transport, Host(f"inner{i}"), "echo $SSH_CLIENT"), range(3)))
+        peers = list(
+            pool.map(
+                lambda i: output(transport, Host(f"inner{i}"), "echo $SSH_CLIENT", ProgramStream), range(3)
+            )
+        )
     assert {peer.split()[0] for peer in peers} == {second.address}
     assert [log_count(host, "Accepted") - 1 for host in (first, second)] == before
     assert "cannot reach" in refusal(transport, Host("inner0", port=23))
@@ -226,13 +237,13 @@ def test_a_jump_chain_is_dialled_in_order_and_shared(connect, network):
 
 def test_a_jump_host_that_died_in_silence_is_replaced(connect, network):
     transport = connect("Host node0\nProxyJump node1\nHostName {job}")
-    assert output(transport) == "box0"
+    assert output(transport, kind=ProgramStream) == "box0"
     jump = network.hosts[1]
     jump.cut()
     jump.kill()
     assert "within" in refusal(transport, timeout=0.2)
     jump.reset()
-    assert output(transport, timeout=30) == "box0"
+    assert output(transport, kind=ProgramStream, timeout=30) == "box0"
     jump.kill()
     assert "at the jump host node1" in refusal(transport)
 
@@ -281,10 +292,36 @@ def test_without_the_ssh_program_a_configuration_is_not_guessed_at(connect, monk
     assert "openssh-client" in refusal(connect())
 
 
+def test_a_plain_login_needs_no_ssh_program(network, tmp_path, monkeypatch):
+    monkeypatch.setattr("launchlib.transport.ssh_config._FILES", ["~/.ssh/config"])
+    monkeypatch.setattr("launchlib.transport.ssh_config._account", lambda: ("root", str(tmp_path)))
+    config = tmp_path / ".ssh/config"
+    config.parent.mkdir()
+    config.write_text("Host other\nPort 23\n")
+    (tmp_path / ".ssh/id_rsa").write_text("not a key that Paramiko reads")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    host = Host(network.hosts[0].ssh_address)
+    with contextlib.closing(SSHTransport(SSH(key=network.key))) as strict:
+        assert "not in known_hosts" in refusal(strict, host)
+        with contextlib.closing(SSHTransport(SSH(key=network.key, host_keys="accept-new"))) as trusting:
+            assert output(trusting, host) == "box0"
+        assert output(strict, host) == "box0"
+    for lines in ("Port 23", "Include more", "Match all\nPort 23", "unreadable"):
+        config.write_text(lines)
+        assert "openssh-client" in refusal(SSHTransport(SSH(key=network.key)), host)
+
+
+def test_an_account_without_a_shell_says_so(connect, network):
+    network.hosts[0].set_shell("/usr/sbin/nologin")
+    assert "not available" in refusal(connect("ForwardAgent yes"))
+
+
 @pytest.mark.parametrize("kind", ["ecdsa", "rsa"])
 def test_key_files(connect, network, tmp_path, kind):
     authorize(network.hosts[0], make_key(tmp_path / "my key-node0", kind))
-    assert output(connect(f'IdentityFile "{tmp_path}/my key-%n"', identity="/absent")) == "box0"
+    assert output(connect(identity=f'"{tmp_path}/my key-node0"')) == "box0"
+    assert output(connect(identity=f'"{tmp_path}/my key-%n"'), kind=ProgramStream) == "box0"
     assert output(connect(identity="/absent", key=tmp_path / "my key-node0")) == "box0"
 
 
@@ -303,9 +340,10 @@ def test_agent_and_identities_only(connect, network, tmp_path, agent, monkeypatc
     subprocess.run(["ssh-add", "-q", *strangers, key], check=True)
     subprocess.run(["ssh-keygen", "-q", "-p", "-a1", "-N", "phrase", "-f", key], check=True)
     assert output(connect(f"IdentityAgent {agent}\nIdentitiesOnly yes", identity=f"{key}.pub")) == "box0"
-    os.remove(f"{key}.pub")
     assert output(connect(f"IdentityAgent {agent}", identity=key)) == "box0"
-    assert f"ssh-add {key}" in refusal(connect(identity=key))
+    os.remove(f"{key}.pub")
+    assert output(connect(f"IdentityAgent {agent}", identity=key), kind=ProgramStream) == "box0"
+    assert "ssh-add" in refusal(connect(identity=key))
     assert "then hung up" in refusal(connect(f"IdentityAgent {agent}", identity="/absent"))
 
 
@@ -318,7 +356,7 @@ def test_a_host_that_asks_for_no_key_or_for_two(connect, network, tmp_path):
     host = network.hosts[0]
     authorize(host, make_key(tmp_path / "second"))
     host.configure_sshd("AuthenticationMethods publickey,publickey")
-    assert output(connect(key=tmp_path / "second"), kind=ProgramStream) == "box0"
+    assert output(connect(key=tmp_path / "second")) == "box0"
 
     passwd = host.folder / "passwd"
     passwd.write_text(passwd.read_text().replace("root:*:", "root::"))
@@ -334,10 +372,11 @@ def test_certificates(connect, network, tmp_path):
         subprocess.run([*sign, *flags, tmp_path / f"{name}.pub"], check=True)
     authorize(network.hosts[0], f"cert-authority {authority}")
     assert output(connect(identity=tmp_path / "user"), kind=ProgramStream) == "box0"
-    network.hosts[0].configure_sshd(f"HostKey {tmp_path}/host", f"HostCertificate {tmp_path}/host-cert.pub")
+    key, certificate = (hand_over(network.hosts[0], tmp_path / name) for name in ("host", "host-cert.pub"))
+    network.hosts[0].configure_sshd(f"HostKey {key}", f"HostCertificate {certificate}")
     transport = connect(known=f"@cert-authority * {authority}\n")
     assert output(transport, kind=ProgramStream) == "box0"
-    assert "verification failed" in refusal(transport, Host("node1"))
+    assert "verification failed" in refusal(transport, Host("node2"))
 
 
 @pytest.mark.parametrize(
@@ -381,5 +420,5 @@ def test_accept_new_records_a_hashed_key_that_strict_then_finds(connect, network
 
 def test_the_known_type_of_host_key_is_asked_for(connect, network, tmp_path):
     public = make_key(tmp_path / "ecdsa", "ecdsa")
-    network.hosts[0].configure_sshd(f"HostKey {tmp_path}/ecdsa")
+    network.hosts[0].configure_sshd(f"HostKey {hand_over(network.hosts[0], tmp_path / 'ecdsa')}")
     assert output(connect(known=f"* {public}\n")) == "box0"
