@@ -116,6 +116,8 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _is_own(spec: ModuleSpec) -> bool:
+    if spec.name.partition(".")[0] == "torch":  # Wherever it lies, and even if the caller never imported it.
+        return False
     places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
     if any(
         p.startswith(_STANDARD_LIBRARY) or "/site-packages/" in p or "/dist-packages/" in p for p in places
