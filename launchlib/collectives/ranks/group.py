@@ -39,7 +39,8 @@ class TorchGroup(_Member):
         self.dist: Any = torch.distributed
         self.native = group
         self.rank, self.size = self.dist.get_rank(group), self.dist.get_world_size(group)
-        self.backend = str(self.dist.get_backend(group))
+        # Of "cpu:gloo,cuda:nccl", nccl is the one that was asked for.
+        self.backend = str(self.dist.get_backend(group)).rpartition(":")[2]
         devices = getattr(self.dist.Backend, "backend_capability", {}).get(self.backend, ["cpu"])
         self.device = "cuda" if "cpu" not in devices or self.backend == "smddp" else "cpu"
         # torch 2.13 has new names for some calls; the old ones work on every release.
