@@ -13,7 +13,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     epochs = parser.parse_args().epochs
 
-    backend = os.environ.get("LAUNCHLIB_BACKEND") or ("nccl" if torch.cuda.is_available() else "gloo")
+    has_gpu_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    backend = os.environ.get("LAUNCHLIB_BACKEND") or ("nccl" if has_gpu_each else "gloo")
     device = torch.device("cpu")
     if backend in ("nccl", "smddp"):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

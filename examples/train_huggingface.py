@@ -4,6 +4,8 @@ pip install transformers accelerate
 launchlib run --hosts 'gpu[01-02]:8' python examples/train_huggingface.py
 """
 
+import os
+
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -18,7 +20,7 @@ arguments = TrainingArguments(
     learning_rate=1e-2,
     save_strategy="no",
     report_to=[],
-    use_cpu=not torch.cuda.is_available(),
+    use_cpu=torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")),  # NCCL shares no GPU.
 )
 trainer = Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
 trainer.train()

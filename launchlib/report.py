@@ -31,7 +31,8 @@ class HostReport:
     """One host as a job would find it. What it lacks, or could not tell, is None.
 
     ``shared_memory`` is the free bytes in /dev/shm. ``clock_skew`` is how many seconds the host is ahead of
-    this machine. The other hosts reach it at ``address``, on ``interface``.
+    this machine. The other hosts reach it at ``address``, on ``interface``. ``rdma_ports`` are those that
+    are active, and ``transport`` is the network that NCCL took in the all_reduce, in its own word.
     """
 
     name: str
@@ -48,6 +49,8 @@ class HostReport:
     address: str | None = None
     interface: str | None = None
     findings: tuple[Finding, ...] = ()
+    rdma_ports: tuple[str, ...] = ()
+    transport: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -131,7 +134,7 @@ def describe_bytes(count: int) -> str:
 
 
 def describe_mpi(mpi: Mpi | None) -> str | None:
-    return f"{mpi.flavor} {mpi.version}" if mpi else None
+    return f"{'intel' if mpi.is_intel else mpi.flavor} {mpi.version}" if mpi else None
 
 
 def _mark(finding: Finding) -> str:

@@ -8,14 +8,16 @@ import os
 import re
 import sys
 
-from . import environment, network
+from . import environment, hardware, network
 from .environment import HostProblem, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .wire import Message
 
-_gpu_counts: dict[str, int] = {}
+_MPI_BANNER = (
+    r"\((?:Open MPI|OpenRTE)\) (\d[\w.]*)|(?:HYDRA.*?Version:|Intel\(R\) MPI Library.*?Version)\s+(\d[\w.]*)"
+)
 
 
 def gather(question: Message) -> Message:
@@ -25,16 +27,15 @@ def gather(question: Message) -> Message:
     env["PATH"] = os.path.dirname(python) + ":" + env["PATH"]
     if question["interpreter"]:
         python = _interpreter({"python": question["interpreter"]}, env, cwd)
-    facts = {
+    facts: Message = {
         "cwd": cwd,
         "python": python,
         "python_version": ".".join(map(str, sys.version_info[:3])),
         "has_plain_python": os.path.exists(os.path.join(os.path.dirname(python), "python")),
-        "gpus": _count_gpus(env),
-        "has_rdma": bool(_listing("/sys/class/infiniband")),
+        "has_rdma": hardware.has_rdma(),
         "interfaces": network.interfaces(),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]) or None,
-        "variables": sorted(env),
+        "variables": sorted({*env, *hardware.nccl_settings(env, cwd)}),
         "programs": [name for name in question["programs"] if which(name, env, cwd)],
         "files": [name for name in question["files"] if os.path.exists(os.path.join(cwd, name))],
         "shared_memory": _free_bytes("/dev/shm"),
@@ -43,6 +44,12 @@ def gather(question: Message) -> Message:
     if question["modules"] or question["libraries"] or python != sys.executable:
         wanted = json.dumps({"modules": question["modules"], "libraries": question["libraries"]})
         facts.update(environment.ask_python([python, environment.probe_script(), wanted], env, cwd, python))
+    is_thorough = bool(question.get("thorough"))
+    facts["driver"] = hardware.driver(python, env, cwd, facts.pop("hip", None), is_thorough)
+    facts["gpus"] = len(facts["driver"].get("cards", ()))
+    if is_thorough:
+        settings = environment.settings(question["environment"], cwd)
+        facts.update(rdma_ports=hardware.rdma_ports(), memlock=hardware.memlock(settings))
     return facts
 
 
@@ -70,37 +77,19 @@ def _interpreter(question: Message, env: dict[str, str], cwd: str) -> str:
     raise HostProblem(f"found no interpreter {named or 'python3'}. Set EnvSpec(python=...) or activate=...")
 
 
-def _count_gpus(env: dict[str, str]) -> int:
-    tool = which("nvidia-smi", env)
-    if tool is None:
-        return 0
-    if tool not in _gpu_counts:
-        code, listing = environment.ask([tool, "-L"], env)
-        _gpu_counts[tool] = 0 if code else len(re.findall(r"^GPU \d", listing, re.M))
-    if "CUDA_VISIBLE_DEVICES" not in env:
-        return _gpu_counts[tool]
-    visible = 0
-    for device in map(str.strip, env["CUDA_VISIBLE_DEVICES"].split(",")):
-        # CUDA ignores the list from its first invalid entry on.
-        if not (
-            device.startswith(("GPU-", "MIG-")) or (device.isdigit() and int(device) < _gpu_counts[tool])
-        ):
-            break
-        visible += 1
-    return visible
-
-
 def _mpi(program: str, env: dict[str, str], cwd: str) -> Message | None:
     path = which(program, env, cwd)
     if path is None:
         return None
     banner = environment.ask([path, "--version"], env)[1]
-    found = re.search(r"\((?:Open MPI|OpenRTE)\) (\d[\w.]*)|HYDRA.*?Version:\s+(\d[\w.]*)", banner, re.S)
+    found = re.search(_MPI_BANNER, banner, re.S)
     if not found:
-        raise HostProblem(f"{path} is neither Open MPI nor MPICH; its --version says: {banner.strip()[:200]}")
+        said = banner.strip()[:200]
+        raise HostProblem(f"{path} is neither Open MPI nor MPICH nor Intel MPI; its --version says: {said}")
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(path)))
     names = ["libmpi.so.40"] if found[1] else ["libmpi.so.12", "libmpich.so.12"]
-    folders = [os.path.join(prefix, name) for name in ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu")]
+    places = ("lib", "lib64", "lib/release", f"lib/{os.uname().machine}-linux-gnu")
+    folders = [os.path.join(prefix, place) for place in places]
     libraries = [os.path.join(folder, name) for folder in folders for name in names]
     return {
         "path": path,
@@ -108,10 +97,6 @@ def _mpi(program: str, env: dict[str, str], cwd: str) -> Message | None:
         "version": found[1] or found[2],
         "library": next(filter(os.path.exists, libraries), None),
     }
-
-
-def _listing(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) else []
 
 
 def _free_bytes(folder: str) -> int:

@@ -35,12 +35,22 @@ def _find(name: str) -> str | None:
 
 
 def _torch(origin: str | None) -> dict[str, str]:
-    """The build's version, and its CUDA or ROCm version if it has one."""
+    """The build's version, and that of its CUDA, ROCm or Intel toolkit if it has one."""
     with contextlib.suppress(OSError), open(
         os.path.join(os.path.dirname(origin or "/"), "version.py")
     ) as file:
-        return dict(re.findall(r"""^(__version__|cuda|hip)\b[^=\n]*= *['"](.+)['"]""", file.read(), re.M))
+        return dict(re.findall(r"""^(__version__|cuda|hip|xpu)\b[^=\n]*= *['"](.+)['"]""", file.read(), re.M))
     return {}
+
+
+def _hip_library(torch_origin: str) -> str:
+    """A wheel brings its own, inside torch or beside it."""
+    import glob
+
+    packages = glob.escape(os.path.dirname(os.path.dirname(torch_origin)))
+    roots = [f"{packages}/torch", f"{packages}/_rocm_sdk_core", os.environ.get("ROCM_PATH", "/opt/rocm")]
+    found = [path for root in roots for path in sorted(glob.glob(f"{root}/lib/libamdhip64.so*"))]
+    return found[0] if found else "libamdhip64.so"
 
 
 def _load_error(library: str) -> str | None:
@@ -67,13 +77,17 @@ def _report() -> dict[str, object]:
         }
     wanted = json.loads(sys.argv[1])
     sys.path.insert(0, os.getcwd())
-    torch = _torch(_find("torch"))
+    origin = _find("torch")
+    torch = _torch(origin)
     return {
         "python_version": ".".join(map(str, sys.version_info[:3])),
         "modules": [name for name in wanted["modules"] if _find(name) is not None],
         "libraries": [name for name in wanted["libraries"] if _load_error(name) is None],
         "torch_version": torch.get("__version__"),
         "torch_has_gpu": "cuda" in torch or "hip" in torch,
+        "torch_has_xpu": "xpu" in torch,
+        "torch_cuda": [int(part) for part in re.findall(r"\d+", torch.get("cuda", ""))[:2]],
+        "hip": _hip_library(origin) if origin and "hip" in torch else None,
     }
 
 

@@ -66,7 +66,11 @@ class Backend:
             if library not in host.libraries:
                 return f"{library} cannot be loaded. Install it, or add its folder to LD_LIBRARY_PATH"
         if self.needs_gpus and not host.gpus:
-            return "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend='gloo'"
+            if said := host.driver.failure or host.driver.refusal:
+                said = f": {said}"
+            return (
+                f"no GPU is visible{said}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend='gloo'"
+            )
         if self.needs_gpus and not host.torch_has_gpu:
             return f"torch {host.torch_version} is a CPU build. Install a CUDA build, or use backend='gloo'"
         if self.needs_gpus and ranks > host.gpus:

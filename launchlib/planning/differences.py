@@ -63,11 +63,12 @@ def _software(request: Request, hosts: Sequence[HostReport]) -> Warnings:
 
 
 def _gpus(request: Request, hosts: Sequence[HostReport]) -> Warnings:
-    remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and dmesg for a card that has dropped out"
     having = [host for host in hosts if host.gpus]
     if not having:
         return
-    yield from _odd_ones(having, "gpus", lambda host: counted(host.gpus or 0, "GPU"), remedy)
+    most_first = sorted(having, key=lambda host: -(host.gpus or 0))  # Of two, the one with fewer is odd.
+    yield from _odd_ones(most_first, "gpus", lambda host: counted(host.gpus or 0, "GPU"), remedy)
     sequel = ", so backend='auto' puts the whole job on gloo" if request.backend == "auto" else ""
     text = f"no GPU is visible here, unlike on {fold_names(host.name for host in having)}{sequel}. {remedy}"
     yield from ((host.name, Finding("gpus", text)) for host in hosts if not host.gpus)

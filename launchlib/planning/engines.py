@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -111,6 +112,9 @@ def with_mpirun(
     chosen = _chosen(parsed, [*leader.variables, *first.env])
     if mpi.flavor == "mpich":
         flags = ["-n", total, "-hosts", hosts, "-launcher", "ssh"]
+        if mpi.is_intel:  # It knows no HOST:SLOTS, and joins the ranks of a host that is named repeatedly.
+            hosts = ",".join(name for name, p in zip(names, processes, strict=True) for _ in p.ranks)
+            flags = ["-n", total, "-hosts", hosts, "-ppn", "1", "-launcher", "ssh"]
         flags += ["-localhost", first.address] if len(processes) > 1 else []
         by_hand = ["-genvlist", ",".join(passed_on)] if passed_on else ["-genvnone"]
     else:
@@ -191,6 +195,12 @@ def _rank_script(processes: Sequence[Process], rank_variable: str) -> str:
 def mpi_variables(mpi: Mpi, interface: str | None) -> Mapping[str, str]:
     # mpi4py loads the first MPI that it finds; under another one's mpirun each rank is alone in its world.
     variables = {"MPI4PY_LIBMPI": mpi.library} if mpi.library else {}
+    if mpi.is_intel:
+        variables["I_MPI_HYDRA_BRANCH_COUNT"] = "0"  # Or from 17 hosts on, daemons would start daemons.
+        # Its mpirun sets this on the first host only. The folders are pip's and conda's, then oneAPI's.
+        prefix = posixpath.dirname(posixpath.dirname(mpi.path))
+        folders = ("lib/libfabric", "opt/mpi/libfabric/lib/prov", "libfabric/lib/prov")
+        variables["FI_PROVIDER_PATH"] = ":".join(f"{prefix}/{folder}" for folder in folders)
     if interface and mpi.flavor == "mpich":
         names = ("FI_TCP_IFACE", "FI_SOCKETS_IFACE", "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE")
         variables.update(dict.fromkeys(names, interface))

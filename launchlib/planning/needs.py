@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from launchlib.backends import Backend
+from launchlib.planning import devices
 from launchlib.planning.program import is_opaque, named_interpreter, python_of
 from launchlib.planning.request import Request
+from launchlib.report import describe_mpi
 from launchlib.spec.command import Argv
 from launchlib.spec.env import IDENTITY, TUNING
 from launchlib.spec.facts import HostFacts
@@ -76,7 +78,26 @@ def _what_runs(role: Role) -> tuple[list[str], list[str]]:
 
 def choose_backend(request: Request, role: Role, hosts: Sequence[HostFacts]) -> Backend | None:
     choices = request.backends_of(role)
-    return choices[-1 if all(host.gpus for host in hosts) else 0] if choices else None
+    can_use_gpus = all(
+        facts.gpus and not devices.is_cpu_build(facts) and not too_many_ranks(request, role, facts)
+        for facts in hosts
+    )
+    return choices[-1 if can_use_gpus else 0] if choices else None
+
+
+def spans_hosts(request: Request) -> bool:
+    """Whether the job has several hosts, or may come to."""
+    elastic = request.elastic
+    return len(request.hosts) > 1 or bool(elastic and (elastic.etcd or elastic.discover))
+
+
+def too_many_ranks(request: Request, role: Role, facts: HostFacts) -> int:
+    """The number of ranks, if they outnumber the GPUs of the job's only host.
+
+    That is someone trying a job out. Among several hosts it is a fault, and is refused.
+    """
+    ranks = 0 if spans_hosts(request) else rank_count(role, request.hosts[0], facts)
+    return ranks if ranks > facts.gpus else 0
 
 
 def rank_count(role: Role, host: Host, facts: HostFacts) -> int:
@@ -112,7 +133,7 @@ def problem(
         and leader.mpi
         and (facts.mpi.flavor, facts.mpi.major) != (leader.mpi.flavor, leader.mpi.major)
     ):
-        ours, theirs = (f"{mpi.flavor} {mpi.version}" for mpi in (facts.mpi, leader.mpi))
+        ours, theirs = describe_mpi(facts.mpi), describe_mpi(leader.mpi)
         return f"it has {ours} and the first host has {theirs}. Use one MPI, with Mpirun(program=...)"
     if "torch" not in facts.modules:
         if is_opaque(command):
@@ -124,5 +145,9 @@ def problem(
             )
         if request.backend == "auto" and request.mode == "command":
             return None  # Nothing says that this program uses torch.
+    wants_gpus = bool(backend and backend.needs_gpus)
+    fault = devices.breakdown(facts) or (devices.mismatch(facts) if wants_gpus else None)
+    if fault and facts.torch_has_gpu and (wants_gpus or request.backend == "auto"):
+        return fault  # No Lack, for which a test would be skipped: this host was meant to have GPUs.
     why = backend.problem(facts, rank_count(role, host, facts)) if backend else None
     return Lack(f"the backend {backend.name} cannot run here: {why}") if backend and why else None

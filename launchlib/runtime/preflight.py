@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from launchlib.errors import HostError, JobFailed, JobTimeout, SpecError
+from launchlib.planning import hardware
 from launchlib.planning.differences import with_warnings
 from launchlib.planning.program import named_interpreter
 from launchlib.planning.request import Request
@@ -18,6 +19,7 @@ from launchlib.runtime import records
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.echo import Silence
 from launchlib.runtime.job import Job
+from launchlib.runtime.result import Result
 from launchlib.runtime.starter import Describer, Starter, access_for
 from launchlib.spec.command import Argv
 from launchlib.spec.policy import Policy
@@ -27,6 +29,10 @@ from launchlib.spec.role import Work
 # A command, since a function would need the caller's version of Python on the hosts.
 _ALL_REDUCE = """\
 import os
+
+# For NCCL to say on stdout which network it takes, whatever the site's files ask for.
+os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET,ENV", NCCL_DEBUG_FILE="")
+
 import torch
 import torch.distributed as dist
 
@@ -93,11 +99,25 @@ def _all_reduce(starter: Starter, request: Request, hosts: Sequence[HostReport])
     except JobFailed as error:
         host = error.cause.host
         return _failed(hosts, f"failed: {error}", {host: str(error.cause)} if host else {})
+    hosts = [_with_transport(host, result) for host in hosts]
     records.remove_folder(result.log_dir)  # Ours, not the user's; those of a failure stay as evidence.
     plan, seconds = result.plan, time.monotonic() - began
     how = f"{request.backends_of(request.roles[0])[0].name} and {request.via_of(request.roles[0]).name}"
     ranks = f"{counted(plan.world_size, 'rank')} on {fold_names(plan.hosts)}"
-    return Report(tuple(hosts), f"passed with {how}, {ranks}, in {seconds:.1f} s")
+    networks = " and ".join(dict.fromkeys(host.transport for host in hosts if host.transport))
+    over = f", over {networks}" if networks else ""
+    return Report(tuple(hosts), f"passed with {how}, {ranks}{over}, in {seconds:.1f} s")
+
+
+def _with_transport(host: HostReport, result: Result) -> HostReport:
+    """Within one host NCCL needs no network, so which one it took does not matter."""
+    own = [process for process in result.plan.processes if process.host == host.name]
+    if not own or len(result.plan.hosts) == 1:
+        return host
+    log = result.stdout(own[0].ranks.start, role=own[0].role)
+    host = attrs.evolve(host, transport=hardware.transport(log))
+    finding = hardware.on_sockets(host, log)
+    return host._with_finding(finding) if finding else host
 
 
 def _failed(hosts: Sequence[HostReport], how: str, blamed: dict[str, str]) -> Report:

@@ -21,7 +21,10 @@ class Interface:
 
 @attrs.frozen
 class Mpi:
-    """An MPI installation. ``flavor`` is ``"openmpi"`` or ``"mpich"``; ``path`` is its mpirun."""
+    """An MPI installation. ``flavor`` is ``"openmpi"`` or ``"mpich"``; ``path`` is its mpirun.
+
+    Intel MPI is an MPICH whose version is a year.
+    """
 
     path: str
     flavor: str
@@ -32,13 +35,59 @@ class Mpi:
     def major(self) -> int:
         return int(self.version.partition(".")[0])
 
+    @property
+    def is_intel(self) -> bool:
+        return self.major > 2000
+
+
+@attrs.frozen
+class Card:
+    """A GPU that the job would see. ``memory`` and ``used`` are bytes, and 0 unless a check asked."""
+
+    name: str
+    capability: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    memory: int = 0
+    used: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Driver:
+    """What the GPU driver answered. ``cuda`` is the newest CUDA that it runs.
+
+    ``failure`` has its words if it is broken, and ``refusal`` if it works and gives the job no card.
+    ``selection`` shows the variables that choose cards, and ``is_unwanted`` says that they ask for none.
+    Where it gave no card, ``on_bus`` has the makers of those that are plugged in.
+    """
+
+    cards: tuple[Card, ...] = ()
+    cuda: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    failure: str = ""
+    refusal: str = ""
+    selection: str = ""
+    is_unwanted: bool = False
+    on_bus: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+
+
+@attrs.frozen
+class RdmaPort:
+    """``name`` is as in NCCL_IB_HCA, such as ``mlx5_0:1``. The rest is in the words of sysfs."""
+
+    name: str
+    state: str
+    link_layer: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state == "ACTIVE"
+
 
 @attrs.frozen(kw_only=True)
 class HostFacts:
     """One host as a job would find it. The defaults are what a plan assumes before it has asked.
 
     ``modules``, ``programs``, ``libraries`` and ``files`` hold those that were asked about and found.
-    ``variables`` holds the names in the job's environment, without their values.
+    ``variables`` holds the names in the job's environment and in NCCL's own files, without their values.
+    Only a check asks for ``rdma_ports`` and ``memlock``, which is in bytes, or None for no limit.
     """
 
     python: str
@@ -58,6 +107,11 @@ class HostFacts:
     programs: frozenset[str] = frozenset()
     libraries: frozenset[str] = frozenset()
     files: frozenset[str] = frozenset()
+    torch_cuda: tuple[int, ...] = ()
+    torch_has_xpu: bool = False
+    driver: Driver = attrs.Factory(Driver)
+    rdma_ports: tuple[RdmaPort, ...] = ()
+    memlock: int | None = None
 
     @classmethod
     def _from_report(cls, report: Mapping[str, Any]) -> HostFacts:
@@ -66,4 +120,8 @@ class HostFacts:
             fields[name] = frozenset(fields.get(name, ()))
         fields["interfaces"] = tuple(Interface(**interface) for interface in report["interfaces"])
         fields["mpi"] = report["mpi"] and Mpi(**report["mpi"])
+        fields["torch_cuda"] = tuple(report.get("torch_cuda", ()))
+        fields["rdma_ports"] = tuple(RdmaPort(**port) for port in report.get("rdma_ports", ()))
+        driver = report.get("driver", {})
+        fields["driver"] = Driver(**{**driver, "cards": tuple(Card(**c) for c in driver.get("cards", ()))})
         return cls(**fields)

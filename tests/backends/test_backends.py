@@ -1,4 +1,4 @@
-"""The registry, plugins, and what a host must have. GPUs are stood in for by a script named nvidia-smi."""
+"""The registry, plugins, and what a host must have."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from launchlib import Backend, EnvSpec, Host, HostError, Launcher, SpecError, backends
+from launchlib import Backend, EnvSpec, HostError, Launcher, SpecError, backends
 
 
 @pytest.fixture(scope="module")
@@ -17,19 +17,6 @@ def plugin_folder(tmp_path_factory):
     options = ["--quiet", "--no-index", "--no-build-isolation", "--no-deps", "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     return folder / "site"
-
-
-@pytest.fixture
-def gpu_host(tmp_path):
-    """Variables under which a host has four GPUs and a CUDA build of torch that must not be imported."""
-    (tmp_path / "nvidia-smi").write_text(
-        '#!/bin/sh\nfor n in 0 1 2 3; do echo "GPU $n: (UUID: GPU-$n)"; done\n'
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/__init__.py").write_text("raise SystemExit('the probe imported torch')")
-    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'\ncuda: Optional[str] = '12.8'\n")
-    return {"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONPATH": str(tmp_path)}
 
 
 def direct(hosts="localhost", **options):
@@ -101,31 +88,6 @@ def test_a_malformed_backend_is_refused(members, message):
 def test_a_backend_that_cannot_run_is_refused(backend, reason):
     with pytest.raises(HostError, match=f"localhost: the backend .*{reason}"):
         direct(backend=backend, env={"CUDA_VISIBLE_DEVICES": ""}).run("hostname")
-
-
-@pytest.mark.parametrize(("visible", "ranks"), [(None, 4), ("3,1", 2), ("0,9,1", 1)])
-def test_slots_and_auto_follow_the_visible_gpus(gpu_host, visible, ranks):
-    env = EnvSpec({**gpu_host, **({"CUDA_VISIBLE_DEVICES": visible} if visible else {})}, unset=["CUDA_*"])
-    result = direct(env=env).run(["printenv", "LAUNCHLIB_BACKEND"])
-    assert (result.plan.world_size, result.stdout(0)) == (ranks, "nccl\n")
-
-
-def test_nccl_needs_a_gpu_per_rank_and_a_cuda_build(gpu_host, tmp_path):
-    env = EnvSpec(gpu_host, unset=["CUDA_*"])
-    with pytest.raises(HostError, match="5 ranks need a GPU each, and 4 are visible"):
-        direct("localhost:5", env=env).run("hostname")
-    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0+cpu'\ncuda: Optional[str] = None\n")
-    with pytest.raises(HostError, match=r"torch 2\.9\.0\+cpu is a CPU build"):
-        direct(env=env).run("hostname")
-
-
-def test_auto_is_gloo_unless_every_host_has_gpus(network, gpu_host):
-    hosts = [Host("node0", env=gpu_host), Host("node1", env={"CUDA_VISIBLE_DEVICES": ""})]
-    plan = direct(hosts, ssh=network.ssh).run("hostname").plan
-    assert (plan.backend, plan.world_size) == ("gloo", 5)
-    with pytest.raises(HostError) as refused:
-        direct(hosts, ssh=network.ssh, backend="nccl").run("hostname")
-    assert list(refused.value.hosts) == ["node1"]
 
 
 def test_torchrun_without_torch_says_what_to_do(tmp_path):

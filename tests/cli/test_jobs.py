@@ -75,7 +75,8 @@ def test_logs_labels_whole_lines_and_gives_one_rank_byte_for_byte(cli):
     for rank in (0, 1):
         own = [line for line in out.split("\n") if line.startswith(f"[rank {rank}] ")]
         assert own == [f"[rank {rank}] {text}" for text in (f"a{rank}", "99%", "\udcffend")]
-    assert sorted(err.splitlines()) == ["[rank 0] e0", "[rank 1] e1"]
+    chosen, *rest = err.splitlines()
+    assert chosen.startswith("launchlib: backend none") and sorted(rest) == ["[rank 0] e0", "[rank 1] e1"]
     for name in (result.id, result.id[-6:], result.log_dir):
         assert cli("logs", name, "--rank", 1) == ("a1\n10%\r99%\r\n\udcffend", "e1\n")
     assert "only 0 to 1" in cli("logs", "--rank", 2, code=2)[1]

@@ -77,7 +77,9 @@ def test_the_installed_command_trains_the_example():
 def test_output_is_labelled_on_its_own_stream_unless_quiet():
     done = launchlib("run", *DIRECT, "--slots", 2, "echo out $RANK; echo err $RANK >&2")
     assert sorted(done.stdout.splitlines()) == ["[rank 0] out 0", "[rank 1] out 1"]
-    assert sorted(done.stderr.splitlines()) == ["[rank 0] err 0", "[rank 1] err 1"]
+    chosen, *rest = done.stderr.splitlines()
+    assert chosen.startswith("[launchlib] backend none, 2 ranks on localhost, ")
+    assert sorted(rest) == ["[rank 0] err 0", "[rank 1] err 1"]
     assert launchlib("run", *DIRECT, "-q", "echo", "hello").stdout == ""
 
 
@@ -109,7 +111,7 @@ def test_a_signal_stops_the_ranks_in_good_order_and_then_ends_the_command(number
     assert got() == ["0.SIGTERM", "1.SIGTERM"]
     [job] = JobInfo.all()
     assert job.state == "stopped"
-    assert said == f"launchlib: stopping job {job.id}; its logs are in {job.log_dir}\n"
+    assert said.splitlines()[1:] == [f"launchlib: stopping job {job.id}; its logs are in {job.log_dir}"]
 
 
 def test_a_second_ctrl_c_returns_at_once_and_the_job_still_ends():
@@ -141,7 +143,7 @@ def test_a_reader_that_leaves_changes_neither_the_job_nor_its_code(code):
     with open(writing) as gone:
         done = launchlib("run", *DIRECT, f"echo a; touch finished; exit {code}", code=code, stdout=gone)
     assert Path("finished").exists()
-    assert done.stderr.startswith("launchlib: cannot write to stdout")
+    assert done.stderr.splitlines()[1].startswith("launchlib: cannot write to stdout")
 
 
 def test_closed_streams_do_no_harm():

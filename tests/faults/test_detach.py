@@ -149,7 +149,7 @@ def test_a_closed_laptop(network, shared, ends_meanwhile):
         victim.wait()
         for host in hosts:
             host.cut(management_only=True)
-        warning = next(event for event in job.events() if isinstance(event, Notice))
+        warning = next(event for event in job.events() if isinstance(event, Notice) and event.warning)
         assert "does not answer. A detached job goes on" in warning.text
         assert victim.is_running()
         if ends_meanwhile:

@@ -95,10 +95,10 @@ def test_progress_shows_only_changes_travel_and_no_copy_is_stale(launcher, proje
         cluster.run("echo spoilt > version; touch litter")
         said = capsys.readouterr().err.splitlines()
         assert said[0].startswith(f"[launchlib] sending {project}: 0 B of ")
-        assert said[-1] == "[launchlib] sent 12 MB to node[0-1]"
+        assert said[-2] == "[launchlib] sent 12 MB to node[0-1]"
 
         result = cluster.run("cat version; ls")
-        assert (outputs(result), result.notices) == (["onedropped\nversion\nweights\n"] * 2, ())
+        assert (outputs(result), result.notices[1:]) == (["onedropped\nversion\nweights\n"] * 2, ())
 
         stamp = os.stat("version").st_mtime_ns
         write({"version": "two"})
@@ -106,7 +106,7 @@ def test_progress_shows_only_changes_travel_and_no_copy_is_stale(launcher, proje
         os.unlink("dropped")
         result = cluster.run("cat version; ls")
         assert outputs(result) == ["twoversion\nweights\n"] * 2
-        assert result.notices[-1] == "sent 6 B to node[0-1]"
+        assert result.notices[-2] == "sent 6 B to node[0-1]"
 
 
 def test_neither_an_edit_nor_the_next_job_changes_a_running_jobs_files(launcher, network):

@@ -23,7 +23,7 @@ def test_awkward_output_is_whole_in_each_ranks_log(network, capsys, via):
     shown = capsys.readouterr()
     assert shown.out.count("x") == 20_000_000
     assert all(line.startswith(("[rank 0] ", "[rank 1] ")) for line in shown.out.splitlines() if line)
-    assert shown.err == ""
+    assert shown.err.startswith("[launchlib] backend ") and shown.err.count("\n") == 1
 
 
 def test_output_arrives_while_the_rank_runs(capsys):
@@ -45,7 +45,7 @@ print(*(resource.getrusage(who).ru_maxrss for who in (0, resource.RUSAGE_CHILDRE
     # Through a shell's fork, since a child otherwise starts with its parent's peak.
     argv = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", program]
     done = subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True)
-    assert max(map(int, done.stderr.split())) < 120_000  # kB, for the caller and for the largest child.
+    assert max(map(int, done.stderr.split()[-2:])) < 120_000  # kB, for the caller and for the largest child.
 
 
 def test_a_failure_names_rank_host_code_and_last_output(network):

@@ -120,12 +120,17 @@ def test_a_variable_asks_for_plain_output(kernel):
     kernel.run("%env LAUNCHLIB_LIVE=0")
     cell = kernel.run("launcher.run(['echo', 'hello']);")
     kernel.run("import os; del os.environ['LAUNCHLIB_LIVE']")
-    assert sorted(filter(None, cell.text.split("\n"))) == ["[rank 0] hello", "[rank 1] hello"]
+    chosen, *rest = sorted(filter(None, cell.text.split("\n")))
+    assert chosen.startswith("[launchlib] backend none") and rest == ["[rank 0] hello", "[rank 1] hello"]
+
+
+def test_the_view_says_what_was_chosen(kernel):
+    assert kernel.run("launcher.run(['true']);").html.count("backend none, 2 ranks on localhost") == 1
 
 
 def test_running_a_sessions_cell_again_ends_the_old_ranks(kernel):
     source = "session = launcher.session(); print(*session.execute('import os; os.getpid()'))"
-    old = [int(pid) for pid in kernel.run(source).text.split()]
+    old = [int(pid) for pid in kernel.run(source).text.split()[-2:]]
     assert [alive(pid) for pid in old] == [True, True]
     kernel.run(source)
     wait_until(lambda: not any(map(alive, old)))

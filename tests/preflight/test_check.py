@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from support import require, require_mpirun
+from support import require_mpirun
 from support.commandline import DIRECT, launchlib
+from support.platforms import fake_gpus
 
 from launchlib import Backend, EnvSpec, Host, JobInfo, Launcher, Mpirun, SpecError
 
@@ -23,6 +24,12 @@ def _work_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
 
 
+@pytest.fixture
+def project(network):
+    """The working folder, which every host has too."""
+    return network.share(Path.cwd())
+
+
 def findings(report, name):
     return {finding.topic: finding for finding in report[name].findings}
 
@@ -33,12 +40,12 @@ def refusing(*pairs):
     rules = [(a, f"to {address} prohibit") for a, b in pairs for address in (b.address, b.ssh_address)]
     with contextlib.ExitStack() as undo:
         for host, rule in rules:
-            host.run(f"ip rule add {rule}")
-            undo.callback(host.run, f"ip rule del {rule}")
+            host.run(f"ip rule add {rule}", as_root=True)
+            undo.callback(host.run, f"ip rule del {rule}", as_root=True)
         yield
 
 
-def test_a_dead_host_is_reported_and_the_others_all_reduce(network, capfd):
+def test_a_dead_host_is_reported_and_the_others_all_reduce(network, project, capfd):
     network.hosts[1].kill()
     report = Launcher(network.hostset([2, 1, 1]), ssh=network.ssh).check()
     assert not report.ok and not report
@@ -47,12 +54,12 @@ def test_a_dead_host_is_reported_and_the_others_all_reduce(network, capfd):
     for machine in (network.hosts[0], network.hosts[2]):
         host = report[machine.name]
         assert host.ok and host.logged_in
-        assert (host.python, host.python_version) == (sys.executable, platform.python_version())
+        assert (host.python, host.python_version) == (f"{machine.python}3", platform.python_version())
         assert (host.torch_version.partition("+")[0], host.backend) == (
             version("torch").split("+")[0],
             "gloo",
         )
-        assert (host.cwd, host.address, host.interface) == (os.getcwd(), machine.address, machine.interface)
+        assert (host.cwd, host.address, host.interface) == (str(project), machine.address, machine.interface)
         assert host.shared_memory > 0 and host.clock_skew is not None
     assert str(report).startswith("Not ready: node1\n")
     assert JobInfo.all() == []
@@ -73,30 +80,29 @@ def test_a_wrong_sum_under_mpirun_fails_the_check_and_keeps_its_logs():
     assert str(job.log_dir) in report.all_reduce
 
 
-def test_hosts_that_differ_stand_out_with_remedies(network, tmp_path):
-    require(sys.prefix != sys.base_prefix, "needs a virtual environment, to hide it from a host")
+def test_hosts_that_differ_stand_out_with_remedies(network, project, tmp_path):
     _, bare, small, _ = network.hosts[:4]
-    bare.hide(sys.prefix)
     shift = "import time; now = time.time; time.time = lambda: now() + 3600; "
-    (tmp_path / "python").write_text(
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").write_text(
         f'#!/bin/sh\n[ "$3" = -X ] && set -- -I -S -X utf8 -c "{shift}$6"\n'
         f'exec {os.path.realpath(sys.executable)} -S "$@"\n'
     )
-    bare.run(["install", "-D", tmp_path / "python", sys.executable])
+    (tmp_path / "bin/python3").chmod(0o755)
+    bare.mount(tmp_path / "bin", at=Path(bare.python).parent)
+    fake_gpus(project, 1)
+    small.disk.unmount_all()  # So it has neither the working folder nor a GPU.
     small.hide("/dev/shm")
     small.run("mount -o remount,size=64000k /dev/shm")
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Stand-in'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    small.hide(tmp_path)  # So it has neither the working folder nor a GPU.
-    env = EnvSpec(prepend={"PATH": str(tmp_path)})
+    env = EnvSpec(prepend={"LD_LIBRARY_PATH": str(project)})
 
     report = Launcher(network.hostset(1, 4), ssh=network.ssh, env=env, via="direct").check()
     assert report.ok, report
     assert [sorted(findings(report, f"node{index}")) for index in range(4)] == [
-        [],
+        ["gpus"],  # Its torch is a CPU build.
         ["clock", "torch"],
         ["/dev/shm", "folder", "gpus"],
-        [],
+        ["gpus"],
     ]
     assert report["node1"].clock_skew == pytest.approx(3600, abs=60)
     assert report.all_reduce == "not run, since there is no torch on node1"
@@ -104,10 +110,10 @@ def test_hosts_that_differ_stand_out_with_remedies(network, tmp_path):
         assert remedy in str(report)
 
 
-def test_each_host_gets_its_own_reason_and_no_secret_shows(network, monkeypatch):
+def test_each_host_gets_its_own_reason_and_no_secret_shows(network, project, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter22")
     Path("train.py").write_text("open('ran', 'w')")
-    network.hosts[1].hide(os.getcwd())
+    network.hosts[1].disk.unmount_all()
     hosts = ["node0", "node1", Host("node2", interface="ib7"), "node3"]
     activate = '[ "$(hostname)" != box3 ] || { echo no licence for hunter22; false; }'
     launcher = Launcher(
@@ -175,10 +181,9 @@ def test_the_host_that_is_cut_off_is_blamed_even_if_it_is_the_first(network, ind
 def test_a_shipped_folder_is_checked_and_taken_back(network):
     Path("train.py").touch()
     host = network.hosts[0]
-    host.hide(os.getcwd())
     report = Launcher("node0", ssh=network.ssh, env=EnvSpec(sync="."), **NO_TORCH).check("python train.py")
     assert report.ok and report["node0"].cwd.startswith(str(host.home))
-    assert list((host.home / ".cache/launchlib/jobs").iterdir()) == []
+    assert list(host.disk(host.home / ".cache/launchlib/jobs").iterdir()) == []
 
 
 @pytest.mark.parametrize("timeout", [0, None, "60", float("inf"), float("nan")])

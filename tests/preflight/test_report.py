@@ -87,3 +87,8 @@ def test_a_report_is_a_value():
     assert list(report) == list(report.hosts)
     with pytest.raises(KeyError, match="gpu9"):
         report["gpu9"]
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_of_two_hosts_the_one_with_fewer_gpus_is_odd(odd):
+    assert warned(report_on({odd: {"gpus": 7}}, count=2)) == [(f"gpu{odd}", "gpus")]

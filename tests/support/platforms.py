@@ -70,6 +70,12 @@ def fake_torch(folder, version="2.9.0", *, cuda="12.8", hip=None, xpu=None):
     (folder / "torch/version.py").write_text("\n".join([f"__version__ = {version!r}", *builds, ""]))
 
 
+def torch_on_cards(folder, **build):
+    """Like fake_torch, but importing it gives this machine's torch, with its CPU acting as the cards."""
+    fake_torch(folder, **build)
+    shutil.copy(Path(__file__).with_name("cards.py"), folder / "torch/__init__.py")
+
+
 @functools.cache
 def _driver():
     require(shutil.which("gcc"), "needs gcc, to build the stand-in driver; .ci/run installs it")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
 from launchlib import backends
 from launchlib.errors import HostError, Unavailable
-from launchlib.planning import engines, needs, network, planner, warmth
+from launchlib.planning import choices, devices, engines, needs, network, planner, warmth
 from launchlib.planning.network import Route
 from launchlib.planning.plan import Plan, Process
 from launchlib.planning.planner import Site
@@ -79,8 +79,9 @@ class Preparer:
             facts[role.name] = link.cache.get(key) or HostFacts._from_report(
                 await link.ask("facts", **question)
             )
-            if not needs.problem(request, role, None, host, facts[role.name], facts[role.name]):
-                link.cache[key] = facts[role.name]
+            own = facts[role.name]
+            if not (own.driver.failure or needs.problem(request, role, None, host, own, own)):
+                link.cache[key] = own
         return Member(host, link, facts)
 
     def problems(self, members: Sequence[Member]) -> dict[str, str]:
@@ -115,8 +116,9 @@ class Preparer:
         return found
 
     async def count_gpus(self, host: Host) -> int:
-        """Raises HostError if the host cannot run the job."""
-        return (await self.examine_all([host]))[0].facts[self._lead.name].gpus
+        """Those that ``"auto"`` can use. Raises HostError if the host cannot run the job."""
+        facts = (await self.examine_all([host]))[0].facts[self._lead.name]
+        return 0 if self._backend_asked == "auto" and devices.is_cpu_build(facts) else facts.gpus
 
     def fall_in(self, job_id: str, gpus: Sequence[int]) -> None:
         """Plan as the other hosts do, each of which runs the program and has so many GPUs."""
@@ -144,7 +146,7 @@ class Preparer:
                 link.send("close", run=run)
                 link.send("let_go", token=run)
             raise
-        return Prepared(plan, links, orders, [Notice(text, warning=True) for text in differences])
+        return Prepared(plan, links, orders, self._notices(plan, members, differences))
 
     def news(self, prepared: Prepared) -> Sequence[Notice]:
         """What to say as this attempt starts: nothing, if the last one was alike."""
@@ -166,6 +168,13 @@ class Preparer:
     def close(self) -> None:
         if self.shipper:
             self.shipper.close()
+
+    def _notices(self, plan: Plan, members: Sequence[Member], differences: Iterable[str]) -> list[Notice]:
+        seen = {member.host.name: member.facts[self._lead.name] for member in members}
+        asked = attrs.evolve(self._request, backend=self._backend_asked)
+        idle = choices.warnings(asked, seen, is_mixed=asked.backend != self._request.backend)
+        warnings = [Notice(text, warning=True) for text in (*idle, *differences)]
+        return [Notice(choices.summary(self._request, plan, seen)), *warnings]
 
     async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
         request = self._request

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from launchlib.errors import HostError
-from launchlib.planning import needs
+from launchlib.planning import hardware, needs
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport
 from launchlib.runtime.controller.comparison import compare
@@ -41,6 +41,7 @@ class Survey:
         share = request.hosts.share
         self._hosts = [request.hosts[share.node_rank]] if share else list(request.hosts)
         self._reports = {host.name: HostReport(name=host.name) for host in self._hosts}
+        self._facts: dict[str, HostFacts] = {}
 
     async def run(self) -> list[HostReport]:
         members = [member for member in await on_all(map(self._visit, self._hosts)) if member]
@@ -54,6 +55,8 @@ class Survey:
             for text, names in (await compare(self._request, members)).items():
                 for name in names:
                     self._blame(name, "folder", text, is_error=False)
+        for host in self._hosts:
+            self._judge_hardware(host)
         # The only one left of several would report loopback, which their job would not use.
         if len(members) >= min(len(self._hosts), 2) and not self._request.hosts.share:
             await self._try_network(members)
@@ -86,17 +89,26 @@ class Survey:
         return member
 
     async def _describe(self, host: Host, link: Link, known: HostFacts | None) -> None:
-        """A launch asks about torch and MPI only if it needs them."""
+        """A launch asks about torch and MPI only if it needs them, and about the hardware in less detail."""
         facts, cwd = known, known.cwd if known else None
         question = needs.question(self._request, self._role, host, link.is_local, cwd)
-        is_complete = known and question["mpirun"] and "torch" in question["modules"]
-        for mpirun in () if is_complete else (question["mpirun"] or "mpirun", None):
-            wider = {**question, "cwd": [], "modules": ["torch"], "mpirun": mpirun}
+        for mpirun in (question["mpirun"] or "mpirun", None):
+            wider = {**question, "cwd": [], "modules": ["torch"], "mpirun": mpirun, "thorough": True}
             with contextlib.suppress(HostError):  # An MPI that we do not know harms no job that leaves it be.
                 facts = HostFacts._from_report(await link.ask("facts", **wider))
                 break
         if facts:
             self._note(host.name, cwd=cwd, **{name: getattr(facts, name) for name in _FACTS})
+            self._note(host.name, rdma_ports=hardware.active_ports(facts))
+            self._facts[host.name] = facts
+
+    def _judge_hardware(self, host: Host) -> None:
+        if facts := self._facts.get(host.name):
+            said = {finding.text for finding in self._reports[host.name].findings}
+            ranks = needs.rank_count(self._role, host, facts)
+            for finding in hardware.findings(self._request, ranks, facts, self._facts.values()):
+                if finding.text not in said:
+                    self._blame(host.name, finding.topic, finding.text, is_error=False)
 
     async def _try_network(self, members: Sequence[Member]) -> None:
         blamed = await self._route(members)
