@@ -16,6 +16,7 @@ import zlib
 from . import boot, comparison, facts, network, processes
 from .environment import HostProblem
 from .keepers import Keepers
+from .lease import Lease, Orphaned
 from .loop import Loop, Peer, close_all
 from .memory import MemoryWatch
 from .run import Run, keeper_was_killed, shared_memory_of
@@ -70,17 +71,13 @@ class Agent:
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
         self.listeners: dict[str, Callable[[Peer, Message], object]] = {}
-        self._allowance: float = options["allowance"]
-        self._lease: float = options["lease"] + self._allowance
-        self._beat: float = options["beat"]
-        self._is_detached = False  # Until the launch is complete, even a detached job needs its controller.
+        self._lease = Lease(options["lease"], options["allowance"], options["beat"], time.monotonic())
         self._journal = os.path.join(folder, _JOURNAL if options["folder"] else f"{_JOURNAL}.part")
         journal = self._journal if options["journal"] else None
-        self.uplink = Uplink(self.loop, self._beat, journal, self._obey, self._hung_up)
+        self.uplink = Uplink(self.loop, self._lease, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
         self.memory = MemoryWatch()
-        self._is_leaving = False
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
         self._server = socket.socket(socket.AF_UNIX)
@@ -97,7 +94,7 @@ class Agent:
         self.loop.on_signal(signal.SIGCHLD, self.keepers.reap)
         self.uplink.connect(incoming, outgoing)
         self._tick()
-        while self._runs or not self._is_leaving:
+        while self._runs or not self._lease.is_leaving:
             self.loop.step()
         for held in self._held.values():
             held.close()
@@ -156,12 +153,12 @@ class Agent:
         elif op == "let_go":
             self._let_go(order["token"])
         elif op == "detach":
-            self._is_detached = self._keeps_journal = True
+            self._lease.is_detached = self._keeps_journal = True
             reply({})
         elif op == "leave":
             self._keeps_journal = False
             self._leave()
-        elif op == "open" and not self._is_leaving:
+        elif op == "open" and not self._lease.is_leaving:
             self._runs[order["run"]] = Run(self, order, reply)
         elif run:
             getattr(run, f"on_{op}")(order, blob, reply)
@@ -205,28 +202,27 @@ class Agent:
 
     def _tick(self) -> None:
         self.memory.sample()
-        if self._is_detached and self.uplink.is_away:
+        now = time.monotonic()
+        if self._lease.is_alone(now):
             for run in list(self._runs.values()):
                 run.carry_on_alone()
-            self._is_leaving |= not self._runs
-        elif not (self._is_detached or self._is_leaving) and self.uplink.silence > self._lease:
-            self.uplink.send(
-                {"op": "terminated", "why": "it heard nothing from the controller (Policy.lease)"}
-            )
-            self._leave(orphaned=True, late=self._allowance)
-        lease_left = self._lease - self.uplink.silence
-        self.loop.later(lease_left if 0 < lease_left < 1 else 1, self._tick)
+            self._lease.is_leaving |= not self._runs
+        self._heed(self._lease.tick(now))
+        self.loop.later(self._lease.next_tick(now), self._tick)
 
     def _hung_up(self) -> None:
-        if not (self._is_detached or self._is_leaving):
-            self.uplink.send({"op": "terminated", "why": "its connection was closed"})
-            self._leave(orphaned=True)
+        self._heed(self._lease.hung_up())
+
+    def _heed(self, verdict: Orphaned | None) -> None:
+        if verdict:
+            self.uplink.send({"op": "terminated", "why": verdict.why})
+            self._leave(orphaned=True, late=verdict.late)
 
     def _terminated(self) -> None:
         self.uplink.send({"op": "terminated"})
         self._leave()
 
     def _leave(self, orphaned: bool = False, late: float = 0) -> None:
-        self._is_leaving = True
+        self._lease.is_leaving = True
         for run in list(self._runs.values()):
             run.end(orphaned, late)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 
+from .lease import Lease
 from .loop import Loop, Peer, close_all
 from .spool import MEMORY_BYTES, Spool
 from .wire import Channel, WireError
@@ -22,33 +23,24 @@ class Uplink:
     def __init__(
         self,
         loop: Loop,
-        beat: float,
+        lease: Lease,
         journal: str | None,
         on_message: Callable[[Message, bytes], object],
         on_hangup: Callable[[], object],
     ) -> None:
         self.loop = loop
         self.channel = Channel(Spool(journal), replayable=journal is not None)
-        self._beat, self._on_message, self._on_hangup = beat, on_message, on_hangup
+        self._lease, self._on_message, self._on_hangup = lease, on_message, on_hangup
         self._landmarks: list[Message] | None = [] if journal else None  # The journal without its bulk.
         self._descriptors: list[int] = []
         self._standin: Peer | None = None
         self._unwritten = memoryview(b"")
-        self._heard = time.monotonic()
         self._heartbeat()
-
-    @property
-    def silence(self) -> float:
-        return time.monotonic() - self._heard
-
-    @property
-    def is_away(self) -> bool:
-        return not self._descriptors or self.silence > 3 * self._beat
 
     @property
     def is_congested(self) -> bool:
         """Ranks may be slowed to the network's pace, but never held up by a network that is down."""
-        return self.channel.backlog > MEMORY_BYTES // 2 and not self.is_away
+        return self.channel.backlog > MEMORY_BYTES // 2 and not self._lease.is_away(time.monotonic())
 
     @property
     def is_full(self) -> bool:
@@ -58,7 +50,7 @@ class Uplink:
         """Take over a connection. A ``standin`` keeps a later login open for as long as it is in use."""
         self.disconnect()
         self._descriptors, self._standin = [incoming, outgoing], standin
-        self._heard = time.monotonic()
+        self._lease.heard(time.monotonic())
         self.channel.reconnected()
         for descriptor in self._descriptors:
             os.set_blocking(descriptor, False)
@@ -93,7 +85,7 @@ class Uplink:
 
     def _heartbeat(self) -> None:
         self._flush(even_if_empty=True)
-        self.loop.later(self._beat, self._heartbeat)
+        self.loop.later(self._lease.beat, self._heartbeat)
 
     def _flush(self, even_if_empty: bool = False) -> None:
         if not self._descriptors:
@@ -125,7 +117,7 @@ class Uplink:
             self.disconnect()
             self._on_hangup()
             return
-        self._heard = time.monotonic()
+        self._lease.heard(time.monotonic())
         for message, blob in messages:
             self._on_message(message, blob)
         self._flush()

@@ -135,7 +135,7 @@ class Attempt:
         answers = await self._ask_all(op, self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease))
         for name in self.links.keys() - answers.keys():
             link = self.links[name]
-            if link.outlasts_silence and not link.lost:
+            if link.contact.outlasts_silence and not link.lost:
                 pids = " ".join(map(str, self._pids.get(name, ())))
                 self._warn(
                     f"{name} cannot be reached, so its detached ranks may run on; there, try `kill {pids}`"

@@ -32,10 +32,6 @@ class LinkSettings:
     boot_seconds: float
     journal: bool
 
-    @property
-    def beat(self) -> float:
-        return min(1.0, self.policy.lease / 10)
-
 
 class Line:
     """One stream to the host. Streams block, so it has a thread to read and one to write."""

@@ -6,7 +6,6 @@ import asyncio
 import collections
 import itertools
 import os
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from launchlib.agent.spool import Spool
 from launchlib.agent.wire import Channel, WireError
 from launchlib.errors import HostError
 from launchlib.runtime.controller.bootstrap import rank_files
+from launchlib.runtime.controller.contact import Contact, Decision, Dial, Lose, Miss
 from launchlib.runtime.controller.line import Line, LinkSettings, Message
 from launchlib.runtime.controller.waiting import within
 from launchlib.spec.hosts import Host
@@ -22,10 +22,7 @@ from launchlib.spec.hosts import Host
 Listener = Callable[["Link", Message, bytes], None]
 
 _REDIAL_SECONDS = 4.0
-_ALLOWANCE_SECONDS = 4.0
 _ANSWER_SECONDS = 300.0
-_MOST_DAMAGE = 5  # Connections in a row that carried no whole message.
-_NO_WAY_THERE = re.compile(r"within [\d.]+ s|timed out|unreachable|no route|resol", re.I)
 # Answers to an earlier controller's questions are replayed to one that adopts its job.
 _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
 
@@ -36,19 +33,11 @@ class Link:
     def __init__(self, host: Host, settings: LinkSettings, folder: str = "") -> None:
         self.host, self.folder = host, folder
         self.is_local = settings.reach.is_local(host)
-        self.lost: str | None = None
-        self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.
+        self.contact = Contact(settings.policy, settings.reach.is_ssh(host), time.monotonic())
         self.keeps_journal = settings.journal
-        self.outlasts_silence = False
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
         self._settings = settings
-        policy = settings.policy
-        # A network that is back just within the lease still needs time for a new login. A host that stays
-        # cut off takes that time from its grace, so it is clean after lease plus grace all the same.
-        self._is_ssh = settings.reach.is_ssh(host)
-        self._allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if self._is_ssh else 0.0
-        self._patience = policy.lease + self._allowance
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(Spool())
         self._line: Line | None = None
@@ -58,16 +47,16 @@ class Link:
         self._redial: asyncio.Task[None] | None = None
         self._answers: dict[str, asyncio.Future[tuple[Message, bytes]]] = {}
         self._offsets: collections.deque[float] = collections.deque(maxlen=64)
-        self._heard = self._spoke = time.monotonic()
-        self._last_words: list[str] = []
-        self._damage = 0
         self._gone = asyncio.Event()
-        self._was_reached = False
-        self._has_begun = self._is_leaving = self._has_rank_files = self._is_missed = False
+        self._was_reached = self._has_begun = self._has_rank_files = False
+
+    @property
+    def lost(self) -> str | None:
+        return self.contact.lost
 
     @property
     def is_silent(self) -> bool:
-        return time.monotonic() - self._heard > 3 * self._settings.beat
+        return self.contact.is_silent(time.monotonic())
 
     async def connect(self) -> None:
         """Start an agent, or with a ``folder`` adopt the one that an earlier controller started."""
@@ -77,7 +66,7 @@ class Link:
         """Start to listen."""
         self._has_begun = True
         if self._line:
-            self._heard = time.monotonic()
+            self.contact.heard(time.monotonic())
             self._line.begin_reading()
         self._watch()
 
@@ -125,20 +114,28 @@ class Link:
     async def close(self) -> None:
         """Have the agent clean up and exit."""
         if self._has_begun and self._line and not self.lost and not self.is_silent:
-            self._is_leaving = True
+            self.contact.is_leaving = True
             self.send("leave")
             await within(self._gone.wait(), self._settings.policy.grace + 15)
         lines = self._lines()
         self.lose("the connection was closed")
         await asyncio.gather(*(line.finished for line in lines))
 
-    def lose(self, why: str, is_certain: bool = False) -> None:
-        """``is_certain``: the connection was seen to close, so the agent knows too."""
+    def lose(self, why: str) -> None:
+        self._carry_out(Lose(why))
+
+    def _carry_out(self, decision: Decision) -> None:
         if self.lost:
             return
-        self.lost = why
-        settled = time.monotonic() if is_certain else max(self._heard, self._spoke) + self._patience
-        self.fenced_from = settled + 0.25
+        if isinstance(decision, Dial):
+            self._redial = asyncio.ensure_future(self._resume())
+        elif isinstance(decision, Miss):
+            self._dispatch({"op": "silent"}, b"")
+        elif isinstance(decision, Lose):
+            self.contact.lose(decision, time.monotonic())
+            self._wind_up(decision.why)
+
+    def _wind_up(self, why: str) -> None:
         for line in self._lines():
             line.close()
         self._channel.outbox.close()
@@ -147,23 +144,19 @@ class Link:
             if not future.done():
                 future.set_result(({"error": why}, b""))
         for listener in list(self.listeners.values()):
-            listener(self, {"op": "lost", "why": why, "since": self._heard}, b"")
+            listener(self, {"op": "lost", "why": why, "since": self.contact.last_heard}, b"")
 
     def _lines(self) -> list[Line]:
         return list(filter(None, [self._line, self._dialling, *self._retired]))
-
-    def _lose_agent(self) -> None:
-        said = "\n".join(self._last_words) or "it was killed, or lost its connection, or the host restarted"
-        self.lose(f"its agent is gone: {said}", is_certain=True)
 
     def _error(self, why: str) -> HostError:
         return HostError({self.host.name: why})
 
     async def _dial(self, timeout: float | None) -> None:
         purpose = "resume" if self._was_reached else "adopt"
-        settings, policy = self._settings, self._settings.policy
+        settings, policy, contact = self._settings, self._settings.policy, self.contact
         options = {"folder": self.folder, "purpose": purpose, "journal": settings.journal}
-        options.update(lease=policy.lease, allowance=self._allowance, grace=policy.grace, beat=settings.beat)
+        options.update(lease=policy.lease, allowance=contact.allowance, grace=policy.grace, beat=contact.beat)
         options["delivered"] = self._channel.outbox.end - self._channel.backlog
         line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
         try:
@@ -175,11 +168,12 @@ class Link:
             self._dialling = None
         if not folder or self.lost:
             line.close()
-            self._lose_agent()
+            self._carry_out(contact.found_no_agent())
             return
         if self._line:
             self._retired.append(self._line)
-        self._line, self.folder, self._heard = line, folder, time.monotonic()
+        self._line, self.folder = line, folder
+        contact.connected(time.monotonic())
         self._channel.reconnected()
         self._was_reached = True
         if self._has_begun:
@@ -187,69 +181,41 @@ class Link:
         self._flush(even_if_empty=True)
 
     def _watch(self) -> None:
-        if self.lost:
-            return
-        lease = self._settings.policy.lease
-        was_missed, self._is_missed = self._is_missed, time.monotonic() - self._heard > self._patience
-        if self._is_missed and not self.outlasts_silence:
-            self.lose(f"nothing was heard from it for {lease:g} s (Policy.lease)")
-            return
-        if self._is_missed and not was_missed:
-            self._dispatch({"op": "silent"}, b"")
-        # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.
-        if not self._line or (self._is_ssh and self.is_silent):
-            self._dial_again()
-        self._loop.call_later(self._settings.beat / 2, self._watch)
-
-    def _dial_again(self) -> None:
-        if not (self._redial or self._is_leaving):
-            self._redial = asyncio.ensure_future(self._resume())
+        if not self.lost:
+            self._carry_out(self.contact.tick(time.monotonic()))
+            self._loop.call_later(self.contact.beat / 2, self._watch)
 
     async def _resume(self) -> None:
         try:
             await self._dial(_REDIAL_SECONDS)
         except HostError as error:
-            why = error.hosts[self.host.name]
-            if not (self._line or (self._is_ssh and (self.outlasts_silence or _NO_WAY_THERE.search(why)))):
-                self.lose(f"its connection ended, and a new login failed: {why}", is_certain=True)
-        finally:
-            self._redial = None
+            self._carry_out(self.contact.dial_failed(error.hosts[self.host.name]))
 
     def _receive(self, line: Line, data: bytes, arrived: float) -> None:
         if line is not self._line or self.lost:
             return
         if not data:
-            self._last_words = line.errors().strip().splitlines()[-6:]
+            last_words = "\n".join(line.errors().strip().splitlines()[-6:])
             line.close()
             self._line = None
-            # A router or VPN may have reset only our end. A detached agent may have left its journal.
-            if self._is_leaving or not (self._is_ssh or self.outlasts_silence):
-                self._lose_agent()
-            else:
-                self._dial_again()
+            self._carry_out(self.contact.hung_up(last_words))
             return
         last_clock = self._channel.peer_clock
         try:
             messages = self._channel.feed(data)
         except WireError as error:
             self._retired.append(line)
-            self._line, self._damage = None, self._damage + 1
-            if self._damage > _MOST_DAMAGE or self._is_leaving:
-                self.lose(f"its connection carried {error}")
-            else:
-                self._dial_again()
+            self._line = None
+            self._carry_out(self.contact.damaged(str(error)))
             return
-        self._heard = arrived
-        if messages:
-            self._damage = 0
+        self.contact.heard(arrived, whole_message=bool(messages))
         while self._retired and self._channel.peer_clock != last_clock:
             self._retired.pop().close()
         if self._channel.peer_clock is not None:
             self._offsets.append(arrived - self._channel.peer_clock)
         for message, blob in messages:
             self._dispatch(message, blob)
-        # Heartbeats go out only as answers, so a host that we cannot hear stops hearing us, too.
-        self._flush(even_if_empty=arrived - self._spoke > self._settings.beat / 2)
+        self._flush(even_if_empty=self.contact.owes_heartbeat(arrived))
 
     def _dispatch(self, message: Message, blob: bytes) -> None:
         if message["op"] == "answer":
@@ -264,4 +230,5 @@ class Link:
     def _flush(self, even_if_empty: bool = False) -> None:
         while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):
             self._line.write(packet)
-            self._spoke, even_if_empty = time.monotonic(), False
+            self.contact.spoke(time.monotonic())
+            even_if_empty = False

@@ -188,7 +188,7 @@ class Supervisor:
         self.reporter.logs.rewind(record.attempt)
         attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
         for link in links.values():
-            link.outlasts_silence = True
+            link.contact.outlasts_silence = True
             link.begin()
         # Each host answers after its replay.
         await asyncio.gather(*(_detach(link) for name, link in links.items() if name not in missed))
@@ -255,7 +255,7 @@ class Supervisor:
             else []
         )
         lost = {
-            name: link.fenced_from
+            name: link.contact.fenced_from
             for name, link in attempt.links.items()
             if link.lost or name in evidence.lost_hosts
         }
@@ -299,4 +299,4 @@ class Supervisor:
 async def _detach(link: Link) -> None:
     with contextlib.suppress(HostError):
         await link.ask("detach")
-    link.outlasts_silence = True
+    link.contact.outlasts_silence = True
