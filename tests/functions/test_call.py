@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 from support import alive, wait_until
@@ -28,7 +29,7 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    return EnvSpec(python=bare_python(tmp_path_factory.mktemp("bare")), cwd="/", unset=["PYTHONPATH"])
+    return EnvSpec(python=bare_python(tmp_path_factory.mktemp("bare") / "env"), cwd="/", unset=["PYTHONPATH"])
 
 
 @pytest.mark.parametrize("via", ["direct", "warm", *MPIS])
@@ -250,6 +251,7 @@ def test_an_interrupt_stops_the_ranks_and_spares_the_cluster(cluster, tmp_path):
 def test_another_version_of_python_is_refused(network):
     version, python = next(iter(other_pythons().items()))
     ours = "{}.{}".format(*sys.version_info)
+    network.hosts[0].mount(Path(python).parents[1])
     local = PLAIN.replace(env=EnvSpec(python=python))
     for start in (lambda: local.call(int), local.replace(hosts="node0", ssh=network.ssh).session):
         with pytest.raises(HostError, match=f"is Python {version} and the caller is Python {ours}"):
@@ -286,7 +288,7 @@ def test_local_modules_reach_hosts_that_have_nothing(network, project, bare, via
         """,
     )
     for host in network.hosts[:2]:
-        host.hide(project.folder)
+        host.mount(Path(bare.python).parents[1])
     launcher = PLAIN.replace(hosts=network.hostset([1, 2]), ssh=network.ssh, env=bare, via=engine(via))
     with launcher.connect() as cluster:
         scores = cluster.call(experiment.work)

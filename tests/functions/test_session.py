@@ -46,6 +46,8 @@ def interrupt_once_all_printed(count):
 @pytest.mark.parametrize("via", ["direct", "openmpi4", "mpich"])
 def test_ranks_on_bare_hosts_keep_their_state(network, tmp_path, via):
     env = EnvSpec(python=bare_python(tmp_path / "bare"))
+    for host in network.hosts[:2]:
+        host.mount(tmp_path / "bare")
     launcher = PLAIN.replace(hosts=network.hostset([1, 2]), ssh=network.ssh, via=engine(via), env=env)
     with launcher.session() as session:
         pids = session.call(os.getpid)
