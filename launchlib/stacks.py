@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -17,6 +18,7 @@ _THREAD = re.compile(r"^(?:Current thread|Thread|Stack)\b.*$", re.M)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen")
 _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")  # How a dump spells non-ASCII text.
 _REPORTING = re.compile(r'/_launchlib/rank/hook\.py", line \S+ in (report|_excepthook|_exiting)$', re.M)
+_DISTRIBUTED = re.compile(r"/torch/distributed/distributed_c10d\.py$")
 _GLUE = ("wrapper", "inner", "decorate_context")
 
 
@@ -34,47 +36,99 @@ class Frame:
     function: str
 
 
+def _to_frames(frames: Iterable[Frame | Mapping[str, Any]]) -> tuple[Frame, ...]:
+    return tuple(frame if isinstance(frame, Frame) else Frame(**frame) for frame in frames)
+
+
+@attrs.frozen
+class Collective:
+    """How far a rank is in one process group: its oldest open collective, or else its last.
+
+    ``name`` is empty if none is on record. ``frames`` are where an open one was begun, outermost first.
+    """
+
+    group: str
+    name: str = ""
+    number: int = 0
+    is_open: bool = False
+    frames: tuple[Frame, ...] = attrs.field(default=(), converter=_to_frames)
+
+
+def _to_collectives(found: Iterable[Collective | Mapping[str, Any]]) -> tuple[Collective, ...]:
+    return tuple(one if isinstance(one, Collective) else Collective(**one) for one in found)
+
+
 @attrs.frozen
 class Stack:
-    """One rank's. ``text`` shows every thread; if it is empty, ``state`` says why."""
+    """One rank's. ``text`` shows every thread; if it is empty, ``state`` says why.
+
+    ``collectives`` has an entry for each of its process groups, if torch's flight recorder could be read.
+    """
 
     role: str
     rank: int
     host: str
     text: str
     state: str = ""
+    collectives: tuple[Collective, ...] = attrs.field(default=(), converter=_to_collectives)
 
     @property
     def frames(self) -> tuple[Frame, ...]:
         """The main thread's, outermost first, without launchlib's own."""
-        main = _ESCAPED.sub(lambda code: chr(int(code[0][2:], 16)), _THREAD.split(self.text)[-1])
-        found = [Frame(file, int(line.strip("?") or 0), name) for file, line, name in _FRAME.findall(main)]
-        ours = [index for index, frame in enumerate(found) if "/_launchlib/" in frame.file]
-        if ours and ours[0] == 0:
-            return ()
-        return tuple(reversed(found[: ours[0]] if ours else found))
+        return _without_ours(self._main_thread)
 
     @property
     def where(self) -> str:
-        """The call that the rank is in, at the last line of the user's own code."""
-        frames = self.frames
-        if _REPORTING.search(self.text):
+        """The call that the rank is in, at the last line of the user's own code.
+
+        NCCL's calls return at once, so an open collective comes first, wherever Python has got to.
+        """
+        frames, begun = self.frames, self._open
+        if self._is_exiting:
             return "already exiting"
         if not frames:
             return (
                 "idle in launchlib" if "/_launchlib/" in self.text else f"with no Python stack ({self.state})"
             )
-        own = [index for index, frame in enumerate(frames) if not _LIBRARY.search(frame.file)]
-        last = own[-1] if own else len(frames) - 1
-        called = (
-            f.function for f in frames[last + 1 :] if f.function not in _GLUE and f.function[0] not in "_<"
-        )
-        place = frames[last]
-        is_importing = any(
-            frame.file.startswith("<frozen importlib") for frame in frames[last + 1 : last + 2]
-        )
-        call = "an import" if is_importing else next(called, place.function)
-        return f"in {call} ({posixpath.basename(place.file)}:{place.line})"
+        origin = _without_ours(begun.frames) if begun else ()
+        if begun is None or (origin and _place(origin) == _place(frames)):
+            return f"in {_place(frames)}"
+        return f"in {_place(origin) if origin else begun.name}, with Python ahead in {_place(frames)}"
+
+    @property
+    def _waits_in(self) -> str | None:
+        """The function of torch.distributed that it is in, or else its open collective."""
+        calls = (frame.function for frame in self._main_thread if _DISTRIBUTED.search(frame.file))
+        return next(calls, self._open.name if self._open else None)
+
+    @property
+    def _is_exiting(self) -> bool:
+        return bool(_REPORTING.search(self.text))
+
+    @property
+    def _open(self) -> Collective | None:
+        return next((one for one in self.collectives if one.is_open), None)
+
+    @property
+    def _main_thread(self) -> list[Frame]:
+        main = _ESCAPED.sub(lambda code: chr(int(code[0][2:], 16)), _THREAD.split(self.text)[-1])
+        found = reversed(_FRAME.findall(main))
+        return [Frame(file, int(line.strip("?") or 0), name) for file, line, name in found]
+
+
+def _without_ours(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    ours = [index for index, frame in enumerate(frames) if "/_launchlib/" in frame.file]
+    return tuple(frames[ours[-1] + 1 :] if ours else frames)
+
+
+def _place(frames: Sequence[Frame]) -> str:
+    own = [index for index, frame in enumerate(frames) if not _LIBRARY.search(frame.file)]
+    last = own[-1] if own else len(frames) - 1
+    called = (f.function for f in frames[last + 1 :] if f.function not in _GLUE and f.function[0] not in "_<")
+    place = frames[last]
+    is_importing = any(frame.file.startswith("<frozen importlib") for frame in frames[last + 1 : last + 2])
+    call = "an import" if is_importing else next(called, place.function)
+    return f"{call} ({posixpath.basename(place.file)}:{place.line})"
 
 
 @attrs.frozen(repr=False)
@@ -124,6 +178,15 @@ def _title(group: list[Stack]) -> str:
 
 
 def _trace(stack: Stack) -> str:
-    return "\n".join(
-        f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in stack.frames
-    )
+    def lines(frames: Iterable[Frame]) -> list[str]:
+        return [f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in frames]
+
+    shown = lines(stack.frames)
+    begun = stack._open
+    origin = _without_ours(begun.frames) if begun else ()
+    if begun and origin and stack.frames and _place(origin) != _place(stack.frames):
+        shown += [
+            f"  Its {begun.name}, number {begun.number} in group {begun.group}, began at:",
+            *lines(origin),
+        ]
+    return "\n".join(shown)

@@ -73,7 +73,7 @@ class Group:
         self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
 
     def emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
-        if self._secrets and op in ("raised", "stuck", "exited", "broke"):
+        if self._secrets and op in ("raised", "cleanup", "stuck", "exited", "broke"):
             # A controller that adopts the job knows no secrets. It learns those that it is about to quote.
             said = [str(fields.get("traceback")), *(pipe.recent_text for pipe in self._pipes)]
             fields["exposed"] = [secret for secret in self._secrets if any(secret in text for text in said)]

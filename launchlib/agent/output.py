@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .wire import Message
 
 _READ_BYTES = 1 << 16
-_RECENT_BYTES = 4096  # As much as a failure's message may quote.
+_RECENT_BYTES = 1 << 15  # As much as a failure's message may quote.
 _GATHER_SECONDS = 0.003
 
 

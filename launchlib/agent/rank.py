@@ -9,7 +9,7 @@ import time
 
 from . import processes
 from .loop import Peer, close_all
-from .stack import StackRequest
+from .stack import StackRequest, without_our_frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Rank:
         self._env = env
         self._pipes: list[OutputPipe] = []
         self._worker: Peer | None = None
+        self._watcher: Peer | None = None
+        self._stack_request: StackRequest | None = None
         self._calls: list[bytes] = []
         self._leaving_since: float | None = None
         self._traceback: str | None = None
@@ -100,7 +102,8 @@ class Rank:
     def ask_for_stack(self) -> StackRequest:
         hooked = (pid for pid in self._family() if os.path.exists(self._dump_path(pid)))
         pid = next((pid for pid in hooked if processes.catches(pid, signal.SIGURG)), 0)
-        return StackRequest(pid, self._dump_path(pid))
+        self._stack_request = StackRequest(pid, self._dump_path(pid), self._watcher)
+        return self._stack_request
 
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
@@ -108,7 +111,7 @@ class Rank:
 
     def close(self) -> None:
         del self.group.run.agent.listeners[self.token]
-        for peer in (self.standin, self._worker):
+        for peer in (self.standin, self._worker, self._watcher):
             if peer:
                 peer.close()
 
@@ -125,7 +128,7 @@ class Rank:
                 path = os.path.join(self.group.run.folder, name)
                 dump = processes.read_text(path) if name.startswith(prefix) else ""
                 if "Fatal Python error" in dump:
-                    return dump[dump.index("Fatal Python error") :]
+                    return without_our_frames(dump[dump.index("Fatal Python error") :])
         return None
 
     def _exception_behind(self, code: int) -> str | None:
@@ -157,7 +160,22 @@ class Rank:
         )
         self.group.rank_exited(self)
 
+    def _hear_watcher(self, message: Message, _: bytes) -> None:
+        if "collectives" in message:
+            if self._stack_request:
+                self._stack_request.collectives = message["collectives"]
+        elif self.is_running and self._signalled is None:
+            state = message["cleanup"] or {"traceback": None}
+            self._emit("cleanup", state.pop("exception", b""), at=time.monotonic(), **state)
+
     def _hear(self, peer: Peer, message: Message) -> None:
+        if message["op"] == "watcher":
+            if self._watcher:  # That of a wrapper script's earlier command.
+                self._watcher.close()
+            self._watcher, peer.on_message = peer, self._hear_watcher
+            if message["pid"] != self.pid:  # Its exception is no longer the rank's once it has gone.
+                peer.on_close = lambda: self._hear_watcher({"cleanup": None}, b"")
+            return
         if message["op"] == "worker":
             self._worker = peer
             peer.on_message = lambda reply, blob: self._emit("reply", blob, reply=reply["reply"])

@@ -117,7 +117,8 @@ class Run:
 
         def answer() -> None:
             rows = [
-                [r.group.spec["role"], r.number, asked.text, r.describe()] for r, asked in requests.items()
+                [r.group.spec["role"], r.number, asked.text, r.describe(), asked.collectives or []]
+                for r, asked in requests.items()
             ]
             while self._stack_askers:
                 self._stack_askers.pop()({"stacks": rows})

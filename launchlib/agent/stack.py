@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
 
 from . import processes
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .loop import Peer
+    from .wire import Message
+
 _ASLEEP_SECONDS, _BUSY_SECONDS = 0.02, 0.7
+_WATCHER_SECONDS = 1.0  # It cannot answer while another thread holds the GIL.
+_OURS = re.compile(
+    r"^.* in _dump_stacks\n|^Thread .*\n(?:  .*\n)*?  .*/rank/watcher\.py.* in _watch\n\n?", re.M
+)
+
+
+def without_our_frames(dump: str) -> str:
+    return _OURS.sub("", dump)
 
 
 class StackRequest:
@@ -19,8 +33,11 @@ class StackRequest:
     can crash an interpreter that is halfway into a call; so it is kept for one that is held up in C code.
     """
 
-    def __init__(self, pid: int, path: str) -> None:
+    def __init__(self, pid: int, path: str, watcher: Peer | None) -> None:
         self.text = ""
+        self.collectives: list[Message] | None = None  # The watcher's answer.
+        self._watcher = watcher
+        self._asked_at: float | None = None
         self._pid, self._path, self._began = pid, path, time.monotonic()
         self._is_urgent = False
         self._is_answered = not pid
@@ -31,13 +48,23 @@ class StackRequest:
             processes.send([pid], signal.SIGWINCH)
 
     def poll(self) -> bool:
-        """Whether ``text`` is complete, or no more can be expected."""
+        """Whether all has come that can be expected."""
+        if not self._poll_dump():
+            return False
+        if self._watcher is None or self._watcher.closed or self.collectives is not None:
+            return True
+        if self._asked_at is None:  # Not sooner: an urgent dump must not read a thread that is running.
+            self._asked_at = time.monotonic()
+            self._watcher.write(b"?")
+        return time.monotonic() - self._asked_at > _WATCHER_SECONDS
+
+    def _poll_dump(self) -> bool:
         if self._is_answered:
             return True
         state = processes.status(self._pid).get("State", "Z")[0]
         is_writing = processes.is_handling(self._pid, signal.SIGURG)
         dump, end, _ = processes.read_text(self._path).partition("\0")
-        self.text = "".join(line for line in dump.splitlines(True) if not line.endswith(" in _dump_stacks\n"))
+        self.text = without_our_frames(dump)
         if end or state in "TZX":
             self._is_answered = True
         elif self._is_urgent:

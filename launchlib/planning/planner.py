@@ -229,6 +229,8 @@ class _RolePlanner:
         job = {"LAUNCHLIB_JOB_ID": self._request.job_id, "LAUNCHLIB_ATTEMPT": str(self._attempt)}
         if self._role.service:
             return {**job, "NODE_RANK": str(index)}
+        if seconds := self._request.policy.group_timeout:
+            job["LAUNCHLIB_GROUP_TIMEOUT"] = str(float(seconds))
         return {
             **self._master,
             "WORLD_SIZE": str(self._ranks[-1].stop),

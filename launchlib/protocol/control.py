@@ -36,7 +36,7 @@ from launchlib.spec.policy import Policy
 from launchlib.spec.role import Role
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Mpirun, Torchrun
-from launchlib.stacks import Stack, Stacks
+from launchlib.stacks import Collective, Frame, Stack, Stacks
 
 if TYPE_CHECKING:
     from typing_extensions import Self, dataclass_transform
@@ -67,7 +67,8 @@ class Discovered:
 CODEC = Codec(
     *(Access, Caller, Request, Role, Argv, ShellText, Training, EnvSpec, Host, HostSet, Share, SSH, Policy),
     *(Elastic, Etcd, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
-    *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Stack, Stacks, HostReport, Finding, Mpi),
+    *(Record, StateChanged, Output, RankStarted, RankExited, Notice, HostReport, Finding, Mpi),
+    *(Stacks, Stack, Collective, Frame),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}

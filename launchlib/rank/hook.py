@@ -1,7 +1,7 @@
 """The hook in each Python rank: reports an uncaught exception, dumps stacks, prepares the backend.
 
 It runs before the user's code, so it imports as little as it can, and it removes its traces from the
-environment, so that the rank's child processes start without it.
+environment, so that the rank's child processes start without it. A wrapper leaves it to the Python it runs.
 """
 
 from __future__ import annotations
@@ -16,12 +16,35 @@ import threading
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from datetime import timedelta
     from importlib.machinery import ModuleSpec
     from types import ModuleType, TracebackType
     from typing import Any, Callable, NoReturn, Sequence
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_WRAPPERS = ("conda", "hatch", "mamba", "pdm", "pipenv", "poetry")  # Whose `run` is written in Python.
 installed: Hook | None = None
+
+
+def start() -> None:
+    """As the interpreter starts. What looks like a wrapper and then imports torch is the rank after all."""
+    if is_wrapper(sys.argv):
+        _after_import("torch", install)
+    else:
+        install()
+
+
+def is_wrapper(argv: Sequence[str]) -> bool:
+    """Whether a Python program is there to run another: ``poetry run train``, ``wrap python train.py``."""
+    names = [word.rpartition("/")[2] for word in argv]
+    if names and names[0] in _WRAPPERS and "run" in names:
+        return True
+    return any(
+        name.rstrip("0123456789.") == "python"
+        and any(word in ("-c", "-m") or word.endswith(".py") for word in argv[index + 1 :])
+        for index, name in enumerate(names)
+        if index
+    )
 
 
 def install() -> None:
@@ -35,6 +58,13 @@ def install() -> None:
     settings = os.environ.pop("LAUNCHLIB_HOOK", None)
     if settings:
         installed = Hook(*settings.split("\n", 3))
+
+
+def group_timeout() -> timedelta | None:
+    import datetime
+
+    seconds = os.environ.get("LAUNCHLIB_GROUP_TIMEOUT")
+    return datetime.timedelta(seconds=float(seconds)) if seconds else None
 
 
 def user_frames(frames: TracebackType | None) -> TracebackType | None:
@@ -70,8 +100,25 @@ class Hook:
         sys.exit = _watched_exit
         # Runs before threads are joined and before atexit hooks, either of which may block for good.
         getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
-        if backend_setup:
-            _after_import("torch", lambda: exec(compile(backend_setup, "<backend setup>", "exec"), {}))
+        _after_import("torch", lambda: self._meet_torch(backend_setup))
+
+    @property
+    def is_in_rank(self) -> bool:
+        """And not in a fork of it."""
+        return os.getpid() == self._pid
+
+    def account_of(self, error: BaseException) -> dict[str, Any]:
+        return {"traceback": describe(error), "exception": self.pickle_exception(error)}
+
+    def _meet_torch(self, backend_setup: str) -> None:
+        c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+        if c10d:
+            from . import watcher
+
+            watcher.attend(self, c10d)
+            if timeout := group_timeout():  # For each group that is made without one.
+                c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
+        exec(compile(backend_setup, "<backend setup>", "exec"), {})
 
     def connect(self, op: str, **fields: object) -> _socket.socket:
         agent = _socket.socket(_socket.AF_UNIX)
@@ -81,7 +128,7 @@ class Hook:
         return agent
 
     def _dump_stacks(self, *_: object) -> None:
-        if os.getpid() == self._pid:
+        if self.is_in_rank:
             faulthandler.dump_traceback(self._dump, all_threads=True)
             try:  # noqa: SIM105 - importing contextlib would slow every rank's start
                 os.write(self._dump, b"\0")  # Marks the end.
@@ -110,16 +157,14 @@ class Hook:
         self.report(error if is_uncaught and frames and _is_outermost(frames) else None)
 
     def report(self, error: BaseException | None) -> None:
-        if self._has_reported or os.getpid() != self._pid:
+        if self._has_reported or not self.is_in_rank:
             return
         self._has_reported = True
         try:
             if error is None:
                 agent = self.connect("exiting", code=self.exit_code)
             else:
-                agent = self.connect(
-                    "raised", traceback=describe(error), exception=self.pickle_exception(error)
-                )
+                agent = self.connect("raised", **self.account_of(error))
             agent.settimeout(5)
             agent.recv(1)
             agent.close()

@@ -43,7 +43,12 @@ def _c10d() -> Any:
 
 def _sequence_number(group: Any) -> int | None:
     try:
-        return int(group._get_sequence_number_for_group())
+        parts = [group]
+        if "," in _c10d()._world.pg_backend_config.get(group, ""):
+            # Each backend of a mixed group has its own count. One that serves two devices is counted once.
+            found = [group._get_backend(device) for device in group._device_types]
+            parts = list({part.name(): part for part in found}.values()) or parts
+        return sum(int(part._get_sequence_number_for_group()) for part in parts)
     except (RuntimeError, AttributeError):
         return None
 

@@ -143,6 +143,8 @@ def _watched_paths() -> list[str]:
 def _why_not_this_program(call: dict[str, Any], first_path: str) -> str | None:
     if call["kind"] == "script" and not (call["target"].endswith(".py") and os.path.isfile(call["target"])):
         return f"{call['target']} is not a .py file"
+    if hook.is_wrapper([call["target"], *call["args"]]):
+        return "the program seems to run another Python"
     with contextlib.suppress(OSError):
         for entry in os.listdir(first_path or "."):
             name = entry[:-3] if entry.endswith(".py") else entry

@@ -98,6 +98,7 @@ class _Worker:
         reply = {
             "traceback": traceback,
             "is_backend_error": is_backend_error,
+            "device_error": _device_error(),
             "tally": tally.read(),
         }
         for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
@@ -127,13 +128,33 @@ def _join_process_group() -> None:
     backend = os.environ["LAUNCHLIB_BACKEND"]
     if not backend:
         return
+    import inspect
+
     import torch
     import torch.distributed as dist
 
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    options: dict[str, Any] = {"timeout": hook.group_timeout()}
+    if backend == "nccl":
+        backend = "cpu:gloo,cuda:nccl"
+        # torch would give a mixed group gloo's timeout, which is three times as long.
+        options["timeout"] = options["timeout"] or getattr(dist.constants, "default_pg_nccl_timeout", None)
+        if "device_id" in inspect.signature(dist.init_process_group).parameters:
+            options["device_id"] = torch.device("cuda", torch.cuda.current_device())
     hasten_rendezvous()
-    dist.init_process_group(backend)
+    dist.init_process_group(backend, **{name: value for name, value in options.items() if value is not None})
+
+
+def _device_error() -> str | None:
+    """After a fault in a kernel every CUDA call fails, whether or not the user's code caught the first."""
+    cuda = sys.modules.get("torch.cuda")
+    try:
+        if cuda and cuda.is_initialized():
+            cuda.current_stream().query()  # Unlike synchronize(), it does not wait for an open collective.
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def _leave_process_group() -> None:

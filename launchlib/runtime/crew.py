@@ -13,7 +13,8 @@ import attrs
 
 from launchlib import failure
 from launchlib.errors import JobFailed, JobTimeout, SessionBroken
-from launchlib.failure import Failure
+from launchlib.failure import Failure, causes
+from launchlib.failure.wordings import Meaning
 from launchlib.planning.request import Request
 from launchlib.protocol import control
 from launchlib.runtime.connection import TICK_SECONDS, Connection
@@ -206,9 +207,13 @@ class Crew:
             for rank in sorted(set(self._inbox.exited))
         ]
         late = [Failure(reason=overdue)] if overdue else []
-        failures = failure.in_order(list(enumerate([*late, *left, *watch.failures])))
+        returned = [
+            Failure(reason="had returned", rank=rank, host=self.hosts[rank], role=DEFAULT_ROLE)
+            for rank in sorted(self._call.returned if self._call else ())
+        ]
         self._busy -= set(self._inbox.exited)
         stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
+        failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
         self._interrupt(watch)
         message = (
             f"{failure.explain(failures, stacks)}\n{self.why_unusable() or 'The session is still usable.'}"
@@ -245,11 +250,15 @@ class Crew:
         rank, reply = whole.rank, whole.reply
         assert reply is not None
         self._lockstep.record(rank, reply["tally"], reply["traceback"])
+        if reply.get("device_error"):
+            self._lockstep.device_failed(rank, reply["device_error"])
         if reply["traceback"] is None:
             if self._call:  # Not one that was given up.
                 self._call.take(whole)
         else:
             found = failure.raised(self.hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
+            if failure.meaning_of(found) is Meaning.BROKE_THE_DEVICE:
+                self._lockstep.device_failed(rank, found.reason.removeprefix("raised "))
             if found.is_consequence or reply["is_backend_error"]:
                 self._lockstep.collective_failed(rank)
             from launchlib.runtime.pickling import load_exception

@@ -25,6 +25,9 @@ class Lockstep:
     def collective_failed(self, rank: int) -> None:
         self._lose(f"A collective failed on rank {rank}, so the process group cannot be trusted.")
 
+    def device_failed(self, rank: int, error: str) -> None:
+        self._lose(f"The CUDA context of rank {rank} is gone ({error}).")
+
     def compare(self) -> None:
         """Call when no rank is busy."""
         endings, self._endings = self._endings, set()

@@ -8,7 +8,8 @@ import attrs
 
 from launchlib.errors import SpecError
 
-_LEAST_SECONDS = {"timeout": 0.001, "stall_timeout": 0.001, "join_timeout": 0.001, "grace": 0, "lease": 1}
+_OPTIONAL = ("timeout", "stall_timeout", "group_timeout")
+_LEAST_SECONDS = {**dict.fromkeys(_OPTIONAL, 0.001), "join_timeout": 0.001, "grace": 0, "lease": 1}
 
 
 @attrs.frozen(kw_only=True)
@@ -19,6 +20,7 @@ class Policy:
     ``grace`` lies between SIGTERM and SIGKILL. ``lease`` is how long a host and the caller may be out
     of touch before each gives the other up. ``restarts`` is how often a failed job starts again.
     ``join_timeout`` bounds the wait for the other hosts, where each one runs the program.
+    ``group_timeout`` is that of torch's process groups: how long a rank waits in a collective.
     """
 
     timeout: float | None = None
@@ -27,11 +29,12 @@ class Policy:
     lease: float = 30
     restarts: int = 0
     join_timeout: float = 900
+    group_timeout: float | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, least in _LEAST_SECONDS.items():
             value = getattr(self, name)
-            if value is None and name in ("timeout", "stall_timeout"):
+            if value is None and name in _OPTIONAL:
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
                 raise SpecError(f"Policy.{name} must be a number of seconds, at least {least}; got {value!r}")

@@ -9,10 +9,10 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != here]
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
     try:
-        hook = __import__("_launchlib.rank.hook", fromlist=["install"])
+        hook = __import__("_launchlib.rank.hook", fromlist=["start"])
     finally:
         del sys.path[0]
-    hook.install()
+    hook.start()
 
     ours = sys.modules.pop(__name__)
     try:

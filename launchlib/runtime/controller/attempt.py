@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from launchlib.errors import HostError
-from launchlib.failure import exit_status
+from launchlib.failure import exit_status, raised
 from launchlib.planning.plan import Plan, Process
 from launchlib.runtime.controller.evidence import Evidence
 from launchlib.runtime.controller.line import Message
@@ -23,6 +23,8 @@ from launchlib.stacks import Stack, Stacks
 _STACK_SECONDS = 4.0
 _CAUSE_SECONDS = 3.0  # For a rank that closes its connections in a `finally` block, before it fails.
 _ENGINE_CAUSE_SECONDS = 1.0
+_FELLOW_SECONDS = 1.0  # For the other ranks that waited to time out too.
+_DEADLOCK_SECONDS, _MOST_DEADLOCK_SECONDS = 1.0, 10.0  # Between two looks for a deadlock.
 _SERVICE_SECONDS = 60.0
 _SWEEP_SECONDS = 20.0
 
@@ -55,7 +57,8 @@ class Attempt:
         self._last_stacks: dict[str, list[Any]] = {}  # From hosts that stopped their ranks unasked.
         self._pids: dict[str, list[int]] = {}
         self._changed = asyncio.Event()
-        self._is_stopping = False
+        self._is_stopping = self._has_told_of_cleanup = False
+        self._deadlock_watch: asyncio.Task[None] | None = None
         self._last_moment: float | None = None
         for link in links.values():
             link.listeners[run] = self._hear
@@ -117,13 +120,18 @@ class Attempt:
     async def end(self, take_stacks: bool) -> Stacks:
         """Stop the ranks everywhere, and only then the engines: a rank does not outlive its mpirun."""
         evidence = self.evidence
+        if self._deadlock_watch:
+            self._deadlock_watch.cancel()
         if evidence.has_failure:
+            patience = _CAUSE_SECONDS if evidence.has_consequence else _ENGINE_CAUSE_SECONDS
             await self._until(
                 lambda: evidence.has_cause or not any(self._running.values()),
-                _CAUSE_SECONDS if evidence.has_consequence else _ENGINE_CAUSE_SECONDS,
+                _FELLOW_SECONDS if evidence.only_timed_out else patience,
             )
         self._is_stopping = True
-        stacks = await self.stacks() if take_stacks else Stacks()
+        stacks = await self.stacks() if take_stacks or evidence.only_timed_out else Stacks()
+        if evidence.has_failure:
+            evidence.saw_stacks(stacks)
         if any(self._running.values()):
             await self._ask_or_lose("stop")
         await self._ask_or_lose("close")
@@ -207,9 +215,32 @@ class Attempt:
         # Once the workers are done, what happens to a service or a host changes nothing.
         if self._unfinished:
             self.evidence.weigh(host, message, blob, message.get("since", moment), self._is_stopping)
+        if op == "cleanup" and not self.is_over.is_set():
+            self._cleaning_up(host, message)
+        self._take_stock()
+
+    def _take_stock(self) -> None:
         if self.evidence.has_failure or not self._unfinished:
             self.is_over.set()
         self._changed.set()
+
+    def _cleaning_up(self, host: str, message: Message) -> None:
+        if message.get("is_slow") and not self._has_told_of_cleanup:
+            self._has_told_of_cleanup = True
+            traceback = self.evidence.hide(message["traceback"], self._audience.reporter.mask)
+            self._warn(
+                f"{raised(host, message['role'], message['rank'], traceback)}; it is still cleaning up"
+            )
+        if self.evidence.may_be_deadlocked and (not self._deadlock_watch or self._deadlock_watch.done()):
+            self._deadlock_watch = asyncio.ensure_future(self._watch_for_deadlock())
+
+    async def _watch_for_deadlock(self) -> None:
+        pause = _DEADLOCK_SECONDS
+        while self.evidence.may_be_deadlocked:
+            self.evidence.saw_stacks(await self.stacks())
+            self._take_stock()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _MOST_DEADLOCK_SECONDS)
 
     def _exited(self, host: str, role: str, rank: int, code: int) -> None:
         self._running[role].discard(rank)

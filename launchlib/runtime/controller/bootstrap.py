@@ -21,7 +21,7 @@ from launchlib.transport.stream import Stream
 
 _PACKAGE = Path(__file__).parents[2]
 _MOST_NOISE = 1 << 20
-_HOOK = ("rank/__init__.py", "rank/hook.py", "rank/site/sitecustomize.py")
+_HOOK = [f"rank/{name}.py" for name in ("__init__", "hook", "handlers", "watcher", "site/sitecustomize")]
 # For the output of python -V, which answers without starting up: that is a tenth of a host's work.
 _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-import signal
 from collections.abc import Callable
 
 import attrs
 
 from launchlib import failure
-from launchlib.failure import Failure
+from launchlib.failure import Failure, causes, wordings
+from launchlib.failure.causes import Cleanup
+from launchlib.failure.wordings import Meaning
 from launchlib.runtime.controller.line import Message
 from launchlib.spec.env import star_out
+from launchlib.stacks import Stack, Stacks
 
 _TAIL_BYTES = 4096
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # An engine may well crash because a rank did.
+_KEPT_BYTES = 1 << 15  # The reason for an abort comes before pages of C++ frames; Open MPI's, of advice.
 _MPICH_ABORT = re.compile(r"application called MPI_Abort\(.*?, (-?\d+)\)")
 _Key = tuple[str | None, str | None, int | None]  # Host, role, rank.
 
@@ -25,9 +28,11 @@ class Evidence:
         self.lost_hosts: set[str] = set()
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self._found: dict[_Key, tuple[float, Failure]] = {}
-        self._tails: dict[_Key, bytes] = {}
+        self._tails: dict[_Key, bytearray] = {}
+        self._cleanups: dict[_Key, tuple[float, Cleanup, bytes]] = {}
+        self._survivors: list[Stack] = []
         self._exposed: set[str] = set()
-        self._done: list[tuple[float, str, int]] = []
+        self._done: list[tuple[float, str, str, int]] = []
 
     @property
     def has_failure(self) -> bool:
@@ -36,10 +41,17 @@ class Evidence:
     @property
     def has_cause(self) -> bool:
         """Whether anything failed that is more than a reaction."""
-        return any(
-            _is_killed_engine(found) or not (found.is_consequence or _is_engine(found))
-            for _, found in self._found.values()
-        )
+        return any(causes.is_cause(found) for _, found in self._timed())
+
+    @property
+    def only_timed_out(self) -> bool:
+        """Then it takes the other ranks' stacks to tell the cause."""
+        return causes.only_timed_out([found for _, found in self._timed()])
+
+    @property
+    def may_be_deadlocked(self) -> bool:
+        """Whether a rank waits for others with an exception in hand. Stacks tell if they wait for it."""
+        return not self._found and any(cleanup.stuck_in for _, cleanup, _ in self._cleanups.values())
 
     @property
     def has_consequence(self) -> bool:
@@ -49,8 +61,13 @@ class Evidence:
         return (role, rank) in self.exceptions
 
     def saw_output(self, host: str, role: str, rank: int | None, data: bytes) -> None:
-        key = (host, role, rank)
-        self._tails[key] = (self._tails.get(key, b"") + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        tail = self._tails.setdefault((host, role, rank), bytearray())
+        tail += data[-_KEPT_BYTES:]
+        del tail[:-_KEPT_BYTES]
+
+    def saw_stacks(self, stacks: Stacks) -> None:
+        self._survivors = [s for s in stacks if (s.host, s.role, s.rank) not in self._found]
+        self._give_up_on_cleanups(stacks)
 
     def add(self, moment: float, found: Failure) -> None:
         self._found.setdefault((found.host, found.role, found.rank), (moment, found))
@@ -78,6 +95,8 @@ class Evidence:
         elif op == "raised" and not message["stopped"]:
             self.exceptions[message["role"], message["rank"]] = blob
             self.add(moment, failure.raised(host, message["role"], message["rank"], message["traceback"]))
+        elif op == "cleanup" and not is_stopping:
+            self._cleaning_up(host, message, blob, moment)
         elif op == "stuck" and not message["stopped"]:
             code, rank = message["code"], message["rank"]
             reason = f"exited with code {code}, but an exit hook or a thread held it up"
@@ -85,38 +104,71 @@ class Evidence:
         elif op == "exited" and not message["stopped"]:
             self._exited(host, message, moment)
 
+    def hide(self, text: str, mask: Callable[[str], str]) -> str:
+        return star_out(self._exposed, mask(text))
+
     def failures(self, mask: Callable[[str], str]) -> list[Failure]:
         """The cause first."""
-
-        def hide(text: str) -> str:
-            return star_out(self._exposed, mask(text))
-
-        # An engine that gives up after something else has failed adds nothing. One that is killed does.
+        hide = functools.partial(self.hide, mask=mask)
         self._find_aborts()
-        has_cause, timed = self.has_cause, []
-        for key, (moment, found) in self._found.items():
-            if _is_engine(found) and has_cause and not _is_killed_engine(found):
-                continue
+        failures = []
+        for _, found in sorted(self._timed(), key=lambda item: item[0]):
+            key, reason = (found.host, found.role, found.rank), found.reason
             if found.is_consequence and found.host is None and len(self._found) > 1:
                 continue
-            tail, traceback = hide(self._tail(key)), found.traceback and hide(found.traceback)
-            timed.append(
-                (moment, attrs.evolve(found, reason=hide(found.reason), tail=tail, traceback=traceback))
-            )
-        return failure.in_order(timed)
+            if "device-side assert" in reason and (which := wordings.kernel_assertion(self._output(key))):
+                reason += f": {which}"
+            tail = hide(self._output(key, _KEPT_BYTES if found.rank is None else _TAIL_BYTES))
+            traceback = found.traceback and hide(found.traceback)
+            failures.append(attrs.evolve(found, reason=hide(reason), tail=tail, traceback=traceback))
+        # One that failed after its stack was taken may have come late, and found the others gone.
+        waited = {(f.host, f.role, f.rank) for f in failures if failure.meaning_of(f) is Meaning.TIMED_OUT}
+        survivors = [s for s in self._survivors if (s.host, s.role, s.rank) not in waited]
+        finished = [
+            Failure(reason="had exited with code 0", host=host, role=role, rank=rank)
+            for host, role, rank in self._done_early()
+        ]
+        return causes.choose(failures, survivors, finished)
 
     def left_early(self) -> list[tuple[str, int]]:
         """The ranks that ended well while peers still needed them, if nothing else explains a failure."""
-        if self.has_cause or not self._found:
-            return []
-        first = min(moment for moment, _ in self._found.values())
-        return [(role, rank) for moment, role, rank in self._done if moment <= first]
+        is_explained = self.has_cause or self.only_timed_out
+        return [] if is_explained else [(role, rank) for _, role, rank in self._done_early()]
+
+    def _done_early(self) -> list[tuple[str, str, int]]:
+        first = min((moment for moment, _ in self._found.values()), default=-math.inf)
+        return [(host, role, rank) for moment, host, role, rank in self._done if moment <= first]
+
+    def _timed(self) -> list[tuple[float, Failure]]:
+        """Once the job has failed, an exception that was on its way to the top counts as well."""
+        found = dict(self._found)
+        for key, (moment, cleanup, _) in self._cleanups.items() if found else ():
+            if cleanup.is_fatal and (key not in found or found[key][1].is_consequence):
+                found[key] = moment, cleanup.failure
+        return list(found.values())
+
+    def _cleaning_up(self, host: str, message: Message, blob: bytes, moment: float) -> None:
+        key = (host, message["role"], message["rank"])
+        began = self._cleanups.pop(key, (moment,))[0]
+        if message["traceback"]:
+            found = failure.raised(*key, message["traceback"])
+            self._cleanups[key] = began, Cleanup(found, message["is_fatal"], message["stuck_in"]), blob
+        if message.get("stuck_in") or not message["traceback"]:
+            self._give_up_on_cleanups(Stacks())
+
+    def _give_up_on_cleanups(self, stacks: Stacks) -> None:
+        for stuck in causes.stuck_for_good([cleanup for _, cleanup, _ in self._cleanups.values()], stacks):
+            found = stuck.failure
+            assert found.role is not None and found.rank is not None
+            moment, _, blob = self._cleanups[found.host, found.role, found.rank]
+            self.exceptions.setdefault((found.role, found.rank), blob)
+            self.add(moment, attrs.evolve(found, reason=f"{found.reason}; then {stuck.stuck_in} blocked"))
 
     def _find_aborts(self) -> None:
         """MPICH's MPI_Abort ends mpirun and not the caller, which is known only by its last words."""
         for key in self._tails if self._found else ():
             host, role, rank = key
-            if rank is not None and (said := _MPICH_ABORT.search(self._tail(key))):
+            if rank is not None and (said := _MPICH_ABORT.search(self._output(key, _TAIL_BYTES))):
                 moment, found = self._found.get(key, (math.inf, None))
                 if not (found and found.traceback):
                     reason, code = f"called MPI_Abort with code {said[1]}", int(said[1]) & 0xFF
@@ -125,16 +177,17 @@ class Evidence:
                         Failure(reason=reason, host=host, role=role, rank=rank, exit_code=code),
                     )
 
-    def _tail(self, key: _Key) -> str:
-        data = self._tails.get(key, b"")
+    def _output(self, key: _Key, size: int = _KEPT_BYTES) -> str:
+        data = bytes(self._tails.get(key, b"")[-size:])
         # A line that was cut could hold the end of a secret, which masking would not know.
-        whole = data.partition(b"\n")[2] or data[256:] if len(data) == _TAIL_BYTES else data
+        whole = data.partition(b"\n")[2] or data[256:] if len(data) == size else data
         return whole.decode(errors="replace")
 
     def _exited(self, host: str, message: Message, moment: float) -> None:
         key, code = (host, message["role"], message["rank"]), message["code"]
         if not code:
-            self._done.append((moment, message["role"], message["rank"]))
+            self._done.append((moment, *key))
+            self._cleanups.pop(key, None)
             return
         exit_code, signal = failure.exit_status(code)
         traceback = message["traceback"]
@@ -143,20 +196,9 @@ class Evidence:
         elif traceback and not traceback.startswith("Fatal"):
             found = failure.raised(*key, traceback)
         else:
-            reason = failure.describe_exit(code, message["out_of_memory"])
-            is_consequence = failure.blames_a_peer(traceback, self._tail(key))
-            found = Failure(reason=reason, host=host, role=key[1], rank=key[2], traceback=traceback)
-            found = attrs.evolve(found, is_consequence=is_consequence)
+            found = failure.ended(*key, code, traceback, self._output(key), message["out_of_memory"])
         self._found[key] = moment, attrs.evolve(found, exit_code=exit_code, signal=signal)
 
 
-def _is_engine(found: Failure) -> bool:
-    return found.rank is None and found.role is not None
-
-
-def _is_killed_engine(found: Failure) -> bool:
-    return _is_engine(found) and found.signal in _FROM_OUTSIDE
-
-
 def _was_killed(code: int | None) -> bool:
-    return -(code or 0) in _FROM_OUTSIDE
+    return -(code or 0) in causes.FROM_OUTSIDE

@@ -20,9 +20,10 @@ from launchlib.runtime.controller.meeting import Peer
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor
 from launchlib.runtime.controller.verdict import Verdict
-from launchlib.runtime.controller.waiting import within
+from launchlib.runtime.controller.waiting import in_background, within
 from launchlib.spec.hosts import HostSet, Share
 from launchlib.spec.ranges import fold_names
+from launchlib.stacks import Stack
 
 T = TypeVar("T")
 
@@ -68,10 +69,19 @@ class _Node:
         if roster["problems"]:
             raise HostError(roster["problems"])
         verdict = Verdict(self._hosts.names, self._own, self.peers)
-        launch = functools.partial(launch, called_off=verdict.alarm, on_cause=lambda _: verdict.raise_alarm())
+        called_off, stacks = asyncio.Event(), list[Stack]()
+
+        async def call_off() -> None:
+            await verdict.alarm.wait()
+            if (attempt := supervisor.current) and not attempt.is_over.is_set():
+                stacks.extend(await attempt.stacks())  # Another host's ranks may have timed out on ours.
+            called_off.set()
+
+        launch = functools.partial(launch, called_off=called_off, on_cause=lambda _: verdict.raise_alarm())
         try:
-            outcome = await self._run(launch, roster, verdict)
-            verdict.report(outcome.failures, supervisor.timed_out)
+            with in_background(call_off()):
+                outcome = await self._run(launch, roster, verdict)
+            verdict.report(outcome.failures, supervisor.timed_out, stacks or outcome.stacks)
             if not self._is_led:
                 await supervisor.unless_ended(verdict.wait())
         except Exception as error:

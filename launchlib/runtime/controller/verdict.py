@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from launchlib import failure
-from launchlib.failure import Failure
+from launchlib.failure import Failure, causes
 from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.meeting import Peer
+from launchlib.stacks import Stack
 
 _UNEXPLAINED = Failure(reason="the job failed on another host, whose output says why")
 _MOST_FAILURES = 16  # Of one host.
@@ -24,6 +24,7 @@ class Verdict:
         self._names, self._own, self._peers = names, own, peers
         self._reports: dict[int, Message] = {}
         self._failed: dict[int, None] = {}  # In the order in which the first node heard of them.
+        self._absent_by_first_node: list[Message] = []
         self._listening = asyncio.gather(*map(self._listen, peers))
 
     def raise_alarm(self, node: int | None = None) -> None:
@@ -33,11 +34,16 @@ class Verdict:
             self.alarm.set()
             self._tell({"op": "alarm"})
 
-    def report(self, failures: Sequence[Failure], timed_out: bool = False) -> None:
+    def report(
+        self, failures: Sequence[Failure], timed_out: bool = False, stacks: Iterable[Stack] = ()
+    ) -> None:
         """How this node's share ended. The first word counts."""
         if self._own not in self._reports:
             own = [found.to_dict() for found in failures[:_MOST_FAILURES]]
-            self._note({"node": self._own, "failures": own, "timed_out": timed_out})
+            failed = {(found.role, found.rank) for found in failures}
+            idle = causes.not_waiting(s for s in stacks if (s.role, s.rank) not in failed)[:_MOST_FAILURES]
+            shown = [attrs.asdict(stack) for stack in idle]
+            self._note({"node": self._own, "failures": own, "timed_out": timed_out, "stacks": shown})
             if self._own:
                 self._tell({"op": "reports", "reports": [self._reports[self._own]]})
 
@@ -47,23 +53,33 @@ class Verdict:
 
     async def close(self) -> None:
         if self._own == 0:
-            self._tell({"op": "reports", "reports": self._failure_reports()})
+            reports = [{**report, "stacks": []} for report in self._failure_reports()]
+            self._tell({"op": "reports", "reports": reports, "absent": self._absent()})
         self._listening.cancel()
         await asyncio.gather(self._listening, return_exceptions=True)
 
     def result(self) -> tuple[list[Failure], bool]:
         """The job's failures with the cause first, and whether that is a timeout."""
-        found = [
-            (_judged(Failure._from_dict(fields)), report["timed_out"])
-            for report in self._failure_reports()
-            for fields in report["failures"]
-        ]
+        found = self._failures()
         if not found:
             return [_UNEXPLAINED] if self.alarm.is_set() else [], False
-        found.sort(key=lambda item: item[0].is_consequence)
-        (cause, timed_out), *rest = found
-        others = [other for other, _ in rest if other != cause and not _is_engine_giving_up(other)]
-        return [attrs.evolve(cause, is_consequence=False), *others], timed_out
+        cause, *others = causes.choose(list(found), (Stack(**stack) for stack in self._absent()))
+        return [cause, *others], found.get(cause, False)
+
+    def _failures(self) -> dict[Failure, bool]:
+        """Each once, and whether its host had run out of time."""
+        found: dict[Failure, bool] = {}
+        for report in self._failure_reports():
+            for fields in report["failures"]:
+                found.setdefault(causes.reopened(Failure._from_dict(fields)), report["timed_out"])
+        return found
+
+    def _absent(self) -> list[Message]:
+        """Stacks of ranks that others may have waited for in vain. The first node's choice holds for all."""
+        if self._own or not causes.only_timed_out(list(self._failures())):
+            return self._absent_by_first_node
+        stacks = [stack for report in self._reports.values() for stack in report.get("stacks", ())]
+        return stacks[:_MOST_FAILURES]
 
     def _failure_reports(self) -> list[Message]:
         return [self._reports[node] for node in self._failed if node in self._reports]
@@ -83,19 +99,10 @@ class Verdict:
         if message:
             if self._own:  # The first node's order holds for all.
                 self._failed = dict.fromkeys([*(r["node"] for r in message["reports"]), *self._failed])
+                self._absent_by_first_node = message.get("absent", [])
             for report in message["reports"]:
                 self._note(report)
         else:
             name = self._names[node]
             lost = Failure(reason=f"the host {name} was lost: its launchlib ended or is cut off", host=name)
             self._note({"node": node, "failures": [lost.to_dict()], "timed_out": False})
-
-
-def _judged(found: Failure) -> Failure:
-    """A host calls its first failure the cause, though it may only have noticed another host's."""
-    is_reaction = _is_engine_giving_up(found) or failure.blames_a_peer(found.traceback, found.tail)
-    return attrs.evolve(found, is_consequence=found.is_consequence or is_reaction)
-
-
-def _is_engine_giving_up(found: Failure) -> bool:
-    return found.rank is None and found.role is not None and found.signal is None

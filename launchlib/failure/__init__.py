@@ -1,4 +1,4 @@
-"""What went wrong in one place, which of several such things is the cause, and how to say so."""
+"""What went wrong in one place, and how to say so."""
 
 from __future__ import annotations
 
@@ -10,19 +10,14 @@ from typing import Any
 import attrs
 
 from launchlib import markup
+from launchlib.failure import wordings
+from launchlib.failure.wordings import Meaning
 from launchlib.stacks import Stacks, name_ranks
 
-# How gloo, NCCL, UCC, MPI, torch's store and plain sockets say that some other rank has gone.
-_PEER_IS_GONE = re.compile(
-    r"(gloo|tcp/pair|c10d|TCPStore|DistNetworkError|DistStoreError|DistBackendError|\bucc|mpi4py\.MPI).*"
-    r"(Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket closed|failed to recv|peer)"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|connectFullMesh failed"
-    r"|^Connection(Reset|Refused|Aborted)Error|^BrokenPipeError",
-    re.I | re.S,
-)
 # An exception group has a bar in front of its own lines, and indents its members further.
 _EXCEPTION_LINE = re.compile(r"^(?:  \| )?([^\W\d][\w.<>]*(?::.*)?)$", re.M)
 _FRAME_OR_CHAIN = re.compile(r'\A|^(?:  \| )?  File "|^During handling of|^The above exception was', re.M)
+_RULE_OR_BLANK = re.compile(r"^[-=]*\s*\n", re.M)
 _SCREEN_LINES, _SCREEN_WIDTH = 20, 200
 
 
@@ -31,7 +26,8 @@ class Failure:
     """One thing that failed: a rank, or with ``rank=None`` a host, an engine or the whole job.
 
     ``reason`` says what happened. ``tail`` is its last output. ``exception`` is set for functions, if the
-    exception could be brought back. ``is_consequence`` marks a rank that only lost a failed peer.
+    exception could be brought back. ``is_consequence`` marks a rank that only lost a peer, or timed out
+    while it waited for one.
     """
 
     reason: str
@@ -73,8 +69,27 @@ def raised(host: str, role: str, rank: int, traceback: str) -> Failure:
         role=role,
         exit_code=1,
         traceback=traceback,
-        is_consequence=blames_a_peer(traceback, ""),
+        is_consequence=wordings.meaning(exception_text(traceback)).is_reaction,
     )
+
+
+def ended(
+    host: str,
+    role: str,
+    rank: int,
+    code: int,
+    dump: str | None,
+    output: str,
+    out_of_memory: str | None = None,
+) -> Failure:
+    """A rank that ended with no Python exception. ``dump`` is the fault handler's, if it crashed."""
+    reason = describe_exit(code, out_of_memory)
+    if code in (-signals.SIGABRT, 128 + signals.SIGABRT) and (report := wordings.abort_report(output)):
+        reason, dump = f"{reason}: {wordings.abort_headline(report)}", "\n".join(filter(None, [report, dump]))
+    exit_code, signal = exit_status(code)
+    found = Failure(reason=reason, rank=rank, host=host, role=role, exit_code=exit_code, signal=signal)
+    found = attrs.evolve(found, traceback=dump, tail=output)
+    return attrs.evolve(found, is_consequence=meaning_of(found).is_reaction)
 
 
 def exit_status(code: int) -> tuple[int | None, signals.Signals | None]:
@@ -104,19 +119,17 @@ def exception_text(traceback: str) -> str:
     return traceback.strip().rpartition("\n")[2]
 
 
-def blames_a_peer(traceback: str | None, tail: str) -> bool:
-    """Judged by the exception if there is one: C++ threads abort, and leave only their output."""
-    if traceback and not traceback.startswith("Fatal Python error"):
-        return bool(_PEER_IS_GONE.search(exception_text(traceback)[:2000]))
-    if "write_line error; fd=" in tail:  # MPICH, once its mpirun has gone.
-        return True
-    return "terminate called" in tail and bool(_PEER_IS_GONE.search(tail))
+def is_crash(traceback: str) -> bool:
+    """Whether it is what a process said as a signal ended it, and not an exception's."""
+    return traceback.startswith("Fatal Python error") or wordings.is_abort_report(traceback)
 
 
-def in_order(timed: Sequence[tuple[float, Failure]]) -> list[Failure]:
-    """The cause first. Times are on one clock, but a peer can notice a death before its own host does."""
-    ordered = [failure for _, failure in sorted(timed, key=lambda item: (item[1].is_consequence, item[0]))]
-    return [attrs.evolve(ordered[0], is_consequence=False), *ordered[1:]] if ordered else []
+def meaning_of(found: Failure) -> Meaning:
+    if found.traceback and not is_crash(found.traceback):
+        return wordings.meaning(exception_text(found.traceback))
+    if found.rank is not None and "write_line error; fd=" in found.tail:  # MPICH, once its mpirun has gone.
+        return Meaning.LOST_A_PEER
+    return wordings.meaning(found.traceback or "")
 
 
 def explain(failures: Sequence[Failure], stacks: Stacks) -> str:
@@ -124,14 +137,20 @@ def explain(failures: Sequence[Failure], stacks: Stacks) -> str:
     cause, *others = failures
     lines = [_clip(str(cause), 4 * _SCREEN_WIDTH)]
     if cause.traceback and cause.traceback.strip() not in lines[0]:
-        lines += _excerpt(cause.traceback, keep_start=cause.traceback.startswith("Fatal"))
+        head = _SCREEN_LINES // 3 if cause.traceback.startswith("Traceback") else 0
+        lines += _excerpt(cause.traceback, head=_SCREEN_LINES - 1 if is_crash(cause.traceback) else head)
+    elif cause.tail.strip() and cause.rank is None:
+        # Open MPI gives its reason first, and general advice after it. torchrun gives its own last.
+        said = _RULE_OR_BLANK.sub("", cause.tail)
+        lines += ["Its output:", *_excerpt(said, head=2 * _SCREEN_LINES // 3)]
     elif cause.tail.strip() and not cause.traceback:
         lines += ["Its last output:", *_excerpt(cause.tail, most=_SCREEN_LINES // 2)]
     alike: dict[tuple[str | None, str], list[Failure]] = {}
     for failure in others:
         reason = failure.reason
         if failure.is_consequence:
-            reason = "lost the connection to a peer, as a consequence"
+            has_timed_out = meaning_of(failure) is Meaning.TIMED_OUT
+            reason = f"{'timed out' if has_timed_out else 'lost the connection to a peer'}, as a consequence"
         elif reason == cause.reason and reason.startswith("raised "):
             reason = "raised the same"
         alike.setdefault((failure.role, reason), []).append(failure)
@@ -147,11 +166,11 @@ def explain(failures: Sequence[Failure], stacks: Stacks) -> str:
     return "\n".join(lines)
 
 
-def _excerpt(text: str, most: int = _SCREEN_LINES, keep_start: bool = False) -> list[str]:
+def _excerpt(text: str, most: int = _SCREEN_LINES, head: int = 0) -> list[str]:
+    """At most so many lines: the first ``head``, and then the last."""
     # Of a progress bar, only what a terminal would still show.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
     if len(lines) > most:
-        head = most - 1 if keep_start else most // 3 if text.startswith("Traceback") else 0
         lines = [
             *lines[:head],
             f"... {len(lines) - most + 1} more lines",

@@ -1,0 +1,150 @@
+"""A thread beside a rank's process group, for what the main thread cannot say while it waits in C code.
+
+It answers with the rank's collectives, from torch's flight recorder. And it tells of an exception that is
+held up in a ``finally`` block, where no exception hook would ever see it.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import contextlib
+import pickle
+import select
+import sys
+import threading
+import time
+
+from ..agent.wire import frame, to_marshal
+from .handlers import reaches_the_top
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+    from .hook import Hook
+
+_TICK_SECONDS = 0.5
+_HELD_TICKS, _STUCK_TICKS = 2, 7
+_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's and NCCL's.
+
+
+def attend(hook: Hook, c10d: Any) -> None:
+    """Start with the first process group. That has threads of its own, so one more changes nothing."""
+    update = getattr(c10d, "_update_default_pg", None)
+    if update is None:
+        return
+    watcher = _Watcher(hook, c10d)
+
+    def update_default_pg(group: object) -> None:
+        update(group)
+        if group is not None and hook.is_in_rank:
+            watcher.begin()
+
+    c10d._update_default_pg = update_default_pg
+
+
+class _Watcher:
+    def __init__(self, hook: Hook, c10d: Any) -> None:
+        self._hook, self._c10d = hook, c10d
+        self._main = threading.main_thread().ident or 0
+        self._since = 0  # The recorder also keeps the entries of earlier groups, under the same names.
+        self._error_id = self._error_ticks = self._place_ticks = 0
+        self._place: object = None
+        self._told: object = None
+
+    def begin(self) -> None:
+        if not self._since:
+            # It inherits the mask, and so takes none of the rank's signals. `threading` does not list it.
+            mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self._watch, ())
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        self._since = time.time_ns()
+
+    def _watch(self) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(self._hook.connect("watcher")) as agent:
+            agent.settimeout(None)
+            poller = select.poll()
+            poller.register(agent, select.POLLIN)
+            while True:
+                if not poller.poll(_TICK_SECONDS * 1000):
+                    message = self._news()
+                elif agent.recv(1 << 12):
+                    message = {"collectives": self._collectives()}
+                else:
+                    return
+                if message:
+                    agent.sendall(frame(to_marshal(message)))
+
+    def _news(self) -> dict[str, Any] | None:
+        """How the main thread's clean-up stands, if that has changed."""
+        error = _exception_in_hand(self._main)
+        self._error_ticks = self._error_ticks + 1 if id(error) == self._error_id else 1
+        self._error_id = id(error)
+        state = None
+        if error is not None and error.__traceback__ and self._error_ticks >= _HELD_TICKS:
+            state = self._state(error.__traceback__.tb_frame)
+        if state == self._told:
+            return None
+        self._told = state
+        return {"cleanup": None if error is None or not state else {**state, **self._hook.account_of(error)}}
+
+    def _state(self, handler: FrameType) -> dict[str, Any] | None:
+        inner = sys._current_frames().get(self._main)
+        place = (self._error_id, id(inner), inner and inner.f_lasti)
+        self._place_ticks = self._place_ticks + 1 if place == self._place else 1
+        self._place, call = place, None
+        while inner and inner is not handler:
+            code = inner.f_code
+            if code.co_filename == self._c10d.__file__ or code.co_name == "destroy_process_group":
+                call = code.co_name
+            inner = inner.f_back
+        stuck_in = call if self._place_ticks >= _STUCK_TICKS else None
+        is_fatal = reaches_the_top(handler)
+        if not is_fatal and stuck_in != "destroy_process_group":
+            return None
+        is_slow = is_fatal and call != "destroy_process_group" and self._error_ticks >= _STUCK_TICKS
+        return {"is_fatal": is_fatal, "stuck_in": stuck_in, "is_slow": is_slow}
+
+    def _collectives(self) -> list[dict[str, Any]]:
+        """In each group, the oldest that is open, or else the last. All of this is private to torch."""
+        try:
+            entries = [entry for name in _RECORDERS for entry in self._entries(name)]
+            names = list(self._c10d._world.pg_names.values())
+            found: dict[str, dict[str, Any]] = {str(name): {"group": str(name)} for name in names}
+            for entry in sorted(entries, key=lambda entry: entry["time_created_ns"]):
+                one = _collective(entry)
+                if one["group"] in found and not found[one["group"]].get("is_open"):
+                    del found[one["group"]]  # Keeps them in order of time.
+                    found[one["group"]] = one
+        except Exception:
+            return []
+        return list(found.values())
+
+    def _entries(self, recorder: str) -> list[dict[str, Any]]:
+        dump = getattr(sys.modules["torch"]._C._distributed_c10d, recorder, None)
+        entries = pickle.loads(dump()).get("entries", ()) if dump else ()
+        return [entry for entry in entries if entry["time_created_ns"] >= self._since]
+
+
+def _collective(entry: dict[str, Any]) -> dict[str, Any]:
+    # gloo leaves the state alone. NCCL retires an entry only some time after its kernel has ended.
+    is_open = not entry["retired"] and entry["state"] != "completed"
+    frames = reversed(entry.get("frames", ()) if is_open else ())
+    return {
+        "group": entry["process_group"][0],
+        "name": entry["profiling_name"].partition(":")[2].partition(" ")[0],
+        "number": entry["collective_seq_id"],
+        "is_open": is_open,
+        "frames": [{"file": f["filename"], "line": f["line"], "function": f["name"]} for f in frames],
+    }
+
+
+def _exception_in_hand(thread: int) -> BaseException | None:
+    by_thread: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()  # From Python 3.10.
+    found = by_thread.get(thread)  # A triple until 3.12.
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    is_harmless = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+    return None if is_harmless else error
