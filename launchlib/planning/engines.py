@@ -14,7 +14,7 @@ from launchlib.planning.program import BASH, Program
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts, Mpi
 from launchlib.spec.mapping import FrozenMap
-from launchlib.spec.options import MCA_OPTIONS, Option, read_options
+from launchlib.spec.options import MCA_OPTIONS, Option, local_ranks_filter, read_options
 from launchlib.spec.via import Mpirun, Torchrun
 
 RANK_VARIABLES = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
@@ -80,6 +80,17 @@ def added_variables(process: Process, rank: int) -> dict[str, str]:
     if process.via == "torchrun" and variables["LOCAL_RANK"] == str(rank - process.ranks.start):
         del variables["LOCAL_RANK"]
     return variables
+
+
+def unechoed_ranks(processes: Iterable[Process]) -> set[tuple[str, int | None]]:
+    """By role and rank. torchrun cannot apply its own filter, since it sees only the stand-ins."""
+    return {
+        (process.role, rank)
+        for process in processes
+        if process.via == "torchrun" and (shown := local_ranks_filter(process.engine))
+        for local_rank, rank in enumerate(process.ranks)
+        if local_rank not in shown
+    }
 
 
 def _literal(words: Sequence[str]) -> list[str]:

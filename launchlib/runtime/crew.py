@@ -49,11 +49,11 @@ class Watch:
     _began: float = attrs.Factory(time.monotonic)
     _last_output: float = attrs.Factory(time.monotonic)
 
-    def show(self, event: Event) -> None:
+    def show(self, event: Event, is_echoed: bool) -> None:
         self._last_output = time.monotonic()
         if self.on_output and isinstance(event, Output):
             self.on_output(event)
-        else:
+        elif is_echoed:
             self.watcher.show(event)
             self.watcher.tick()
 
@@ -82,7 +82,11 @@ class _Inbox:
                 self.exited.add(event.rank)
         elif not self.is_in_call:
             self._idle.show(event)
-        elif isinstance(event, Output | Notice):
+        else:
+            self.hand_over(event)
+
+    def hand_over(self, event: Event) -> None:
+        if self.is_in_call and isinstance(event, Output | Notice):
             while self.items.qsize() > _MOST_WAITING and self.may_hold_back:
                 time.sleep(0.005)  # The controller spools meanwhile.
             self.items.put(event)
@@ -108,6 +112,7 @@ class Crew:
             on_reply=inbox.items.put,
             watcher=inbox,
         )
+        self.tracker.unechoed = inbox.hand_over  # `on_output` and the stall timeout hear every rank.
         self.job = Job(self.tracker, owns_job=True)
         self.plan = self.job.plan
         self.hosts = self.tracker.result._own_ranks()
@@ -244,7 +249,7 @@ class Crew:
         if isinstance(item, control.RankReply):
             self._take_reply(watch, item)
         elif item is not None:
-            watch.show(item)
+            watch.show(item, self.tracker.is_echoed(item))
 
     def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:
         rank, reply = whole.rank, whole.reply

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launchlib.errors import LaunchError
+from launchlib.planning.engines import unechoed_ranks
 from launchlib.protocol import control
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 from launchlib.runtime.connection import Connection
 from launchlib.runtime.echo import Silence, Watcher
-from launchlib.runtime.events import ENDED
+from launchlib.runtime.events import ENDED, Event, Output
 from launchlib.runtime.records import Record
 from launchlib.runtime.result import Result
 
@@ -27,7 +28,8 @@ Replied = Callable[[control.RankReply], object]
 class Tracker:
     """Keeps what the controller says about one job. ``is_sole``: the connection serves no other.
 
-    ``replied`` gets each reply of a rank once it is whole.
+    ``replied`` gets each reply of a rank once it is whole, and ``unechoed`` the output that the watcher
+    is spared.
     """
 
     def __init__(
@@ -36,11 +38,13 @@ class Tracker:
         self.record, self.folder, self.connection = record, folder, connection
         self.is_sole, self.watcher = is_sole, watcher
         self.replied: Replied = lambda reply: None
+        self.unechoed: Callable[[Event], object] = lambda event: None
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self.is_done = connection is None
         self.is_abandoned = False
         self.changed = threading.Condition()
         self._pieces = collections.defaultdict[tuple[int, int], io.BytesIO](io.BytesIO)
+        self._filter: tuple[Record | None, set[tuple[str, int | None]]] = None, set()
         self._callbacks: list[Callable[[], object]] = []
         if connection:
             connection.listeners[record.id] = self
@@ -49,6 +53,13 @@ class Tracker:
     def result(self) -> Result:
         """As things stand."""
         return Result(self.record, self.folder)
+
+    def is_echoed(self, event: Event) -> bool:
+        if not isinstance(event, Output):
+            return True
+        if self._filter[0] is not self.record:
+            self._filter = self.record, unechoed_ranks(self.result.plan.processes)
+        return (event.role, event.rank) not in self._filter[1]
 
     def when_done(self, callback: Callable[[], object]) -> None:
         with self.changed:
@@ -62,7 +73,7 @@ class Tracker:
             self._take_piece(news)
             return
         if isinstance(news, control.JobEvent):
-            self.watcher.show(news.event)
+            (self.watcher.show if self.is_echoed(news.event) else self.unechoed)(news.event)
         elif isinstance(news, control.JobRecord):
             self.record = news.record
         else:

@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 
 from launchlib.errors import SpecError
-from launchlib.spec.options import Option, read_options
+from launchlib.spec.options import Option, local_ranks_filter, read_options
 
 
 def _to_options(given: str | Iterable[str | int]) -> tuple[str, ...]:
@@ -65,6 +65,7 @@ class Torchrun:
         }
         for option, remedy in _matching(self.options, remedies, may_be_cut_short=True):
             raise SpecError(f"launchlib decides torchrun's {option.flag}; {remedy}")
+        local_ranks_filter(self.options)  # Refuses a bad one.
         stopping = {
             "shutdown-timeout": "use Policy(grace=...)",
             "signals-to-handle": "use job.signal(), which reaches the ranks",

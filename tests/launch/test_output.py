@@ -7,7 +7,7 @@ import pytest
 from support import wait_until
 from support.launching import engine
 
-from launchlib import JobFailed, Launcher, SpecError
+from launchlib import JobFailed, Launcher, SpecError, Torchrun
 
 AWKWARD = r"b'\xff\xfe bad\n' + b'x' * 10_000_000 + b'\n' + b'10%\r20%\r' + b'no newline'"
 
@@ -60,3 +60,25 @@ def test_a_failure_names_rank_host_code_and_last_output(network):
     assert (result.ok, result.returncode) == (False, 7)
     with pytest.raises(SpecError, match="ranks 0 to 3"):
         result.stdout(4)
+
+
+def test_torchruns_filter_keeps_ranks_out_of_the_echo_and_in_the_logs(network, capsys):
+    via = Torchrun("--local-ranks-filter=1")
+    launcher = Launcher(network.hostset(2, 2), ssh=network.ssh, via=via, backend=None)
+    result = launcher.run(["sh", "-c", "echo out; echo err >&2"])
+    shown = capsys.readouterr()
+    assert sorted(shown.out.splitlines()) == ["[rank 1] out", "[rank 3] out"]
+    assert sorted(line for line in shown.err.splitlines() if "[rank" in line) == [
+        "[rank 1] err",
+        "[rank 3] err",
+    ]
+    assert [result.stdout(rank) + result.stderr(rank) for rank in range(4)] == ["out\nerr\n"] * 4
+
+
+def test_torchruns_filter_holds_for_a_sessions_echo_and_not_for_on_output(capsys):
+    heard = []
+    with Launcher("localhost:2", via=Torchrun("--local-ranks-filter=0"), backend=None).session() as session:
+        session.execute("print('echoed')")
+        session.execute("print('heard')", on_output=heard.append)
+    assert capsys.readouterr().out == "[rank 0] echoed\n"
+    assert {event.rank for event in heard} == {0, 1}

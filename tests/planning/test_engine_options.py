@@ -5,6 +5,7 @@ import random
 import pytest
 
 from launchlib import Launcher, Mpirun, SpecError, Torchrun
+from launchlib.planning.engines import unechoed_ranks
 from launchlib.spec.options import read_options
 
 
@@ -61,3 +62,23 @@ def test_options_are_read_back_as_they_were_put_together():
         given = dice.choices(kinds, k=dice.randrange(6))
         read = read_options([word for option in given for word in option])
         assert [(option.flag, *option.values) for option in read] == given
+
+
+@pytest.mark.parametrize(
+    ("options", "unechoed"),
+    [
+        ("", []),
+        ("--local-ranks-filter=0", [1, 2, 4]),
+        ("--local_ranks_filter '1, 2'", [0, 3]),
+        ("--local-r 0 --local-r 2", [0, 1, 3, 4]),
+        ("--local-ranks-filter= --monitor-interval 1", []),
+    ],
+)
+def test_torchruns_filter_counts_on_each_host(options, unechoed):
+    plan = Launcher("a:3,b:2", via=Torchrun(options)).plan("python fit.py --local-ranks-filter=1")
+    assert sorted(rank for _, rank in unechoed_ranks(plan.processes)) == unechoed
+
+
+def test_a_filter_that_torchrun_would_refuse_is_refused_at_once():
+    with pytest.raises(SpecError, match="takes local ranks such as 0,1, not '0-3'"):
+        Torchrun("--local-ranks-filter 0-3")
