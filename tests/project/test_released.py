@@ -114,8 +114,11 @@ def detach(released):
 
 
 @pytest.mark.parametrize("is_switched_off", [False, True])
-def test_its_detached_job_is_attached_followed_and_stopped(detach, is_switched_off):
-    job_id = detach(is_switched_off=is_switched_off)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_its_detached_job_is_attached_followed_and_stopped(request, is_switched_off, is_remote):
+    network = request.getfixturevalue("network") if is_remote else None
+    changes = f"hosts={network.hostset(1, 2)!r}, ssh={network.ssh!r}" if is_remote else ""
+    job_id = request.getfixturevalue("detach")(is_switched_off=is_switched_off, changes=changes)
     with Job.attach(job_id) as job, Job.attach(job_id) as second:
         assert (job.state, job.plan.world_size) == ("running", 2)
         assert [stack.frames[0].function for stack in second.stacks()] == ["<module>"] * 2
@@ -130,7 +133,10 @@ def test_its_detached_job_is_attached_followed_and_stopped(detach, is_switched_o
         steps = result.stdout(rank).split()
         assert steps == [str(step) for step in range(len(steps))] != []
         started, exited = (e for e in events if isinstance(e, RankStarted | RankExited) and e.rank == rank)
-        assert exited.signal == signal.SIGTERM and not alive(started.pid)
+        assert exited.signal == signal.SIGTERM
+        assert not (network.hosts[rank].outer_pid(started.pid) if is_remote else alive(started.pid))
+    if is_remote:
+        wait_until(lambda: faults.litter_on(network.hosts) == [])
     assert JobInfo.find(job_id).state == "stopped"
 
 
