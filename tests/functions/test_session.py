@@ -60,7 +60,9 @@ def test_ranks_on_bare_hosts_keep_their_state(network, tmp_path, via):
         wait_until(lambda: session.is_usable)
         assert session.pull("total", [2, 1]) == [-7, 0]
         assert session.call(os.getpid) == pids
-    assert not any(map(alive, pids))
+        ours = [network.hosts[host].outer_pid(pid) for host, pid in zip([0, 1, 1], pids, strict=True)]
+        assert all(map(alive, ours))
+    assert not any(map(alive, ours))
 
 
 def test_functions_bring_the_callers_globals_but_spare_the_ranks_own(session):
