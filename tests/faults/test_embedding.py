@@ -103,7 +103,8 @@ signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 launcher.run(["grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"])
 print(launcher.run(["sh", "-c", "exit 5"], check=False).returncode)
 """)
-    assert (done.stdout.count("0" * 16), done.stdout[-2:], done.stderr) == (4, "5\n", "")
+    assert (done.stdout.count("0" * 16), done.stdout[-2:]) == (4, "5\n")
+    assert all(line.startswith("[launchlib] backend ") for line in done.stderr.splitlines())
 
 
 @pytest.mark.parametrize(
