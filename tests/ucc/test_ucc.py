@@ -87,7 +87,7 @@ def test_one_rank(run_checks):
 def test_two_ranks_with_every_dtype_and_ddp(run_checks):
     checks = ["the_process_is_left_as_it_was", "sharing_switch", *AT_ANY_SIZE, "every_dtype_and_operation"]
     checks += ["reductions_match_gloo", "refusals", "unread_messages_die_with_their_group"]
-    checks += ["an_interrupt_does_not_average_twice"]
+    checks += ["an_interrupt_does_not_average_twice", "split_sizes_of_every_kind"]
     assert_quiet(run_checks([*checks, "functional_collectives", "ddp", "destroy"], 2))
 
 

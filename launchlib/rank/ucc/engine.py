@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_void_p
 from typing import Callable
 
 from . import abi
-from .library import Library, UccError
+from .library import Library, UccError, timed_out
 from .operations import Operation
 from .rendezvous import Rendezvous, pause
 
@@ -254,10 +254,8 @@ class Engine:
                 task.done = True
                 self._last_activity = now
         elif now > task.deadline:
-            self._fail(
-                task.team,
-                f"{task} timed out after {task.timeout:g} s: a peer is dead, late or in another call.",
-            )
+            why = f"{timed_out(task, task.timeout)}: a peer is dead, late or in another call."
+            self._fail(task.team, why)
 
     def _is_held_back(self, task: Task) -> bool:
         """As in gloo, a barrier waits for the group's earlier collectives. In libucc it overtakes them."""

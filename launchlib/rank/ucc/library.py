@@ -22,6 +22,11 @@ class UccError(RuntimeError):
     """libucc is missing, or an operation failed or timed out."""
 
 
+def timed_out(what: object, seconds: float) -> str:
+    """With libucc's own words, which torch's UCC group passes on and callers look for."""
+    return f"{what} timed out after {seconds:g} s (Timeout expired)"
+
+
 @contextlib.contextmanager
 def _default_settings() -> Iterator[None]:
     """These can be set only through the environment. The rank's children must not inherit them."""

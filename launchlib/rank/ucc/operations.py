@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import operator
 from typing import Any, Callable, Iterable, Sequence
 
 import torch
@@ -338,7 +339,9 @@ class Operation:
     def _split(self, tensor: Tensor, rows: Sequence[int] | None) -> list[int]:
         """The size in bytes of each rank's part."""
         length = tensor.shape[0] if tensor.dim() else 1
-        parts = list(rows) if rows else [length // self._size] * self._size
+        # Often a NumPy array, which has no truth value, and whose small integers overflow.
+        given = [] if rows is None else [operator.index(count) for count in rows]
+        parts = given or [length // self._size] * self._size
         if len(parts) != self._size or sum(parts) != length or min(parts) < 0:
-            raise self._invalid(f"cannot split {length} rows among {self._size} ranks as {rows or 'equals'}")
+            raise self._invalid(f"cannot split {length} rows among {self._size} ranks as {given or 'equals'}")
         return [part * _nbytes(tensor) // max(length, 1) for part in parts]

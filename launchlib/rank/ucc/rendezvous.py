@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from . import abi
-from .library import UccError
+from .library import UccError, timed_out
 
 
 def pause(since: float) -> None:
@@ -61,7 +61,7 @@ class Rendezvous:
                 if absent
                 else "Check that UCX_TLS and UCX_NET_DEVICES name a network that every host is on."
             )
-            raise UccError(f"ucc: creating a group timed out after {self._timeout:g} s. {hint}")
+            raise UccError(f"ucc: {timed_out('creating a group', self._timeout)}. {hint}")
 
     def _keys(self, number: int) -> list[str]:
         return [f"ucc/{self._generation}/{number}/{rank}" for rank in range(self.size)]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .engine import Engine, Task
-from .library import UccError
+from .library import UccError, timed_out
 
 
 class UccWork(dist.Work):
@@ -25,7 +25,7 @@ class UccWork(dist.Work):
         seconds = timeout.total_seconds() if timeout else 0
         self._engine.wait(self._task, time.monotonic() + seconds if seconds > 0 else float("inf"))
         if not self._task.done:
-            raise UccError(f"ucc: waiting for {self._task} timed out after {seconds:g} s.")
+            raise UccError(f"ucc: waiting for {timed_out(self._task, seconds)}.")
         _outputs(self._task)
         return True
 

@@ -16,7 +16,7 @@ def timeouts():
         group = dist.new_group()
         group.set_timeout(SHORT)
         if RANK == 0:
-            with raises(RuntimeError, "all_reduce on rank 0", "timed out after 0.3 s"):
+            with raises(RuntimeError, "all_reduce on rank 0", "timed out after 0.3 s", "Timeout expired"):
                 wait(dist.all_reduce(data(RANK), group=group, async_op=True))
             with raises(RuntimeError, "barrier", "earlier all_reduce"):
                 dist.barrier(group)
@@ -26,7 +26,7 @@ def timeouts():
     group, tensor = dist.new_group(), blank()
     if RANK == 0:
         work = dist.irecv(tensor, 1, group)
-        with raises(RuntimeError, "timed out"):
+        with raises(RuntimeError, "timed out", "Timeout expired"):
             work.wait(SHORT)
         assert not work.is_completed()
         dist.barrier()

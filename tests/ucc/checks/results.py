@@ -189,6 +189,22 @@ def uneven_all_to_all():
         same(whole, torch.cat(expected))
 
 
+def split_sizes_of_every_kind():
+    """As gloo takes them. The bytes of a part overflow an int8."""
+    import numpy
+
+    rows = [100 + RANK + r for r in RANKS]
+    sent = torch.cat([data(RANK, shape=(rows[r], 2), part=r) for r in RANKS])
+    expected = torch.cat([data(r, shape=(rows[r], 2), part=RANK) for r in RANKS])
+    gloo = dist.new_group(backend="gloo")
+    for sizes in tuple(rows), numpy.array(rows), list(numpy.array(rows, "int8")):
+        for group in gloo, None:
+            received = blank(shape=expected.shape)
+            dist.all_to_all_single(received, sent, sizes, sizes, group)
+            same(received, expected)
+    dist.destroy_process_group(gloo)
+
+
 def float_sums_are_identical_on_all_ranks():
     for count in 100, 50_000:
         tensor = torch.randn(count, generator=torch.Generator().manual_seed(RANK))
