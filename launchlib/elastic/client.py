@@ -73,6 +73,10 @@ class Client:
             # Otherwise http_proxy diverts the requests, and REQUESTS_CA_BUNDLE overrides the user's ca.
             gateway.session.trust_env = False
             gateway.session.verify = ca or True
+            if parts.scheme == "https" and not ca:
+                # By itself requests trusts only certifi: neither the system's store nor SSL_CERT_FILE.
+                adapter: Any = gateway.session.get_adapter(url)
+                adapter.init_poolmanager(1, 1, ssl_context=ssl.create_default_context())
             gateway.session.cert = (cert, key) if cert and key else cert
             self._gateways[url] = gateway
 
@@ -171,9 +175,10 @@ def _post(gateway: Any, path: str, body: Mapping[str, Any]) -> Any:
 
 
 def _explain(text: str) -> _Failure:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         reply = json.loads(text)
-        reply = reply["error"] if isinstance(reply["error"], dict) else reply
+        # A stream nests its status in "error". Elsewhere that field is text, and gone from etcd 3.6 on.
+        reply = reply["error"] if isinstance(reply.get("error"), dict) else reply
         if reply.get("code", reply.get("grpc_code")) not in _REFUSALS:
             return _Failure(reply["message"])
         advice = "give Etcd(user=..., password=...) of a user who may read and write /launchlib/"

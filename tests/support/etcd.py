@@ -1,6 +1,8 @@
 """A real etcd cluster for tests, and a link to it that can be cut."""
 
 import contextlib
+import http.client
+import http.server
 import json
 import os
 import select
@@ -162,6 +164,39 @@ class EtcdCluster:
 
 def _clean_env():
     return {"PATH": os.environ["PATH"], "ETCDCTL_API": "3"}
+
+
+@contextlib.contextmanager
+def with_replies_of_3_6(cluster):
+    """Gives an endpoint that passes requests on to ``cluster``, and words its errors as etcd 3.6 does.
+
+    Debian and conda-forge have only 3.4. From 3.6 on an error is a google.rpc.Status, in a stream too.
+    """
+
+    def as_status(old):
+        return {"code": old.get("code", old.get("grpc_code")), "message": old["message"]}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            with contextlib.closing(http.client.HTTPConnection(cluster.address, cluster.ports[0])) as etcd:
+                etcd.request("POST", self.path, body, dict(self.headers))
+                response = etcd.getresponse()
+                reply = json.load(response)
+            if error := reply.get("error"):
+                reply = {"error": as_status(error)} if isinstance(error, dict) else as_status(reply)
+            self.send_response_only(response.status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.02])
+        thread.start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
 
 
 class Link:
