@@ -1,7 +1,10 @@
-"""The pytest plugin: ``@pytest.mark.distributed``, and groups for mpi4py suites."""
+"""The pytest plugin: ``@pytest.mark.distributed``, and groups for mpi4py suites.
 
-from launchlib.testing.groups import MpiGroup, parametrize_mpi_groups
+PYTEST_DONT_REWRITE: it is imported before pytest asks for it, and holds no assert.
+"""
 
-__all__ = ["MpiGroup", "parametrize_mpi_groups"]
+from launchlib.testing.groups import MpiGroup, mpi_group, parametrize_mpi_groups
+
+__all__ = ["MpiGroup", "mpi_group", "parametrize_mpi_groups"]
 
 pytest_plugins = ["launchlib.testing.plugin"]

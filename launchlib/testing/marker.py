@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from typing import Any, NoReturn
 
 import attrs
@@ -12,6 +13,11 @@ from launchlib.testing import groups
 
 PARAMETER = "_distributed"
 AS_LAUNCHER = "(as the launcher)"  # None is taken: it is a backend.
+DECLARATION = (
+    "distributed(world_size=2, backend='auto', via='torchrun', timeout=120): run the test on every rank; "
+    "lists give one test for each combination"
+)
+_KEYWORDS = {"world_size", "backend", "via", "timeout"}
 _DEFAULT_SIZE = 2
 
 
@@ -26,6 +32,18 @@ class Shape:
     def __str__(self) -> str:
         chosen = [value for value in (self.backend, self.via) if value not in (AS_LAUNCHER, None)]
         return "-".join([f"ranks{self.world_size}", *(getattr(value, "name", value) for value in chosen)])
+
+
+def is_marked(item: pytest.Item) -> bool:
+    """Many suites declare a ``distributed`` marker of their own, only to select tests by it."""
+    if not (marks := list(item.iter_markers("distributed"))):
+        return False
+    declared = (line for line in item.config.getini("markers") if re.match(r"distributed\s*($|[(:])", line))
+    return (
+        all(line == DECLARATION for line in declared)
+        or any(mark.kwargs.keys() & _KEYWORDS for mark in marks)
+        or any(groups.gets_our_fixture(item, name) for name in ("rank", "world_size"))
+    )
 
 
 def shapes(node: pytest.Item) -> list[Shape]:
@@ -51,7 +69,7 @@ def needs_ranks(item: pytest.Item) -> bool:
     """False for a test that runs in pytest's own process."""
     if groups.uses_group(item):
         return not groups.is_under_mpirun()
-    return item.get_closest_marker("distributed") is not None
+    return is_marked(item)
 
 
 def shape_of(item: pytest.Item) -> Shape:
@@ -88,8 +106,8 @@ def is_timeout(seconds: object) -> bool:
 def _arguments(node: pytest.Item) -> dict[str, Any]:
     """A test's own marker adds to those of its class and module."""
     given: dict[str, Any] = {}
-    for marker in reversed(list(node.iter_markers("distributed"))):
-        if marker.args or marker.kwargs.keys() - {"world_size", "backend", "via", "timeout"}:
+    for marker in reversed(list(node.iter_markers("distributed")) if is_marked(node) else []):
+        if marker.args or marker.kwargs.keys() - _KEYWORDS:
             got = [*map(repr, marker.args), *(f"{name}=" for name in marker.kwargs)]
             _refuse(node, f"takes world_size=, backend=, via= and timeout=; got {', '.join(got)}")
         given.update(marker.kwargs)

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from launchlib.testing import groups, marker
+from launchlib.testing.groups import mpi_group  # noqa: F401 - pytest finds fixtures among a plugin's names
 
 ON_RANK = "launchlib-rank"  # The name of the plugin that only a rank's pytest has.
-_STATUS = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,15 +34,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if not marker.is_timeout(seconds := config.getoption("launchlib_timeout")):
         raise pytest.UsageError(f"--launchlib-timeout takes seconds, above 0, not {seconds:g}")
-    config.addinivalue_line(
-        "markers",
-        "distributed(world_size=2, backend='auto', via='torchrun', timeout=120): run the test on every rank; "
-        "lists give one test for each combination",
-    )
+    config.addinivalue_line("markers", marker.DECLARATION)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.get_closest_marker("distributed") and "mpi_group" not in metafunc.fixturenames:
+    if marker.is_marked(metafunc.definition) and not groups.uses_group(metafunc.definition):
         metafunc.fixturenames.append(marker.PARAMETER)
         metafunc.parametrize(marker.PARAMETER, marker.shapes(metafunc.definition), ids=str)
 
@@ -62,22 +58,16 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
-    session.config.stash[_STATUS] = exitstatus
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_unconfigure(config: pytest.Config) -> None:
-    status = config.stash.get(_STATUS, pytest.ExitCode.OK)
-    has_broken_off = status in (
+    has_broken_off = exitstatus in (
         pytest.ExitCode.INTERRUPTED,
         pytest.ExitCode.INTERNAL_ERROR,
         pytest.ExitCode.USAGE_ERROR,
     )
     if has_broken_off and groups.is_under_mpirun() and "mpi4py.MPI" in sys.modules:
         # Leaving MPI in order would wait for the other ranks, while they wait for this one.
-        sys.modules["mpi4py.MPI"]._set_abort_status(int(status))
+        sys.modules["mpi4py.MPI"]._set_abort_status(int(exitstatus))
     else:
-        groups.free_all()
+        session.config.add_cleanup(groups.free_all)
 
 
 @pytest.fixture(scope="session")
@@ -90,18 +80,6 @@ def rank(request: pytest.FixtureRequest) -> int:
 def world_size(request: pytest.FixtureRequest) -> int:
     """How many ranks run this distributed test."""
     return int(os.environ["WORLD_SIZE"] if _is_on_rank(request) else groups.world().size)
-
-
-@pytest.fixture
-def mpi_group(request: pytest.FixtureRequest) -> groups.MpiGroup:
-    """The first ranks of the MPI world, as many as ``parametrize_mpi_groups`` says."""
-    world = groups.world()
-    size = getattr(request, "param", world.size)
-    if size > world.size:
-        pytest.skip(f"needs {size} ranks, and mpirun started {world.size}")
-    if world.rank >= size:
-        pytest.skip(f"outside the group of {size}")
-    return groups.MpiGroup(groups.first_ranks(size))
 
 
 def _is_on_rank(request: pytest.FixtureRequest) -> bool:

@@ -92,6 +92,26 @@ def test_plain_pytest_launches_the_ranks(run_suite):
     assert "rank 2: AssertionError: the third" in ran.detail("test_fails[ranks3]")
 
 
+def test_a_suite_may_import_the_fixture_or_build_on_it(run_suite):
+    imported = """
+        import pytest
+        from launchlib.testing import mpi_group
+
+        def test_imported(mpi_group):
+            assert mpi_group.comm.allreduce(1) == 2
+
+        class TestWrapped:
+            @pytest.fixture
+            def mpi_group(self, mpi_group):
+                return mpi_group.comm
+
+            def test_wrapped(self, mpi_group):
+                assert mpi_group.allreduce(1) == 2
+    """
+    ran = run_suite(imported, f"--launchlib-options=--mpirun {require_mpirun('mpich')}")
+    assert ran.outcomes == {"test_imported": "passed", "test_wrapped": "passed"}
+
+
 def test_without_mpirun_the_tests_skip(run_suite):
     ran = run_suite(
         HEAD.replace("from mpi4py import MPI", "") + NEXT, "--launchlib-options=--mpirun no-mpirun"
