@@ -34,7 +34,12 @@ def setup(process: Process, change_folder: bool = True) -> list[str]:
     if process.unset:
         patterns = "|".join(process.unset)
         lines.append(f"for name in $(compgen -e); do case $name in {patterns}) unset $name;; esac; done")
-    lines += [f': "${{{name}:?is a secret; export it first}}"' for name in process.secrets]
+    lines += [
+        f': "${{{name}:?is a secret; export it first}}"' for name in process.secrets if name.isidentifier()
+    ]
+    given = [*process.secrets, *process.env, *(name for own in process.rank_env for name in own)]
+    if odd := [name for name in dict.fromkeys(given) if not name.isidentifier()]:
+        lines.append(f"# A launch also sets these, which a shell cannot: {', '.join(odd)}")
     lines += [f"export {words}" for words in _wrapped(assignments(process.env))]
     for name, folders in process.prepend.items():
         lines.append(f'export {name}={":".join(map(path, folders.split(":")))}"${{{name}:+:${name}}}"')
@@ -42,7 +47,7 @@ def setup(process: Process, change_folder: bool = True) -> list[str]:
 
 
 def assignments(variables: Mapping[str, str]) -> list[str]:
-    return [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return [f"{name}={shlex.quote(value)}" for name, value in variables.items() if name.isidentifier()]
 
 
 def path(text: str) -> str:
@@ -55,7 +60,11 @@ def path(text: str) -> str:
 def rank_variables(process: Process) -> list[str]:
     """Lines that give each rank what ``Role.rank_env`` has for it."""
     cases = zip(process.ranks, process.rank_env, strict=False)
-    return [f"[ $RANK = {rank} ] && export {' '.join(assignments(env))}" for rank, env in cases if env]
+    return [
+        f"[ $RANK = {rank} ] && export {' '.join(assignments(env))}"
+        for rank, env in cases
+        if assignments(env)
+    ]
 
 
 def _block(process: Process) -> str:

@@ -49,6 +49,7 @@ TUNING: tuple[str, ...] = (
 # fmt: on
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_GIVEN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")  # No shell can set all of these, but platforms do.
 _PATTERN = re.compile(r"[A-Za-z0-9_*?\[\]!-]+")
 _LOOKS_SECRET = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE|(^|_)(TOKEN|APIKEY|CREDENTIALS?)$|_(KEY|KEY_ID|PASS|PAT|AUTH)$",
@@ -77,17 +78,17 @@ def to_variables(given: Mapping[str, Value] | None) -> FrozenMap:
     """Checks names and turns values into text. No error shows a value."""
     if given is None:
         return _NO_VARIABLES
-    return FrozenMap((name, _value(name, value)) for name, value in _named_items(given))
+    return FrozenMap((name, _value(name, value)) for name, value in _named_items(given, _GIVEN_NAME))
 
 
 _NO_VARIABLES = FrozenMap()
 
 
-def _named_items(given: object) -> Iterable[tuple[str, Any]]:
+def _named_items(given: object, names: re.Pattern[str] = _NAME) -> Iterable[tuple[str, Any]]:
     if not isinstance(given, Mapping):
         raise SpecError(f"variables must be a mapping such as {{'NAME': 'text'}}, not {type(given).__name__}")
     for name in given:
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not (isinstance(name, str) and names.fullmatch(name)):
             raise SpecError(
                 f"{_without_value(name)} is not a variable name; "
                 "use letters, digits and _, and do not start with a digit"
