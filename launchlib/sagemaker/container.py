@@ -1,4 +1,4 @@
-"""What a training container holds: SageMaker's folders and files, GPUs, and perhaps SMDDP."""
+"""What a training container holds: SageMaker's folders and files, devices, and perhaps SMDDP."""
 
 from __future__ import annotations
 
@@ -25,37 +25,40 @@ class Container:
         self._path = f"{os.path.dirname(sys.executable)}:{environ.get('PATH', os.defpath)}"
 
     def hyperparameters(self) -> dict[str, Any]:
-        """From ``hyperparameters.json``, where each value is text that may hold JSON; else from ``SM_*``."""
-        path = self.base / "input/config/hyperparameters.json"
-        if path.exists():
-            values = _json_object(str(path), read_text(path, "hyperparameters"))
-            return {name: _decoded(value) for name, value in values.items()}
-        sources = filter(self.environ.get, ("SM_HPS", "SM_FRAMEWORK_PARAMS"))
-        return {k: v for name in sources for k, v in _json_object(name, self.environ[name]).items()}
+        """As ``hyperparameters.json`` has them, where each is text that may hold JSON; else from ``SM_*``."""
+        if (values := self._config("hyperparameters")) is not None:
+            return values
+        known = {**self._variable("SM_HPS"), **self._variable("SM_FRAMEWORK_PARAMS")}
+        return {name: json.dumps(value) for name, value in known.items()}
 
-    def folders(self) -> dict[str, str]:
-        """Under the names by which scripts written for the toolkit look them up."""
-        places = {"MODEL_DIR": "model", "OUTPUT_DIR": "output", "OUTPUT_DATA_DIR": "output/data"}
-        for channel in self.base.glob("input/data/*/"):
-            name = channel.name.upper().replace("-", "_")
-            if name.isascii() and f"_{name}".isidentifier() and channel.is_dir():
-                places[f"CHANNEL_{name}"] = f"input/data/{channel.name}"
-        return {f"SM_{name}": str(self.base / place) for name, place in places.items()}
+    def resource_config(self) -> dict[str, Any]:
+        return self._config("resourceconfig") or self._variable("SM_RESOURCE_CONFIG")
+
+    def channels(self) -> dict[str, Any]:
+        """Each channel's settings. A folder that was put there by hand has none."""
+        folders = sorted(path.name for path in self.base.glob("input/data/*") if path.is_dir())
+        return {**{name: {} for name in folders}, **(self._config("inputdataconfig") or {})}
 
     def count_gpus(self) -> int:
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            listing = subprocess.run(
-                ["nvidia-smi", "-L"], env=self.environ, capture_output=True, check=True, timeout=120
-            )
-            return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+        return sum(line.startswith(b"GPU ") for line in self._ask("nvidia-smi", "-L").splitlines())
+
+    def count_neurons(self, instance_type: str) -> int:
+        """The cores of Trainium and Inferentia chips."""
+        if instance_type == "ml.trn2.48xlarge":
+            return 64  # As the toolkit has it: programs use that chip's cores in pairs.
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            return sum(chip.get("nc_count", 0) for chip in json.loads(self._ask("neuron-ls", "-j")))
         return 0
+
+    def has_program(self, name: str) -> bool:
+        return shutil.which(name, path=self._path) is not None
 
     def has_smddp(self) -> bool:
         """Found without an import, which would load torch. Its parent package also holds other libraries."""
         family = importlib.util.find_spec("smdistributed")
         folders = list(family.submodule_search_locations or ()) if family else []
         module = importlib.machinery.PathFinder.find_spec("dataparallel", folders)
-        return bool(module and shutil.which("smddprun", path=self._path))
+        return bool(module and self.has_program("smddprun"))
 
     def record(self, outcome: str, text: str = "") -> None:
         """Write ``success`` or ``failure``. What the user's code has put there stays."""
@@ -65,6 +68,18 @@ class Container:
                 (self.base / "output").mkdir(exist_ok=True)
                 with open(self.base / "output" / outcome, "x", encoding="utf-8", errors="replace") as file:
                     file.write(text)
+
+    def _config(self, name: str) -> dict[str, Any] | None:
+        path = self.base / f"input/config/{name}.json"
+        return _json_object(str(path), read_text(path, name)) if path.exists() else None
+
+    def _variable(self, name: str) -> dict[str, Any]:
+        return _json_object(name, self.environ.get(name) or "{}")
+
+    def _ask(self, *argv: str) -> bytes:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            return subprocess.run(argv, env=self.environ, capture_output=True, check=True, timeout=120).stdout
+        return b""
 
 
 def _json_object(source: str, text: str) -> dict[str, Any]:
@@ -77,9 +92,7 @@ def _json_object(source: str, text: str) -> dict[str, Any]:
     return values
 
 
-def _decoded(value: Any) -> Any:
-    """Numbers stay as they are written: a script may want 1e-4 or 1.10 as text."""
+def decoded(hyperparameter: Any) -> Any:
     with contextlib.suppress(ValueError, TypeError):
-        decoded = json.loads(value)
-        return value if type(decoded) in (int, float) else decoded
-    return value
+        return json.loads(hyperparameter)
+    return hyperparameter

@@ -25,11 +25,14 @@ _GROUPS = "instance_groups"
 
 @attrs.frozen
 class Distribution:
-    """``groups`` are the instance groups that train. ``nccl_debug`` is the toolkit's own mpirun option."""
+    """``nccl_debug`` is the toolkit's own mpirun option.
+
+    ``groups`` are the instance groups named to train; ``None`` if a distribution is on and names none.
+    """
 
     via: Torchrun | Mpirun
     wants_smddp: bool
-    groups: tuple[str, ...]
+    groups: tuple[str, ...] | None
     nccl_debug: str
 
     @classmethod
@@ -47,7 +50,7 @@ class Distribution:
             raise SpecError(f"{' and '.join(_TWINS)} are two names for one launch; name only one of them")
         enabled = {name: section for name, section in sections.items() if _is_enabled(name, section)}
         mpi = next((enabled[name] for name in _TWINS if name in enabled), None)
-        groups = _group_names(given.get(_GROUPS) or ())
+        groups = _group_names(given.get(_GROUPS) or ()) or (None if enabled else ())
         # Both together are how an estimator asks for SMDDP under torchrun.
         if mpi is None or TORCHRUN in enabled:
             return cls(Torchrun(), mpi is not None, groups, "WARN")

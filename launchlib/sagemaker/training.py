@@ -14,19 +14,21 @@ import attrs
 from launchlib import SSH, EnvSpec, HostSet, Launcher, LaunchError, Mpirun, Plan, Result, Role, SpecError
 from launchlib.parsing import SageMakerResources, read_sagemaker
 from launchlib.sagemaker import login, variables
-from launchlib.sagemaker.container import Container
+from launchlib.sagemaker.container import Container, decoded
+from launchlib.sagemaker.description import Description
 from launchlib.sagemaker.distribution import Distribution
 
 Command = str | Sequence[str] | Role | Sequence[Role]
 _PER_HOST = "sagemaker_mpi_num_of_processes_per_host"
+_NO_COMPILER = "RUN_NEURON_PARALLEL_COMPILE is ignored; put neuron_parallel_compile in front of this command."
 
 
 class Training:
     """Every host makes one, and calls ``run``.
 
     ``distribution`` is an estimator's dict or one of its names; ``None`` reads the hyperparameters. ``slots``
-    is the ranks on each host, by default its GPUs. ``environ`` stands for ``os.environ`` in looking for the
-    container. ``options`` are Launcher's, but for ``hosts`` and ``via``.
+    is the ranks on each host, by default its GPUs or Neuron cores. ``environ`` stands for ``os.environ`` in
+    looking for the container. ``options`` are Launcher's, but for ``hosts`` and ``via``.
 
     ``launcher`` is the outcome. ``remark`` says why SMDDP is not used where the distribution names it.
     """
@@ -42,27 +44,28 @@ class Training:
         if taken := options.keys() & {"hosts", "via", "elastic"}:
             raise SpecError(f"SageMaker and the distribution decide {min(taken)}; leave it out")
         self._container = container = Container(dict(os.environ if environ is None else environ))
-        self._hyperparameters = container.hyperparameters()
+        written = container.hyperparameters()
+        self._hyperparameters = {name: decoded(value) for name, value in written.items()}
         self._distribution = (
             Distribution.from_hyperparameters(self._hyperparameters)
             if distribution is None
             else Distribution.from_dict(distribution)
         )
         self._resources, hosts = self._find_hosts()
-        self._gpus = container.count_gpus()
+        self._description = Description(container, self._resources, written, self._distribution.groups)
         # Containers are new for every job, so nobody has seen their keys.
         options["ssh"] = options.get("ssh") or SSH(host_keys="accept-new")
         given = Launcher(hosts.with_slots(self._slots(slots)), via=self._distribution.via, **options)
         self.remark: str | None = None
         if given.backend == "auto" and self._distribution.wants_smddp:
             given = self._offer_smddp(given)
-        self.launcher = given.replace(env=self._env(given))
+        self.launcher = self._with_variables(given)
 
     def plan(self, command: Command | None = None) -> Plan:
         """What all the hosts would run."""
         launcher, work = self._resolve(command)
         plan = launcher.plan(work)
-        return attrs.evolve(plan, notes=(*plan.notes, self.remark)) if self.remark else plan
+        return attrs.evolve(plan, notes=(*plan.notes, *self._remarks()))
 
     def run(self, command: Command | None = None) -> Result:
         """Returns when the whole job has succeeded, or raises on every host and writes ``output/failure``.
@@ -72,8 +75,8 @@ class Training:
         try:
             self._refuse_to_be_a_rank()
             launcher, work = self._resolve(command)
-            if self.remark and launcher.echo:
-                print(f"[launchlib] {self.remark}", file=sys.stderr, flush=True)
+            for remark in self._remarks() if launcher.echo else ():
+                print(f"[launchlib] {remark}", file=sys.stderr, flush=True)
             with self._login():
                 result = launcher.run(work)
         except LaunchError as error:
@@ -93,39 +96,64 @@ class Training:
                 f"this is no SageMaker container: it has neither {container.base}/input/config/"
                 "resourceconfig.json nor SM_HOSTS. Use Launcher here, or set SAGEMAKER_BASE_DIR"
             )
-        # Per host, since under mpirun one host describes them all.
-        found = HostSet.detect(own)
-        hosts = [attrs.evolve(host, env={"SM_CURRENT_HOST": host.name}) for host in found]
-        return resources, HostSet(hosts, share=found.share)
+        return resources, HostSet.detect(own)
 
     def _slots(self, given: int | None) -> int | None:
-        if given is not None or (count := self._hyperparameters.get(_PER_HOST)) is None:
+        if given is not None:
             return given
+        if (count := self._hyperparameters.get(_PER_HOST)) is None:
+            return None if self._description.gpus else self._description.neurons or None
         if not str(count).isdecimal():
             raise SpecError(f"the hyperparameter {_PER_HOST} must be a whole number, not {count!r}")
         return int(count)
 
+    def _instance_type(self) -> str:
+        """The toolkit's mpirun believes the estimator before the container."""
+        is_mpi = isinstance(self._distribution.via, Mpirun)
+        stated = self._hyperparameters.get("sagemaker_instance_type") if is_mpi else None
+        return str(stated or self._resources.current_instance_type)
+
     def _offer_smddp(self, launcher: Launcher) -> Launcher:
-        is_installed = self._container.has_smddp()
-        if is_installed and self._gpus:
+        gpus = self._description.gpus
+        if not self._container.has_smddp():
+            why = "is not installed"
+        elif not gpus:
+            why = "needs GPUs"
+        elif self._instance_type().startswith("ml.p5"):
+            why = f"does not support {self._instance_type()}"
+        else:
             return launcher.replace(backend="smddp")
-        why = "needs GPUs" if is_installed else "is not installed"
-        self.remark = f"SMDDP {why}, so the job runs without smddprun, on {'nccl' if self._gpus else 'gloo'}."
+        self.remark = f"SMDDP {why}, so the job runs without smddprun, on {'nccl' if gpus else 'gloo'}."
         return launcher
 
-    def _env(self, launcher: Launcher) -> EnvSpec:
+    def _remarks(self) -> list[str]:
+        wants_compiler = self._container.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1"
+        return [*filter(None, [self.remark]), *([_NO_COMPILER] if wants_compiler else [])]
+
+    def _with_variables(self, launcher: Launcher) -> Launcher:
         """The user's settings win over the container's variables, and those over ours."""
+        described = {host.name: self._description.variables(host.name) for host in launcher.hosts}
+        first = described[launcher.hosts[0].name]
+        alike = {k: v for k, v in first.items() if all(own.get(k) == v for own in described.values())}
+        taken = {*alike, *launcher.env.vars, *self._container.environ} - {"SM_CURRENT_HOST"}
+        hosts = [
+            attrs.evolve(host, env={k: v for k, v in described[host.name].items() if k not in taken})
+            for host in launcher.hosts
+        ]
+        return launcher.replace(
+            hosts=HostSet(hosts, share=launcher.hosts.share), env=self._env(launcher, alike)
+        )
+
+    def _env(self, launcher: Launcher, described: Mapping[str, str]) -> EnvSpec:
         resources, env, is_mpi = self._resources, launcher.env, isinstance(launcher.via, Mpirun)
         ours = {
             "NCCL_DEBUG": self._distribution.nccl_debug,
-            "SM_HOSTS": json.dumps(resources.hosts, separators=(",", ":")),
-            "SM_NUM_GPUS": str(self._gpus),
-            **self._container.folders(),
-            **variables.for_network(resources.current_instance_type),
+            **described,
+            **variables.for_network(self._instance_type(), is_mpi),
             **(variables.OPEN_MPI if is_mpi else {}),
         }
         if getattr(launcher.backend, "name", None) == "smddp":
-            ours.update(variables.for_smddp(resources.current_instance_type, resources.hosts))
+            ours.update(variables.for_smddp(self._instance_type(), resources.hosts))
         defaults = EnvSpec(
             {name: value for name, value in ours.items() if name not in self._container.environ}
         )
@@ -138,17 +166,12 @@ class Training:
     def _resolve(self, command: Command | None) -> tuple[Launcher, Command]:
         if command is not None:
             return self.launcher, command
-        values = self._hyperparameters
-        if not (program := values.get("sagemaker_program")):
+        if not (program := self._description.program):
             raise SpecError("there is no command; give one, or set the hyperparameter sagemaker_program")
-        words = ["bash" if str(program).endswith(".sh") else "python", str(program)]
-        for name, value in sorted(values.items()):
-            if not name.startswith(("sagemaker_", "_tuning_")):
-                text = json.dumps(value) if isinstance(value, dict | list) else str(value)
-                words += [f"--{name}" if len(name) > 1 else f"-{name}", "" if value is None else text]
-        return self.launcher.replace(
-            env=EnvSpec(cwd=self._container.base / "code") | self.launcher.env
-        ), words
+        code = self._container.base / "code"
+        env = EnvSpec(cwd=code, prepend={"PYTHONPATH": code}) | self.launcher.env
+        words = ["bash" if program.endswith(".sh") else "python", program, *self._description.flags()]
+        return self.launcher.replace(env=env), words
 
     def _login(self) -> contextlib.AbstractContextManager[None]:
         own, first = self._resources.current_host, self._resources.hosts[0]

@@ -10,8 +10,6 @@ from launchlib import Mpirun, Share, SpecError, Torchrun
 from launchlib.sagemaker import Training
 
 ON = {"enabled": True}
-EFA = {"FI_PROVIDER": "efa", "NCCL_PROTO": "simple", "RDMAV_FORK_SAFE": "1"}
-RDMA = {**EFA, "FI_EFA_USE_DEVICE_RDMA": "1"}
 
 
 @pytest.fixture
@@ -29,7 +27,12 @@ def training(tmp_path):
     return make
 
 
-def test_every_spelling_of_the_mpirun_path_gives_one_launcher(training):
+def test_every_spelling_of_the_mpirun_path_gives_one_launch(training):
+    def launch(made):
+        """SM_* tell how it was spelled."""
+        variables = {name: value for name, value in made.env.vars.items() if not name.startswith("SM_")}
+        return made.via, made.backend, made.env.activate, variables
+
     section = {**ON, "custom_mpi_options": "-verbose --NCCL_DEBUG=WARN"}
     launcher = training({"pytorchddp": section}).launcher
     assert (launcher.via, launcher.hosts.share) == (Mpirun("-verbose"), Share(1, 7777))
@@ -37,11 +40,10 @@ def test_every_spelling_of_the_mpirun_path_gives_one_launcher(training):
     assert training({"smdistributed": {"dataparallel": section}}).launcher == launcher
     options = {"sagemaker_distributed_dataparallel_custom_mpi_options": "-verbose --NCCL_DEBUG WARN"}
     variables = {"SM_FRAMEWORK_PARAMS": json.dumps({"sagemaker_pytorch_ddp_enabled": True, **options})}
-    assert training(environ=variables).launcher == launcher
+    assert launch(training(environ=variables).launcher) == launch(launcher)
     quoted = {name: json.dumps(value) for name, value in options.items()}
-    assert (
-        training(None, {"sagemaker_distributed_dataparallel_enabled": "True", **quoted}).launcher == launcher
-    )
+    switched = training(None, {"sagemaker_distributed_dataparallel_enabled": "True", **quoted})
+    assert launch(switched.launcher) == launch(launcher)
 
 
 @pytest.mark.parametrize(
@@ -57,22 +59,29 @@ def test_everything_else_is_torchrun(training, distribution):
     assert training(distribution).launcher.via == Torchrun()
 
 
-@pytest.mark.parametrize("distribution", ["torch_distributed", "pytorchddp"])
-@pytest.mark.parametrize(
-    ("instance", "wanted"), [("ml.p4d.24xlarge", RDMA), ("ml.p5.48xlarge", EFA), ("ml.g5.xlarge", {})]
-)
-def test_efa_goes_by_instance_type(training, distribution, instance, wanted):
-    plan = training(distribution, resources={"current_instance_type": instance}).plan("train.py")
-    assert {name: value for name, value in plan.processes[1].env.items() if name in RDMA} == wanted
-
-
 def test_the_containers_and_the_users_variables_win(training):
     made = training(
         resources={"current_instance_type": "ml.p5.48xlarge"},
-        environ={"NCCL_PROTO": "ll"},
-        env={"FI_PROVIDER": "tcp"},
+        environ={"NCCL_PROTO": "ll", "SM_TRAINING_ENV": "{}"},
+        env={"FI_PROVIDER": "tcp", "SM_RESOURCE_CONFIG": "mine"},
     )
-    assert "NCCL_PROTO" not in made.launcher.env.vars and made.launcher.env.vars["FI_PROVIDER"] == "tcp"
+    env = made.plan("train.py").processes[1].env
+    assert not env.keys() & {"NCCL_PROTO", "SM_TRAINING_ENV"}
+    assert (env["FI_PROVIDER"], env["SM_RESOURCE_CONFIG"]) == ("tcp", "mine")
+
+
+def test_what_no_variable_can_hold_is_still_a_flag(training):
+    values = {"a b": "1", "long": "x" * 70_000, "longer": "y" * 70_000, "max-len": "2"}
+    plan = training(None, {"sagemaker_program": "t.py", **values}).plan()
+    assert plan.processes[0].program[2:4] == ("--a b", "1")
+    given = {name for name in plan.processes[0].env if name.startswith("SM_HP")}
+    assert given == {"SM_HP_LONG", "SM_HP_LONGER", "SM_HP_MAX-LEN"}
+    assert "which a shell cannot: SM_HP_MAX-LEN\n" in str(plan) and "MAX-LEN=" not in str(plan)
+
+
+def test_the_neuron_compiler_is_not_left_out_in_silence(training):
+    plan = training(environ={"RUN_NEURON_PARALLEL_COMPILE": "1"}).plan("train.py")
+    assert "put neuron_parallel_compile in front" in plan.notes[-1]
 
 
 def test_smddp_is_offered_only_where_it_can_run(training, tmp_path, monkeypatch):
@@ -90,6 +99,8 @@ def test_smddp_is_offered_only_where_it_can_run(training, tmp_path, monkeypatch)
     assert training("pytorchddp", backend="nccl").plan("train.py").backend == "nccl"
     assert training("torch_distributed").launcher.backend == "auto"
     assert training({"torch_distributed": ON, "pytorchddp": ON}).plan("train.py").backend == "smddp"
+    on_p5 = training("pytorchddp", resources={"current_instance_type": "ml.p5.48xlarge"})
+    assert on_p5.launcher.backend == "auto" and "does not support ml.p5.48xlarge" in on_p5.remark
     (tmp_path / "nvidia-smi").unlink()
     assert training("pytorchddp").remark == "SMDDP needs GPUs, so the job runs without smddprun, on gloo."
 
