@@ -98,9 +98,9 @@ class Delegate:
         args = [*map(str, config.invocation_params.args)]
         args += ["--no-cov"] if config.pluginmanager.has_plugin("_cov") else []
         files = list(dict.fromkeys(file_of(item) for item in self._items if _may_have(item, shape)))
-        # As xdist does for its workers.
+        # As xdist does for its workers. Another host may have no such folder, and its pytest chooses one.
         basetemp = config._tmp_path_factory.getbasetemp() / f"world{next(self._numbers)}"  # type: ignore[attr-defined]
-        arguments = (args, files, str(basetemp))
+        arguments = (args, files, str(basetemp) if self._worlds.are_local else None)
         session.execute(f"from launchlib.testing.onrank import runner; runner.begin(*{arguments!r})")
         return session
 

@@ -35,13 +35,13 @@ class _Runner:
         self._reports: list[pytest.TestReport | pytest.CollectReport] = []
         self._last: pytest.TestReport | None = None
 
-    def begin(self, args: list[str], files: list[str], basetemp: str) -> None:
+    def begin(self, args: list[str], files: list[str], basetemp: str | None) -> None:
         quiet = ["--capture=no", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
         cut = args.index("--") if "--" in args else len(args)
         config = self.config = _prepareconfig([*args[:cut], *quiet, *args[cut:]])
         config.pluginmanager.register(self, ON_RANK)
-        os.makedirs(os.path.dirname(basetemp), 0o700, exist_ok=True)
-        vars(config.option).update(_LEFT_TO_THE_CALLER, basetemp=f"{basetemp}-rank{os.environ['RANK']}")
+        own_folder = basetemp and f"{basetemp}-rank{os.environ['RANK']}"
+        vars(config.option).update(_LEFT_TO_THE_CALLER, basetemp=own_folder)
         self.session = pytest.Session.from_config(config)
         config._do_configure()
         config.hook.pytest_sessionstart(session=self.session)

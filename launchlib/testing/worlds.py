@@ -20,6 +20,7 @@ _MOST_WORLDS = 8
 class Worlds:
     def __init__(self, config: pytest.Config) -> None:
         self._launcher = _launcher(config)
+        self.are_local = all(host.is_local for host in self._launcher.hosts)
         self._cluster: Cluster | None = None
         self._live: dict[Shape, Session] = {}
         self._refused: dict[Shape | None, HostError] = {}

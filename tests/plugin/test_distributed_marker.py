@@ -225,27 +225,34 @@ def test_a_wide_fixture_that_fails_at_the_end_fails_the_run(run_suite):
     assert "fixtures of ranks2-direct" in ran.text and "left dirty" in ran.detail("test_local")
 
 
+@pytest.mark.allow_leaks("folders")  # pytest keeps the last few tmp_path.
 def test_options_point_the_suite_at_hosts(run_suite, network):
     suite = """
-        import socket, pytest
+        import getpass, socket, pytest
+        from launchlib.testing import parametrize_mpi_groups
 
         @pytest.mark.distributed(world_size=[2, 3, 5], backend=None, via="direct")
-        def test_where(rank, world_size):
+        def test_where(rank, world_size, tmp_path):
             assert socket.gethostname() == "box" + {2: "01", 3: "001"}[world_size][rank]
+            assert f"/pytest-of-{getpass.getuser()}/" in str(tmp_path) and not list(tmp_path.iterdir())
+            (tmp_path / "mine").touch()
 
-        @pytest.mark.distributed(backend=None, via="mpirun")
-        def test_mpi(rank):
-            from mpi4py import MPI
-            assert MPI.COMM_WORLD.allgather(socket.gethostname()) == ["box0", "box1"]
+        @parametrize_mpi_groups(2)
+        def test_mpi(mpi_group):
+            assert mpi_group.comm.allgather(socket.gethostname()) == ["box0", "box1"]
     """
-    options = f"--ssh-config {network.ssh.config_file} --mpirun {require_mpirun('openmpi4')}"
-    ran = run_suite(suite, "--launchlib-hosts=node[0-1]:2", f"--launchlib-options={options}")
+    network.install_launchlib()
+    options = f"--sync . --ssh-config {network.ssh.config_file} --mpirun {require_mpirun('openmpi4')}"
+    flags = ["--launchlib-hosts=node[0-1]:2", f"--launchlib-options={options}"]
+    ran = run_suite(suite, *flags)
     assert list(ran.outcomes.values()) == ["passed", "passed", "skipped", "passed"]
     assert "needs 5 ranks" in ran.detail("test_where[ranks5-direct]")
+    for mpi in "openmpi5", "mpich5":
+        ran = run_suite(suite, flags[0], f"{flags[1]} --mpirun {require_mpirun(mpi)}", "-k", "test_mpi")
+        assert ran.outcomes == {"test_mpi[ranks2]": "passed"}
 
     network.hosts[1].kill()
-    ran = run_suite(suite, "--launchlib-hosts=node[0-1]:2", f"--launchlib-options={options}", "-k", "ranks2")
-    assert list(ran.outcomes.values()) == ["error", "error"]
+    assert list(run_suite(suite, *flags, "-k", "ranks2").outcomes.values()) == ["error", "error"]
 
 
 @pytest.mark.parametrize(("option", "words"), [("options=--hots a", "--hots"), ("timeout=0", "above 0")])
