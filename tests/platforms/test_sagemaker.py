@@ -1,16 +1,15 @@
 """Two test hosts laid out like training containers. SMDDP is absent, or a stand-in that wraps gloo."""
 
 import json
-import os
 import shutil
 import signal
-import sys
+from pathlib import Path
 
 import pytest
 from support import require_mpirun, wait_until
 from support.launching import REPORT
 from support.namespaces import SYSTEM_PATH
-from support.platforms import fake_gpus, starter, write_program
+from support.platforms import fake_gpus, starter
 
 NAMES = ["algo-1", "algo-2"]
 SWITCHES = {
@@ -23,7 +22,7 @@ import torch.distributed as dist
 dist.Backend.register_backend("smddp", dist.ProcessGroupGloo, devices=["cpu"])
 """
 SCRIPT = """
-import os, sys, torch, torch.distributed as dist
+import json, os, sys, torch, torch.distributed as dist
 dist.init_process_group(os.environ["LAUNCHLIB_BACKEND"])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 model(torch.tensor([[2.0 * dist.get_rank() + 1]])).backward()
@@ -31,6 +30,8 @@ engine = "mpirun" * ("OMPI_COMM_WORLD_RANK" in os.environ) + "torchrun" * ("ROLE
 with open(os.environ["SM_MODEL_DIR"] + "/seen", "w") as file:
     print(dist.get_rank(), model.module.weight.grad.item(), dist.get_backend(), engine, file=file)
     print(os.environ.get("THROUGH_SMDDPRUN", "no"), *sys.argv[1:], file=file)
+assert os.listdir(os.environ["SM_CHANNEL_TRAIN-SET"]) == [] and os.environ["SM_HP_TAG"] == "a b"
+assert json.loads(os.environ["SM_TRAINING_ENV"])["is_master"] == (dist.get_rank() == 0)
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -39,50 +40,56 @@ dist.destroy_process_group()
 @pytest.fixture(scope="module")
 def containers(make_network):
     require_mpirun("openmpi4")
-    with make_network(2, names=NAMES, resolvable=True, trust=True) as network:
+    with make_network(2, names=NAMES, resolvable=True) as network:
         yield network
 
 
 class TrainingJob:
-    """``/opt/ml`` is a folder that each host has to itself."""
+    """The containers come from one image, and share nothing."""
 
-    def __init__(self, network, folder, start):
+    base, bin, site = Path("/opt/ml"), Path("/opt/tools"), Path("/opt/site")
+
+    def __init__(self, network, start):
         self.hosts, self._start = network.hosts, start
-        self.base, self.bin, self.site = folder / "ml", folder / "bin", folder / "site"
-        self.base.mkdir()
+        network.install_launchlib()
+        network.trust()
         self.use_mpi("openmpi4")
         for host in self.hosts:
-            host.hide(self.base)
             config = {"current_host": host.name, "hosts": NAMES, "network_interface_name": "fab"}
             config["current_instance_type"] = "ml.p4d.24xlarge"
             self.write(host, "input/config/resourceconfig.json", json.dumps(config))
             for name in ("model", "input/data/train-set"):
                 self.path(host, name).mkdir(parents=True)
 
+    def install(self, path, text):
+        for host in self.hosts:
+            host.write(path, text, 0o755)
+
     def use_mpi(self, name):
-        write_program(self.bin / "mpirun", f'exec {require_mpirun(name)} "$@"')
+        self.install(self.bin / "mpirun", f'#!/bin/sh\nexec {require_mpirun(name)} "$@"\n')
 
     def path(self, host, name):
-        return type(self.base)(f"/proc/{host.sshd.pid}/root{self.base}/{name}")
+        return host.disk(self.base / name)
 
     def write(self, host, name, text):
-        self.path(host, name).parent.mkdir(parents=True, exist_ok=True)
-        self.path(host, name).write_text(text)
+        host.write(self.base / name, text)
 
     def read(self, name):
         return [self.path(host, name).read_text() for host in self.hosts]
 
     def install_smddp(self):
-        (self.site / "smdistributed/dataparallel/torch").mkdir(parents=True)
-        (self.site / "smdistributed/dataparallel/torch/torch_smddp.py").write_text(SMDDP)
-        (self.site / "smdistributed/dataparallel/__init__.py").touch()
-        write_program(self.bin / "smddprun", 'THROUGH_SMDDPRUN=$SMDATAPARALLEL_SERVER_ADDR exec "$@"')
-        fake_gpus(self.bin, 1)
+        self.install(self.site / "smdistributed/dataparallel/torch/torch_smddp.py", SMDDP)
+        self.install(self.site / "smdistributed/dataparallel/__init__.py", "")
+        self.install(
+            self.bin / "smddprun", '#!/bin/bash\nTHROUGH_SMDDPRUN=$SMDATAPARALLEL_SERVER_ADDR exec "$@"'
+        )
+        for host in self.hosts:
+            fake_gpus(host.disk(self.bin), 1)
 
     def start_on(self, host, *arguments):
-        env = {"SAGEMAKER_BASE_DIR": self.base, "PATH": f"{self.bin}:{SYSTEM_PATH}", "PYTHONPATH": self.site}
+        env = {"PATH": f"{self.bin}:{SYSTEM_PATH}", "PYTHONPATH": self.site, "LD_LIBRARY_PATH": self.bin}
         env["AWS_SESSION_TOKEN"] = f"it's the token of\n{host.name}"
-        return self._start(host, [sys.executable, "-m", "launchlib.sagemaker", *arguments], env)
+        return self._start(host, [host.python, "-m", "launchlib.sagemaker", *arguments], env)
 
     def start(self, *arguments):
         return [self.start_on(host, *arguments) for host in self.hosts]
@@ -98,11 +105,14 @@ def _one_interface_name(containers):
 
 
 @pytest.fixture
-def job(containers, tmp_path):
+def job(containers):
     with starter() as start:
-        yield TrainingJob(containers, tmp_path, start)
+        job = TrainingJob(containers, start)
+        yield job
     for host in containers.hosts:
         host.reset()
+        for folder in job.base, job.bin, job.site:
+            shutil.rmtree(host.disk(folder), ignore_errors=True)
 
 
 @pytest.mark.parametrize("has_smddp", [False, True], ids=["absent", "present"])
@@ -148,7 +158,7 @@ def test_under_mpirun_each_rank_has_its_own_containers_variables(job, mpi):
             "WORDS": "a b",
         }
         assert {name: json.loads(text)["env"].get(name) for name in wanted} == wanted
-    assert not list(job.hosts[1].home.glob(".launchlib*"))
+    assert not list(job.hosts[1].disk(job.hosts[1].home).glob(".launchlib*"))
 
 
 @pytest.mark.parametrize("distribution", ["torch_distributed", "pytorchddp"])
@@ -204,20 +214,20 @@ def test_one_instance_needs_only_the_variables(job):
     env = {"SM_HOSTS": '["algo-1"]', "SM_CURRENT_HOST": "algo-1", "SAGEMAKER_BASE_DIR": job.base / "nowhere"}
     source = "from launchlib.sagemaker import Training; Training('pytorchddp', slots=2).run('printenv RANK')"
     env["PATH"] = f"{job.bin}:{SYSTEM_PATH}"
-    assert "[rank 1] 1" in job.hosts[0].run([sys.executable, "-c", source], env=env).stdout
+    assert "[rank 1] 1" in job.hosts[0].run([job.hosts[0].python, "-c", source], env=env).stdout
 
 
 def test_a_container_without_a_running_sshd_starts_one(job, containers):
     host = job.hosts[1]
     host.configure_sshd("Port 2200")
     host.hide("/etc/ssh")
-    config = f"HostKey {containers.folder}/host_key\nPidFile none\nStrictModes no\n"
+    config = "HostKey /var/sshd/host_key\nPidFile none\nStrictModes no\n"
     host.run(["sh", "-c", 'printf %s "$0" > /etc/ssh/sshd_config', config + "NoSuchOption\n"])
     failed = job.start_on(host, "--distribution", "pytorchddp", "true").ends_with(125)
     assert "algo-2: mpirun needs an SSH login here: sshd does not listen" in failed
     host.run(["sh", "-c", 'printf %s "$0" > /etc/ssh/sshd_config', config])
-    shutil.copy(f"{containers.key}.pub", host.home / ".ssh/authorized_keys")
-    os.unlink(job.hosts[0].home / ".ssh/known_hosts")
+    host.write(".ssh/authorized_keys", Path(f"{containers.key}.pub").read_text())
+    job.hosts[0].write(".ssh/known_hosts", "")
     leader, other = job.start_mpirun("hostname")
     assert "] algo-2\n" in leader.ends_with(0)
     other.ends_with(0)

@@ -1,15 +1,13 @@
 """backend="ucc" through the launcher, on the real libucc. The ranks' own checks are in checks/."""
 
-import importlib.util
 import re
-import sys
 from pathlib import Path
 
 import pytest
 from support import require_mpirun, require_ucc
+from support.software import PACKAGES_ON_HOSTS
 
-import launchlib
-from launchlib import JobFailed, Launcher, Mpirun, Role, SessionBroken, SpecError, Unavailable
+from launchlib import EnvSpec, JobFailed, Launcher, Mpirun, Role, SessionBroken, SpecError, Unavailable
 from launchlib.backends import Ucc
 from launchlib.collectives import verify
 
@@ -114,14 +112,12 @@ def test_failures_raise_over_tcp_with_the_log_turned_off(run_checks):
 
 
 def test_an_unchanged_script_under_torchrun_on_two_hosts_that_lack_launchlib(network):
-    for host in network.hosts[:2]:
-        host.hide(Path(launchlib.__file__).parent)
-        assert host.run([sys.executable, "-c", "import launchlib.rank"], check=False).returncode
     # Test hosts share a kernel, so only this choice of transports keeps UCX to the network.
     backend = Ucc(library=require_ucc(), tls="tcp,self", health_check=True, shared_comm=False)
-    launcher = Launcher(network.hostset(2, 2), ssh=network.ssh, backend=backend, env=TRACE, warm=True)
+    env = EnvSpec(TRACE, sync=Path(CHECKS[1]).parent)
+    launcher = Launcher(network.hostset(2, 2), ssh=network.ssh, backend=backend, env=env, warm=True)
     checks = ["barrier_only", *AT_ANY_SIZE, "tags_and_order", "destroy"]
-    result = launcher.run([*CHECKS, *checks])
+    result = launcher.run(["python", "main.py", *checks])
     outputs = outputs_of(result, checks)
     assert set(traced(outputs[0])) == KINDS
     assert "allreduce" in traced(outputs[0].partition("passed barrier_only")[0]), "the health check"
@@ -185,8 +181,7 @@ def test_open_mpi_uses_ucc_only_when_asked(hosts, request):
         network = request.getfixturevalue("network")
         launcher = launcher.replace(hosts=network.hostset(1, 2), ssh=network.ssh)
         for host in network.hosts[:2]:
-            host.hide(Path(launchlib.__file__).parent)
-            host.hide(Path(importlib.util.find_spec("torch").origin).parent)
+            host.hide(PACKAGES_ON_HOSTS / "torch")
     with launcher.connect() as cluster:
         for backend in "ucc", None:
             result = cluster.replace(backend=backend).run(["python", "-c", MPI_PROGRAM])
