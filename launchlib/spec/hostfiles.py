@@ -1,4 +1,4 @@
-"""Host lists as text: one grammar that covers the MPI, DeepSpeed, Horovod and PBS files, and DGL's."""
+"""Host lists as text: one grammar for the MPI, DeepSpeed, Horovod, PBS and Grid Engine files, and DGL's."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def read_hosts(path: str | os.PathLike[str], format: str | None = None) -> tuple
     reader = _Reader(format)
     for number, line in _file_lines(path):
         with _located(path, number, line):
-            reader.read(line)
+            reader.read(_without_queue(line) if format == "slots" else line, may_have_columns=True)
     if not reader.tally.hosts:
         raise _no_hosts(path)
     return reader.hosts()
@@ -125,6 +125,17 @@ def _located(path: str | os.PathLike[str], number: int, line: str) -> Iterator[N
         raise SpecError(f"{os.fspath(path)}, line {number} ({line[:120]!r}): {error}") from None
 
 
+def _without_queue(line: str) -> str:
+    """Grid Engine writes ``host slots queue@host processors``."""
+    words = line.split()
+    if len(words) in (3, 4) and words[1].isdigit():
+        _, at, queue_host = words[2].partition("@")
+        is_own_queue = at and queue_host.partition(".")[0].lower() == words[0].partition(".")[0].lower()
+        if is_own_queue or words[-1].upper() in ("UNDEFINED", "<NULL>"):
+            return " ".join(words[:2])
+    return line
+
+
 def _number(what: str, text: str) -> int:
     if not _NUMBER.fullmatch(text):
         raise SpecError(f"{what} must be a whole number, not {text!r}")
@@ -138,7 +149,7 @@ class _Reader:
         self._uncounted: set[str] = set()
         self._one_slot_per_mention = format in ("mpich", "pbs")
 
-    def read(self, line: str) -> None:
+    def read(self, line: str, may_have_columns: bool = False) -> None:
         # Splitting, unlike a pattern with leading spaces, stays linear on a long run of blanks.
         line = "=".join(part.strip() for part in line.split("="))
         words = _WORD.findall(_BINDING.sub("", line))
@@ -150,8 +161,24 @@ class _Reader:
                 self._read_option(word, *entries[-1])
             else:
                 entries.append((word, {}))
+        if may_have_columns and len(entries) > 1:
+            self._refuse_columns(line, entries)
         for entry, options in entries:
             self._read_entry(entry, options)
+
+    def _refuse_columns(self, line: str, entries: list[tuple[str, dict[str, str]]]) -> None:
+        """A word beside a host may be another host, or a column such as its rack. Neither is guessed."""
+        counted = [_has_count(entry) or "slots" in options for entry, options in entries]
+        if self.format == "slots":
+            is_list = all(counted) and not re.search(r"[\s,][0-9]+\s+[^\s,=]+(?![^\s,])", line)
+        else:
+            is_plain_text = self.format is None and not entries[0][1]
+            is_list = all(counted) or not counted[0] or "," in line or is_plain_text
+        if not is_list:
+            raise SpecError(
+                f"{entries[1][0]!r} could be another host or a further column; "
+                "give each host a line of its own, and put # before anything else"
+            )
 
     def hosts(self) -> tuple[Host, ...]:
         if self._one_slot_per_mention:
