@@ -80,7 +80,7 @@ class Launcher:
         if not isinstance(log_dir, str | os.PathLike | None):
             raise SpecError(f"log_dir must be a path, not {log_dir!r}")
         self.__attrs_init__(
-            HostSet.detect() if hosts is None else HostSet.parse(hosts),
+            _detect(elastic) if hosts is None else HostSet.parse(hosts),
             EnvSpec._of(env),
             _to_backend(backend),
             to_via(via),
@@ -143,6 +143,15 @@ class Launcher:
         return Request(
             caller=caller, roles=to_roles(work), **{"job_id": records.new_job_id(), **own, **changes}
         )
+
+
+def _detect(elastic: Elastic | None) -> HostSet:
+    try:
+        return HostSet.detect()
+    except SpecError:
+        if elastic and elastic.etcd:  # The nodes find each other there, so none needs a list of them.
+            return HostSet.local()
+        raise
 
 
 def _to_backend(given: object) -> Backend | Literal["auto"] | None:

@@ -7,12 +7,14 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import re
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launchlib import SpecError
+from launchlib import HostSet, SpecError
 from launchlib.cli.options import add_launcher_options, launcher_from
 from launchlib.cli.signals import forwarding_to
 from launchlib.cli.streams import drop_unwritable_output, say
@@ -65,6 +67,7 @@ def _command(args: argparse.Namespace) -> str | list[str]:
 def _run(args: argparse.Namespace) -> int:
     launcher, command = launcher_from(args), _command(args)
     if args.detach:
+        _require_that_the_hosts_stay(launcher.hosts)
         # A script takes the id from stdout, so the ranks' first output must not land there.
         with contextlib.redirect_stdout(sys.stderr):
             job = launcher.start(command, detach=True)
@@ -80,6 +83,17 @@ def _run(args: argparse.Namespace) -> int:
             raise
     drop_unwritable_output()  # The exit code is the job's, also if nobody read its output to the end.
     return 0
+
+
+def _require_that_the_hosts_stay(hosts: HostSet) -> None:
+    """Slurm ends an allocation or a step, with all that runs in it, when the command that it started ends."""
+    if "SLURM_JOB_ID" in os.environ and (hosts.srun or hosts.share or all(host.is_local for host in hosts)):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith((b"salloc", b"slurmstepd")):
+                raise SpecError(
+                    "Slurm takes the nodes back when this command ends, so a detached job would die at once. "
+                    "Leave out --detach; to leave the job running, submit the command with sbatch"
+                )
 
 
 def _plan(args: argparse.Namespace) -> int:

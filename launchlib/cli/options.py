@@ -37,6 +37,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--hostfile", metavar="FILE", help="an Open MPI, MPICH, DeepSpeed, Horovod, PBS or DGL host file")
     add("--hostfile-format", metavar="NAME", help="settles what the file leaves open, as in 'host 8'")
     add("--slots", type=int, metavar="N", help="ranks on each host (default: its GPUs, else 1)")
+    add("--srun-options", metavar="TEXT", help="in a Slurm job, as in --srun-options='--network=job_vni'")
 
     add = group("engine and backend")
     add("--via", choices=["torchrun", "mpirun", "direct"], help="what starts the ranks (default: torchrun)")
@@ -132,6 +133,7 @@ def _hosts(args: argparse.Namespace) -> HostSet:
     else:
         # With etcd a process answers for its own node, whatever a scheduler has allotted.
         hosts = HostSet.detect() if args.etcd is None else HostSet.local()
+    hosts = hosts.with_srun_options(args.srun_options or ())
     return hosts if args.slots is None else hosts.with_slots(args.slots)
 
 

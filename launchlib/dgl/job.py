@@ -133,8 +133,9 @@ class DistDGL:
         given = self.launcher.hosts
         known = {key: host for host in given for key in (host.name, host.address)}
         hosts = [attrs.evolve(known.get(name) or Host(name), address=name) for name, _ in self._nodes()]
+        is_allotted = given.srun and all(host.name in given.names for host in hosts)
         return self.launcher.replace(
-            hosts=HostSet(hosts, srun=given.srun and all(host.name in given.names for host in hosts)),
+            hosts=attrs.evolve(given, hosts=hosts) if is_allotted else HostSet(hosts),
             # Without DGLBACKEND, a host's first processes race to write DGL's settings file.
             env={"DGLBACKEND": "pytorch"} | self.launcher.env | EnvSpec(cwd=self.workspace),
         )

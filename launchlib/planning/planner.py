@@ -140,6 +140,8 @@ class _RolePlanner:
         self._has_gpus = all(facts.gpus for facts in self._facts)
         self._search_paths = needs.search_paths(request, role)
         self._env = request.env_of(role)
+        told = request.scheduler_variables(len(sites))
+        self._scheduler = {name: value for name, value in told.items() if not matches(name, self._env.unset)}
         self._shared = self._user_variables(None)
         leader = self._user_variables(sites[0].host)[0]
         self._master = {
@@ -187,6 +189,7 @@ class _RolePlanner:
             for name, value in self._defaults(site, facts, len(ranks)).items()
             if name not in facts.variables and not matches(name, self._env.unset)
         }
+        defaults.update(self._scheduler)
         prepend = dict(self._search_paths)
         if interpreter_folder := posixpath.dirname(facts.python):
             prepend["PATH"] = ":".join(filter(None, [interpreter_folder, prepend.get("PATH")]))

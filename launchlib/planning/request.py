@@ -19,6 +19,7 @@ from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.policy import Policy
 from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.role import Role
+from launchlib.spec.schedulers import batch
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Via
 
@@ -120,6 +121,20 @@ class Request:
         if host and host.env:
             env |= host.env
         return env | role.command.env if role.command.env else env
+
+    def scheduler_variables(self, nodes: int) -> dict[str, str]:
+        """What the scheduler's own launcher would tell the ranks of so many nodes, and their hosts do not."""
+        return {"SLURM_NNODES": str(nodes)} if self.hosts.srun else batch.job_variables(self.caller.environ)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that need no facts about the hosts."""
+        if not (self.detach and self.hosts.srun):
+            return []
+        return [
+            "the job is detached, but still ends with its Slurm allocation; "
+            "keep the batch script or salloc running until it is done"
+        ]
 
     def backends_of(self, role: Role) -> list[Backend]:
         """The backends that the role may end up with."""

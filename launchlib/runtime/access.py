@@ -27,6 +27,8 @@ class Access:
             "hosts": [{"name": host.name, "user": host.user, "port": host.port} for host in self.hosts],
             "share": self.hosts.share and attrs.asdict(self.hosts.share),
             "srun": self.hosts.srun,
+            "slurm_job": self.hosts.slurm_job,
+            "srun_options": self.hosts.srun_options,
             "ssh": attrs.asdict(self.ssh),
             "policy": attrs.asdict(self.policy),
             "python": self.python,
@@ -36,5 +38,6 @@ class Access:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Access:
         share = data["share"] and Share(**data["share"])
-        hosts = HostSet([Host(**host) for host in data["hosts"]], share=share, srun=data["srun"])
+        slurm = {name: data[name] for name in ("srun", "slurm_job", "srun_options") if name in data}
+        hosts = HostSet([Host(**host) for host in data["hosts"]], share=share, **slurm)
         return cls(hosts, SSH(**data["ssh"]), Policy(**data["policy"]), data["python"], data["activate"])

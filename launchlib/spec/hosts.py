@@ -17,6 +17,7 @@ from launchlib.spec.detect import detect
 from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
 from launchlib.spec.ranges import counted, fold_names
+from launchlib.spec.schedulers.slurm import to_srun_options
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
 
@@ -42,18 +43,28 @@ class HostSet(Sequence[Host]):
     """One or more hosts, each named once. Their order assigns ranks.
 
     With ``share``, every host runs this same program and starts only its own ranks. With ``srun``, the
-    hosts belong to a Slurm allocation and are reached through srun.
+    hosts belong to a Slurm allocation and are reached through srun: in the job ``slurm_job``, by default
+    the one that this process is in, and with ``srun_options`` added to each node's step.
     """
 
     hosts: tuple[Host, ...] = attrs.field(converter=_to_hosts)
     share: Share | None = attrs.field(default=None, kw_only=True)
     srun: bool = attrs.field(default=False, kw_only=True)
+    # Not compared: what detect() finds equals the same nodes written out.
+    slurm_job: str | None = attrs.field(
+        default=None, kw_only=True, eq=False, converter=attrs.converters.optional(str)
+    )
+    srun_options: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=to_srun_options)
 
     def __attrs_post_init__(self) -> None:
         if not self.hosts:
             raise SpecError("there are no hosts; name at least one, or use HostSet.local()")
         if not isinstance(self.srun, bool):
             raise SpecError(f"srun must be True or False, not {self.srun!r}")
+        if self.slurm_job is not None and not re.fullmatch("[0-9]{1,18}", self.slurm_job):
+            raise SpecError(f"a Slurm job's id is a number, as in SLURM_JOB_ID, not {self.slurm_job!r}")
+        if self.slurm_job and not self.srun:
+            raise SpecError("slurm_job has no use without srun=True")
         if self.share is None:
             return
         if not isinstance(self.share, Share):
@@ -79,9 +90,8 @@ class HostSet(Sequence[Host]):
 
     @classmethod
     def detect(cls, environ: Mapping[str, str] | None = None) -> HostSet:
-        """The hosts allotted by Slurm, PBS, LSF, SageMaker or Kubeflow; else this machine."""
-        hosts, share, srun = detect(os.environ if environ is None else environ)
-        return cls(hosts, share=share, srun=srun)
+        """The hosts that a scheduler or platform has allotted; outside any, this machine."""
+        return cls(**detect(os.environ if environ is None else environ)._asdict())
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,6 +99,10 @@ class HostSet(Sequence[Host]):
 
     def with_slots(self, slots: int | None) -> HostSet:
         return self._holding(attrs.evolve(host, slots=slots) for host in self.hosts)
+
+    def with_srun_options(self, options: str | Iterable[str]) -> HostSet:
+        """Options for the step on each node, such as ``--network=single_node_vni``. Unused outside Slurm."""
+        return attrs.evolve(self, srun_options=options)
 
     def spread(self, ranks: int) -> HostSet:
         """So many ranks, one to each host in turn. No host gets more than its slots until all are full."""
@@ -103,7 +117,7 @@ class HostSet(Sequence[Host]):
 
     def _holding(self, hosts: Iterable[Host]) -> HostSet:
         """Other hosts, reached in the same way. A share follows its host to its new place."""
-        result = HostSet(hosts, srun=self.srun)
+        result = attrs.evolve(self, hosts=hosts, share=None)
         if self.share is None:
             return result
         own = self.hosts[self.share.node_rank].name
@@ -145,6 +159,8 @@ class HostSet(Sequence[Host]):
     def __repr__(self) -> str:
         hosts = list(self.hosts) if any(host.env for host in self.hosts) else str(self)
         reach = f", share={self.share!r}" if self.share else ", srun=True" if self.srun else ""
+        reach += f", slurm_job={self.slurm_job!r}" if self.slurm_job else ""
+        reach += f", srun_options={self.srun_options!r}" if self.srun_options else ""
         return f"HostSet({hosts!r}{reach})"
 
     def _repr_html_(self) -> str:

@@ -25,7 +25,7 @@ class Reach:
         self._own = hosts[hosts.share.node_rank].name if hosts.share else None
         # A task of an srun step reaches the step's other nodes only for mpirun.
         self._uses_srun = hosts.srun or bool(hosts.share and srun.has_started(hosts.names, os.environ))
-        self._steps = srun.Steps(os.environ)
+        self._steps = srun.Steps(os.environ, hosts)
         self._ssh: SSHTransport | None = None
         self._lock = threading.Lock()
 

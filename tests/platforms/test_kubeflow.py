@@ -1,18 +1,19 @@
 """Test hosts as the pods of a Kubeflow job, and with them all that hosts with a share have in common."""
 
 import json
+import re
 import signal
 import socket
-import sys
 
 import pytest
 from support import wait_until
 from support.namespaces import SYSTEM_PATH
-from support.platforms import TRAIN, fake_gpus, starter
+from support.platforms import TRAIN, fake_gpus, fake_torch, starter
 
 from launchlib import HostSet, Launcher, SpecError
 
 PORT = 23456
+LAUNCH = ["launchlib", "run", "--via", "direct", "--backend", "none"]
 PRELUDE = """
 import sys
 from launchlib import *
@@ -29,7 +30,16 @@ def cluster(make_network):
 
 
 @pytest.fixture
-def pod(cluster):
+def start(cluster):
+    cluster.install_launchlib()  # As in the pods' image.
+    with starter() as start:
+        yield start
+    for host in cluster.hosts:
+        host.reset()
+
+
+@pytest.fixture
+def pod(cluster, start):
     """Starts a script in one pod. A launchlib error in it becomes a message and an exit code."""
 
     def start_pod(rank, source, pods=2, on=None, **more):
@@ -38,12 +48,10 @@ def pod(cluster):
         # As a PyTorchJob sets them: RANK is the pod's.
         env.update(MASTER_ADDR=cluster.names[0], MASTER_PORT=PORT, RANK=rank, WORLD_SIZE=pods)
         script = f"{PRELUDE}\nsys.exit(exit_code_of(lambda: exec({source!r}, globals()) or 0))"
-        return start(cluster.hosts[rank if on is None else on], [sys.executable, "-c", script], env | more)
+        host = cluster.hosts[rank if on is None else on]
+        return start(host, [host.python, "-c", script], env | more)
 
-    with starter() as start:
-        yield start_pod
-    for host in cluster.hosts:
-        host.reset()
+    return start_pod
 
 
 def shell(text, **policy):
@@ -54,14 +62,16 @@ def until_up(pods):
     wait_until(lambda: all(one.output.count("up\n") == 2 for one in pods), 90, "the ranks")
 
 
-def test_each_pod_trains_its_own_share_and_then_calls_a_function(pod):
-    source = f"""
+def test_each_pod_trains_its_own_share_and_then_calls_a_function(pod, cluster):
+    for host in cluster.hosts:
+        host.write("train.py", TRAIN.read_text())
+    source = """
 def total():
     import torch, torch.distributed as dist
     dist.all_reduce(x := torch.ones(1))
     return dist.get_rank(), x.item()
 with Launcher(warm=True).connect() as cluster:
-    cluster.run(["python", {str(TRAIN)!r}, "--epochs", "5"])
+    cluster.run(["python", "train.py", "--epochs", "5"])
     print(cluster.call(total), cluster.call(total))
 """
     for node, started in enumerate([pod(rank, source) for rank in range(2)]):
@@ -70,11 +80,49 @@ with Launcher(warm=True).connect() as cluster:
         assert output.count(str([(rank, 4.0) for rank in own])) == 2
 
 
-def test_a_pod_that_closes_its_session_first_does_not_cut_the_others_short(pod, tmp_path):
-    source = f"""
+@pytest.mark.parametrize("kind", ["operator 1.6", "elasticPolicy", "PaddleJob", "PADDLE_IPS"])
+def test_other_kinds_of_job_are_one_job(cluster, start, kind):
+    pods, (first, second) = [], cluster.hosts[:2]
+    for rank, host in enumerate([first, second]):
+        env = {
+            "operator 1.6": {
+                "MASTER_ADDR": first.name if rank else "localhost",
+                "MASTER_PORT": PORT,
+                "WORLD_SIZE": 2,
+                "RANK": rank,
+            },
+            "elasticPolicy": {"PET_NNODES": "2:2", "PET_RDZV_ENDPOINT": f"{first.name}:{PORT}"},
+            # The first pod is told its own address, and the others its name.
+            "PaddleJob": {
+                "PADDLE_NNODES": 2,
+                "PADDLE_MASTER": f"{first.name if rank else first.address}:{PORT}",
+            },
+            "PADDLE_IPS": {"PADDLE_IPS": f"{first.address},{second.address}"},
+        }[kind]
+        env["KUBERNETES_SERVICE_HOST"] = "api.invalid"
+        if kind in ("elasticPolicy", "PaddleJob"):
+            env["HOSTNAME"] = f"job-worker-{rank}"
+        pods.append(start(host, [*LAUNCH, "sh", "-c", "echo rank $RANK of $WORLD_SIZE"], env))
+    for rank, started in enumerate(pods):
+        assert f"rank {rank} of 2\n" in started.ends_with(0)
+
+
+def test_an_mpi_jobs_launcher_pod_runs_on_the_workers(cluster, start):
+    cluster.trust()
+    launcher, *workers = cluster.hosts
+    hostfile = launcher.write("hostfile", "".join(f"{worker.name} slots=2\n" for worker in workers))
+    argv = [*LAUNCH, "sh", "-c", "echo rank $RANK on $(hostname)"]
+    output = start(launcher, argv, {"OMPI_MCA_orte_default_hostfile": hostfile}).ends_with(0)
+    assert sorted(re.findall(r"rank \d on \w+", output)) == [
+        f"rank {rank} on {workers[rank // 2].name}" for rank in range(4)
+    ]
+
+
+def test_a_pod_that_closes_its_session_first_does_not_cut_the_others_short(pod, cluster):
+    source = """
 import os, time
 def save():
-    while os.environ["NODE_RANK"] == "1" and not os.path.exists("{tmp_path}/first-is-gone"):
+    while os.environ["NODE_RANK"] == "1" and not os.path.exists("first-is-gone"):
         time.sleep(0.01)
     return os.environ["RANK"]
 with plain(grace=1).session() as session:
@@ -82,7 +130,7 @@ with plain(grace=1).session() as session:
 """
     first, second = (pod(rank, source) for rank in range(2))
     assert "['0', '1']" in first.ends_with(0)
-    (tmp_path / "first-is-gone").touch()
+    cluster.hosts[1].write("first-is-gone", "")
     assert "['2', '3']" in second.ends_with(0)
 
 
@@ -92,7 +140,7 @@ def test_a_stall_on_one_pod_is_a_timeout_on_all(pod):
         assert "(Policy.stall_timeout)" in started.ends_with(124)
 
 
-def test_pods_that_differ_agree_on_ranks_backend_and_job(pod, cluster, tmp_path):
+def test_pods_that_differ_agree_on_ranks_backend_and_job(pod, cluster):
     names = [
         "RANK",
         "WORLD_SIZE",
@@ -107,14 +155,13 @@ import json, os
 ranks = result.plan.processes[int(os.environ["PET_NODE_RANK"])].ranks
 print(json.dumps([result.stdout(rank).split() for rank in ranks]))
 """
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/__init__.py").touch()
-    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'\ncuda = '12.8'\n")
     pods = []
-    for rank, gpus in enumerate([2, 0, 3]):
-        fake_gpus(tmp_path / str(rank), gpus)
-        path = f"{tmp_path / str(rank)}:{SYSTEM_PATH}"
-        pods.append(pod(rank, source, pods=3, PET_NPROC_PER_NODE="auto", PATH=path, PYTHONPATH=tmp_path))
+    for rank, (host, gpus) in enumerate(zip(cluster.hosts, [2, 0, 3], strict=True)):
+        fake_gpus(host.disk(host.home / "image"), gpus)
+        fake_torch(host.disk(host.home / "image"))
+        env = dict.fromkeys(["PYTHONPATH", "LD_LIBRARY_PATH"], host.home / "image")
+        env["PATH"] = f"{host.home}/image:{SYSTEM_PATH}"
+        pods.append(pod(rank, source, pods=3, PET_NPROC_PER_NODE="auto", **env))
     seen = [rank for one in pods for rank in json.loads(one.ends_with(0).splitlines()[-1])]
     interfaces = [cluster.hosts[node].interface for node in (0, 0, 1, 2, 2, 2)]
     assert seen == [[str(n), "6", "gloo", seen[0][3], str(PORT), interfaces[n]] for n in range(6)]
@@ -129,7 +176,8 @@ def test_one_failure_ends_every_pod_with_its_cause(pod, others):
         )
 
 
-def test_a_rank_that_only_lost_its_peer_is_not_the_cause(pod, tmp_path):
+def test_a_rank_that_only_lost_its_peer_is_not_the_cause(pod, cluster, tmp_path):
+    cluster.share(tmp_path)
     code = f"""
 import os, time
 if os.environ["RANK"] == "0":
@@ -171,11 +219,12 @@ def test_deleting_one_pod_gives_all_ranks_their_grace(pod):
     assert first.output.count("saved\n") == 2
 
 
-def test_one_pods_missing_file_starts_nothing_anywhere(pod, cluster, tmp_path):
-    (cluster.hosts[0].home / "only_here.py").write_text(f"open('{tmp_path}/ran', 'w')")
+def test_one_pods_missing_file_starts_nothing_anywhere(pod, cluster):
+    first = cluster.hosts[0]
+    first.write("only_here.py", "open('ran', 'w')")
     for started in [pod(rank, "plain().run('only_here.py')") for rank in range(2)]:
         assert "pod-1.invalid: there is no only_here.py" in started.ends_with(125)
-    assert not (tmp_path / "ran").exists()
+    assert not first.disk(first.home / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,16 @@
-"""A real Slurm cluster on test hosts: slurmctld here, and a slurmd with two fake GPUs on each host."""
+"""A real Slurm cluster on test hosts: a login node with slurmctld, and nodes with two stand-in GPUs each.
+
+They have the same settings and munge key, each on its own disk, and share no folder.
+"""
 
 import contextlib
 import os
-import shutil
-import socket
 import subprocess
-import tempfile
 from pathlib import Path
 
 from . import wait_until
 from .namespaces import SYSTEM_PATH, find
+from .platforms import fake_gpus
 
 PROGRAMS = (
     "munged",
@@ -24,6 +25,7 @@ PROGRAMS = (
     "scontrol",
 )
 KILL_WAIT = 60
+_FOLDER = Path("/var/slurm")
 
 
 def missing_programs():
@@ -31,11 +33,16 @@ def missing_programs():
 
 
 class Slurm:
-    """A context manager over a ``resolvable`` Network. ``env`` is what Slurm's commands need."""
+    """A context manager over a ``resolvable`` Network, whose first host is the login node."""
 
     def __init__(self, network):
         self.network = network
-        self.cpus = os.cpu_count()
+        self.login, *self.nodes = network.hosts
+        self._env = {
+            "SLURM_CONF": _FOLDER / "slurm.conf",
+            "PATH": f"{Path(self.login.python).parent}:{_FOLDER}/bin:{SYSTEM_PATH}",
+            "LD_LIBRARY_PATH": _FOLDER / "bin",
+        }
 
     def __enter__(self):
         with contextlib.ExitStack() as self._undo:
@@ -46,13 +53,10 @@ class Slurm:
     def __exit__(self, *_):
         self._undo.close()
 
-    def popen(self, *argv, env=None, **options):
-        options.setdefault("stdin", subprocess.DEVNULL)
-        return subprocess.Popen(list(map(str, argv)), env={**self.env, **(env or {})}, text=True, **options)
-
-    def run(self, *argv, check=True, timeout=120, **options):
-        """Returns a CompletedProcess, whose stdout holds both streams."""
-        with self.popen(*argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
+    def run(self, *argv, check=True, timeout=120, env=None, **options):
+        """On the login node. Returns a CompletedProcess, whose stdout holds both streams."""
+        options.update(env={**self._env, **(env or {})}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        with self.login.popen(argv, text=True, **options) as process:
             try:
                 output = process.communicate(timeout=timeout)[0]
             except subprocess.TimeoutExpired as error:
@@ -72,70 +76,54 @@ class Slurm:
         wait_until(lambda: not self.jobs(), KILL_WAIT + 30, "Slurm's jobs to end")
 
     def _build(self):
-        folder = self.folder = Path(tempfile.mkdtemp(prefix="ll-slurm-", dir="/tmp"))
-        self._undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        folder.chmod(0o755)
-        self.env = {
-            "SLURM_CONF": str(folder / "slurm.conf"),
-            "PATH": f"{folder}/bin:{SYSTEM_PATH}",
-            "XDG_STATE_HOME": str(folder / "launchlib-state"),
-            "TMPDIR": str(folder / "tmp"),
-            "HOME": str(folder),
-        }
-        self._write_files()
-        munge = [
-            f"--{name}={folder}/munge.{name}" for name in ("socket", "key-file", "pid-file", "seed-file")
-        ]
-        self._serve(self.popen, "munged", "--foreground", "--force", *munge)
-        wait_until((folder / "munge.socket").exists, what="munged")
-        self._serve(self.popen, "slurmctld", "-D", "-i")
+        key, names = os.urandom(128), ("socket", "key-file", "pid-file", "seed-file")
+        munge = [f"--{name}={_FOLDER}/munge.{name}" for name in names]
         for host in self.network.hosts:
-
-            def on_host(*argv, host=host, **options):
-                return host.popen(argv, env=self.env, **options)
-
-            self._serve(on_host, "slurmd", "-D", "-N", host.name, log=host.name)
-        idle = ["idle"] * len(self.network.hosts)
-        states = ("sinfo", "--noheader", "--Node", "--format=%T")
-        wait_until(lambda: self.run(*states, check=False).stdout.split() == idle, 60, f"nodes; see {folder}")
+            self._write_files(host, key)
+            self._serve(host, "munged", "--foreground", "--force", *munge)
+            wait_until(host.disk(_FOLDER / "munge.socket").exists, what=f"munged on {host.name}")
+        self._serve(self.login, "slurmctld", "-D", "-i")
+        for node in self.nodes:
+            fake_gpus(node.disk(_FOLDER / "bin"), 2)
+            self._serve(node, "slurmd", "-D", "-N", node.name)
+        idle, states = ["idle"] * len(self.nodes), ("sinfo", "--noheader", "--Node", "--format=%T")
+        wait_until(lambda: self.run(*states, check=False).stdout.split() == idle, 60, "idle nodes")
         self._undo.callback(self.drain)
 
-    def _serve(self, popen, program, *arguments, log=None):
-        with open(self.folder / f"{log or program}.log", "w") as output:
-            process = popen(find(program), *arguments, stdout=output, stderr=output, start_new_session=True)
+    def _serve(self, host, program, *arguments):
+        with open(host.disk(_FOLDER / f"{program}.log"), "w") as log:
+            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            process = host.popen([find(program), *arguments], env=self._env, cwd="/", **options)
         self._undo.callback(process.wait)
         self._undo.callback(process.kill)
 
-    def _write_files(self):
-        folder, network = self.folder, self.network
-        for name in ("bin", "state", "tmp", *network.names):
-            (folder / name).mkdir()
-        (folder / "munge.key-file").write_bytes(os.urandom(128))
+    def _write_files(self, host, key):
+        folder = host.disk(_FOLDER)
+        (folder / "state").mkdir(parents=True)
+        (folder / "munge.key-file").write_bytes(key)
         (folder / "munge.key-file").chmod(0o600)
-        (folder / "bin/nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Fake'; echo 'GPU 1: Fake'\n")
-        (folder / "bin/nvidia-smi").chmod(0o755)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         # Slurm wants a device file for each GPU, and never opens it.
         (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         nodes = [
-            f"NodeName={host.name} NodeAddr={host.address} CPUs={self.cpus} RealMemory=1000 Gres=gpu:2"
-            for host in network.hosts
+            f"NodeName={node.name} NodeAddr={node.address} CPUs={os.cpu_count()} RealMemory=1000 Gres=gpu:2"
+            for node in self.nodes
         ]
         settings = [
             "ClusterName=test",
-            f"SlurmctldHost={socket.gethostname().partition('.')[0]}({network.controller_job_address})",
+            f"SlurmctldHost={self.login.name}({self.login.address})",
             "SlurmUser=root",
-            f"AuthInfo=socket={folder}/munge.socket",
-            f"StateSaveLocation={folder}/state",
-            f"SlurmctldPidFile={folder}/slurmctld.pid",
-            f"SlurmdPidFile={folder}/%n/slurmd.pid",
-            f"SlurmdSpoolDir={folder}/%n",
+            f"AuthInfo=socket={_FOLDER}/munge.socket",
+            f"StateSaveLocation={_FOLDER}/state",
+            f"SlurmctldPidFile={_FOLDER}/slurmctld.pid",
+            f"SlurmdPidFile={_FOLDER}/slurmd.pid",
+            f"SlurmdSpoolDir={_FOLDER}/state",
             "SlurmdParameters=config_overrides",
             "ProctrackType=proctrack/linuxproc",
             "TaskPlugin=task/affinity",
             "SelectType=select/cons_tres",
             "SelectTypeParameters=CR_CPU",
-            "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1",
+            "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1",
             "LaunchParameters=use_interactive_step",
             "GresTypes=gpu",
             "MailProg=/bin/true",

@@ -146,7 +146,8 @@ class Preparer:
                 link.send("close", run=run)
                 link.send("let_go", token=run)
             raise
-        return Prepared(plan, links, orders, self._notices(plan, members, differences))
+        warnings = [*self._request.warnings, *differences]
+        return Prepared(plan, links, orders, self._notices(plan, members, warnings))
 
     def news(self, prepared: Prepared) -> Sequence[Notice]:
         """What to say as this attempt starts: nothing, if the last one was alike."""
