@@ -8,7 +8,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .wire import Message
+    from ..protocol.shapes import BootOptions
 
 _LONGEST_FOLDER = 50  # The path of a Unix socket holds about 100 bytes, and Open MPI makes its own in here.
 
@@ -21,14 +21,18 @@ def unpack(folder: str, files: dict[str, bytes]) -> None:
             file.write(content)
 
 
-def boot(options: Message, files: dict[str, bytes]) -> None:
-    folder = options["folder"] or _new_folder(files)
+def boot(options: BootOptions, marker: str, files: dict[str, bytes]) -> None:
+    folder = options["folder"] or _new_folder({**files, f"version-{options['version']}": b""})
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    version = max([1, *(int(name[8:]) for name in names if name.startswith("version-"))])
+    if version > options["version"]:
+        sys.exit("the job was started by a newer launchlib, and is left as it is; upgrade to attach")
     address = os.path.join(folder, "socket")
     is_running = bool(options["folder"]) and _answers(address)
     if options["folder"] and not is_running and not os.path.exists(os.path.join(folder, "journal")):
         folder = ""
     try:
-        os.write(1, os.fsencode(f"{options['marker']}{folder}\n"))
+        os.write(1, os.fsencode(f"{marker}{version} {folder}\n"))
     except OSError:  # The controller has died meanwhile.
         if not options["folder"]:
             __import__("shutil").rmtree(folder, ignore_errors=True)

@@ -6,12 +6,19 @@ import contextlib
 import os
 import zlib
 
+from ..protocol.orders import Fingerprint, PathExists
+
 _LARGEST_SCRIPT = 1 << 22
 
 
-def fingerprint(folder: str, path: str) -> str | None:
-    """None for what is no script: compiled programs may well differ from host to host."""
-    path = os.path.join(folder, os.path.expanduser(path))
+@PathExists.answered_by
+def exists(question: PathExists) -> bool:
+    return os.path.lexists(question.path)
+
+
+@Fingerprint.answered_by
+def fingerprint(question: Fingerprint) -> str | None:
+    path = os.path.join(question.folder, os.path.expanduser(question.path))
     if os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             text = file.read(_LARGEST_SCRIPT).replace(b"\r\n", b"\n")

@@ -13,13 +13,13 @@ from .processes import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Sequence
+    from typing import Any, Sequence
 
-    from .wire import Message
+    from ..protocol.shapes import ProcessSettings, Recipe
 
 _PROBE_SECONDS = 120
 _MARK = "\0launchlib\0"
-_activated: dict[str, Message] = {}
+_activated: dict[str, dict[str, Any]] = {}
 
 
 class HostProblem(Exception):
@@ -46,11 +46,12 @@ def which(program: str, env: dict[str, str], cwd: str = "/") -> str | None:
     return None
 
 
-def compose(recipe: Message, cwd: str) -> dict[str, str]:
-    """The host's variables after ``activate``, less ``unset``, plus ``vars`` and ``prepend``."""
+def compose(recipe: Recipe, cwd: str) -> dict[str, str]:
     inherited = _activate(recipe, cwd)["env"] if recipe["activate"] else _login(recipe)
-    identity, tuning, unset = (_matching(inherited, recipe[kind]) for kind in ("identity", "tuning", "unset"))
-    unwanted = (identity - tuning) | unset
+    foreign = _matching(inherited, recipe["inherited"]["identity"])
+    unwanted = foreign - _matching(inherited, recipe["inherited"]["tuning"]) | _matching(
+        inherited, recipe["unset"]
+    )
     env = {name: value for name, value in inherited.items() if name not in unwanted}
     env.setdefault("PATH", os.defpath)  # Or the folders that go in front of it would be all there is.
     env.update(recipe["vars"])
@@ -60,13 +61,13 @@ def compose(recipe: Message, cwd: str) -> dict[str, str]:
     return env
 
 
-def settings(recipe: Message, cwd: str) -> Message:
+def settings(recipe: Recipe, cwd: str) -> ProcessSettings:
     """The ``limits`` and the ``umask`` after ``activate``; none, if there is no such text."""
-    found: Message = _activate(recipe, cwd)["settings"] if recipe["activate"] else {}
+    found: ProcessSettings = _activate(recipe, cwd)["settings"] if recipe["activate"] else {}
     return found
 
 
-def _matching(env: dict[str, str], patterns: list[str]) -> set[str]:
+def _matching(env: dict[str, str], patterns: Sequence[str]) -> set[str]:
     # Most patterns match nothing, and are ruled out by their start without being compiled.
     starts = [
         (pattern, pattern.replace("?", "*").replace("[", "*").partition("*")[0]) for pattern in patterns
@@ -98,14 +99,14 @@ def ask(argv: Sequence[str], env: dict[str, str], cwd: str = "/") -> tuple[int, 
         return process.returncode, output.read().decode("utf-8", "surrogateescape")
 
 
-def ask_python(argv: Sequence[str], env: dict[str, str], cwd: str, what: str) -> Message:
+def ask_python(argv: Sequence[str], env: dict[str, str], cwd: str, what: str) -> dict[str, Any]:
     """Run a command that ends in ``probe.py``, and give what that reports."""
     code, output = ask(argv, env, cwd)
     noise, _, rest = output.partition(_MARK)
     if code or not rest:
         last_lines = "\n".join(noise.strip().splitlines()[-10:])
         raise HostProblem(f"{what} failed with exit code {code}" + (f":\n{last_lines}" if last_lines else ""))
-    report: Message = json.loads(rest.partition(_MARK)[0])
+    report: dict[str, Any] = json.loads(rest.partition(_MARK)[0])
     return report
 
 
@@ -113,14 +114,14 @@ def probe_script() -> str:
     return os.path.join(os.path.dirname(__file__), "probe.py")
 
 
-def _login(recipe: Message) -> dict[str, str]:
-    if recipe["base"] is not None:
-        return dict(recipe["base"])
+def _login(recipe: Recipe) -> dict[str, str]:
+    if (base := recipe["inherited"]["base"]) is not None:
+        return dict(base)
     entries = read_text("/proc/self/environ").split("\0")  # As it was given, before Python chose a locale.
     return dict(entry.partition("=")[::2] for entry in entries if entry)
 
 
-def _activate(recipe: Message, cwd: str) -> Message:
+def _activate(recipe: Recipe, cwd: str) -> dict[str, Any]:
     login = _login(recipe)
     key = repr((recipe["activate"], cwd, login))
     if key not in _activated:

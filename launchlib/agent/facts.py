@@ -8,26 +8,28 @@ import os
 import re
 import sys
 
+from ..protocol.orders import GatherFacts
 from . import environment, hardware, network
 from .environment import HostProblem, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .wire import Message
+    from ..protocol.shapes import Facts
 
 _MPI_BANNER = (
     r"\((?:Open MPI|OpenRTE)\) (\d[\w.]*)|(?:HYDRA.*?Version:|Intel\(R\) MPI Library.*?Version)\s+(\d[\w.]*)"
 )
 
 
-def gather(question: Message) -> Message:
+@GatherFacts.answered_by
+def gather(question: GatherFacts) -> Facts:
     cwd = _working_folder(question)
-    env = environment.compose(question["environment"], cwd)
-    python = _interpreter(question, env, cwd)
+    env = environment.compose(question.environment, cwd)
+    python = _interpreter(question.python, question.default_python, env, cwd)
     env["PATH"] = os.path.dirname(python) + ":" + env["PATH"]
-    if question["interpreter"]:
-        python = _interpreter({"python": question["interpreter"]}, env, cwd)
-    facts: Message = {
+    if question.interpreter:
+        python = _interpreter(question.interpreter, None, env, cwd)
+    facts: Facts = {
         "cwd": cwd,
         "python": python,
         "python_version": ".".join(map(str, sys.version_info[:3])),
@@ -36,27 +38,26 @@ def gather(question: Message) -> Message:
         "interfaces": network.interfaces(),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]) or None,
         "variables": sorted({*env, *hardware.nccl_settings(env, cwd)}),
-        "programs": [name for name in question["programs"] if which(name, env, cwd)],
-        "files": [name for name in question["files"] if os.path.exists(os.path.join(cwd, name))],
+        "programs": [name for name in question.programs if which(name, env, cwd)],
+        "files": [name for name in question.files if os.path.exists(os.path.join(cwd, name))],
         "shared_memory": _free_bytes("/dev/shm"),
-        "mpi": _mpi(question["mpirun"], env, cwd) if question["mpirun"] else None,
+        "mpi": _mpi(question.mpirun, env, cwd) if question.mpirun else None,
     }
-    if question["modules"] or question["libraries"] or python != sys.executable:
-        wanted = json.dumps({"modules": question["modules"], "libraries": question["libraries"]})
+    if question.modules or question.libraries or python != sys.executable:
+        wanted = json.dumps({"modules": question.modules, "libraries": question.libraries})
         facts.update(environment.ask_python([python, environment.probe_script(), wanted], env, cwd, python))
-    is_thorough = bool(question.get("thorough"))
-    facts["driver"] = hardware.driver(python, env, cwd, facts.pop("hip", None), is_thorough)
+    facts["driver"] = hardware.driver(python, env, cwd, facts.pop("hip", None), question.thorough)
     facts["gpus"] = len(facts["driver"].get("cards", ()))
-    if is_thorough:
-        settings = environment.settings(question["environment"], cwd)
+    if question.thorough:
+        settings = environment.settings(question.environment, cwd)
         facts.update(rdma_ports=hardware.rdma_ports(), memlock=hardware.memlock(settings))
     return facts
 
 
-def _working_folder(question: Message) -> str:
+def _working_folder(question: GatherFacts) -> str:
     home = os.path.expanduser("~")
-    folder: str = question["default_cwd"] if os.path.isdir(question["default_cwd"]) else home
-    for step in question["cwd"]:
+    folder: str = question.default_cwd if os.path.isdir(question.default_cwd) else home
+    for step in question.cwd:
         folder = os.path.normpath(os.path.join(folder, os.path.expanduser(step)))
     if not os.path.isdir(folder) or not os.access(folder, os.X_OK):
         raise HostProblem(
@@ -65,9 +66,8 @@ def _working_folder(question: Message) -> str:
     return folder
 
 
-def _interpreter(question: Message, env: dict[str, str], cwd: str) -> str:
-    named = question["python"]
-    choices = [named] if named else [*filter(None, [question["default_python"]]), "python3", "python"]
+def _interpreter(named: str | None, default: str | None, env: dict[str, str], cwd: str) -> str:
+    choices = [named] if named else [*filter(None, [default]), "python3", "python"]
     for choice in choices:
         path = which(choice, env, cwd)
         if path:
@@ -77,7 +77,7 @@ def _interpreter(question: Message, env: dict[str, str], cwd: str) -> str:
     raise HostProblem(f"found no interpreter {named or 'python3'}. Set EnvSpec(python=...) or activate=...")
 
 
-def _mpi(program: str, env: dict[str, str], cwd: str) -> Message | None:
+def _mpi(program: str, env: dict[str, str], cwd: str) -> Facts | None:
     path = which(program, env, cwd)
     if path is None:
         return None

@@ -17,7 +17,12 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from ..protocol import files
+
+if TYPE_CHECKING:
+    from ..protocol.shapes import BuildProgress, Step
 
 REQUEST_SECONDS = 1.0
 UNUSED_SECONDS = 14 * 24 * 3600
@@ -28,29 +33,29 @@ def cache_folder() -> Path:
     return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "launchlib"
 
 
-def find(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """The job's working folder, if it has one already."""
-    folder = _job(fields) / "shipped" / "work"
-    return {"folder": str(folder) if folder.is_dir() else None}, b""
+@files.FindCopy.answered_by
+def find(order: files.FindCopy) -> str | None:
+    folder = _job(order.job) / "shipped" / "work"
+    return str(folder) if folder.is_dir() else None
 
 
-def missing(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Which of these chunks the store lacks. The others count as used now."""
+@files.ListLacking.answered_by
+def missing(order: files.ListLacking) -> list[str]:
     lacking = []
-    for digest in fields["digests"]:
+    for digest in order.digests:
         try:
             os.utime(_chunk(digest))
         except OSError:  # if the store is unusable, the attempt to fill it says why
             lacking.append(digest)
-    return {"digests": lacking}, b""
+    return lacking
 
 
-def store(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Keep the chunks that the blob holds end to end."""
+@files.StoreChunks.answered_by
+def store(order: files.StoreChunks) -> None:
     _private("chunks")
     start = 0
-    for size in fields["sizes"]:
-        data = blob[start : start + size]
+    for size in order.sizes:
+        data = order.blob[start : start + size]
         start += size
         path = _chunk(hashlib.sha256(data).hexdigest())
         path.parent.mkdir(exist_ok=True)
@@ -61,77 +66,76 @@ def store(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
         except OSError as error:
             partial.unlink(missing_ok=True)
             raise _cannot_write(error) from error
-    return {}, b""
 
 
-def build(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Carry out steps in order, until a chunk is lacking or the time is up."""
+@files.BuildCopy.answered_by
+def build(order: files.BuildCopy) -> BuildProgress:
     deadline = time.monotonic() + REQUEST_SECONDS
     _private("jobs")
-    root = _build(fields) / "work"
+    root = _build(order.job, order.build) / "work"
     # Only the first request makes the folder: one that was removed halfway must not be finished.
-    if fields["first"]:
+    if order.first:
         root.mkdir(parents=True, exist_ok=True)
     root = root.resolve()
     done = 0
-    for step in fields["steps"]:
+    for step in order.steps:
         path = root / step["path"]
         if root not in path.parents or path.parent.resolve() != path.parent or path.name == "..":
             raise ValueError(f"{step['path']!r} is outside the working folder")
         try:
             if not _carry_out(step, path):
-                return {"done": done, "lacking": True}, b""
+                return {"done": done, "lacking": True}
         except OSError as error:
             raise _cannot_write(error) from error
         done += 1
         if time.monotonic() > deadline:
             break
-    return {"done": done, "lacking": False}, b""
+    return {"done": done, "lacking": False}
 
 
-def publish(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Make a finished build the working folder, unless a host with the same home was faster."""
-    shipped = _job(fields) / "shipped"
+@files.PublishCopy.answered_by
+def publish(order: files.PublishCopy) -> str:
+    shipped = _job(order.job) / "shipped"
     try:
         # A rename can replace only an empty folder, and this one always holds "work".
-        _build(fields).rename(shipped)
+        _build(order.job, order.build).rename(shipped)
     except OSError:
         if not (shipped / "work").is_dir():
             raise
-    return {"folder": str(shipped / "work")}, b""
+    return str(shipped / "work")
 
 
-def discard(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Remove one build if it is named, else all that the job has."""
-    if "build" in fields:
-        target = _build(fields)
+@files.DiscardCopy.answered_by
+def discard(order: files.DiscardCopy) -> bool:
+    if order.build:
+        target = _build(order.job, order.build)
     else:
-        target = _job(fields)
+        target = _job(order.job)
         # A half-removed folder must never pass for a working one.
         with suppress(FileNotFoundError):
             (target / "shipped").rename(target / ("discarded-" + uuid.uuid4().hex))
-    return {"more": not _remove(target, time.monotonic() + REQUEST_SECONDS)}, b""
+    return _remove(target, time.monotonic() + REQUEST_SECONDS)
 
 
-def prune(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """Remove chunks that no job has asked for in a long time."""
+@files.PruneChunks.answered_by
+def prune(order: files.PruneChunks) -> str | None:
     deadline = time.monotonic() + REQUEST_SECONDS
     for shelf in sorted((cache_folder() / "chunks").glob("??")):
-        if shelf.name <= fields["after"] or shelf.is_symlink():
+        if shelf.name <= order.after or shelf.is_symlink():
             continue
         for path in shelf.iterdir():
             with suppress(FileNotFoundError):
                 if path.lstat().st_mtime < time.time() - UNUSED_SECONDS:
                     path.unlink()
         if time.monotonic() > deadline:
-            return {"after": shelf.name}, b""
-    return {"after": None}, b""
+            return shelf.name
+    return None
 
 
-def _carry_out(step: dict[str, Any], path: Path) -> bool:
+def _carry_out(step: Step, path: Path) -> bool:
     if step["kind"] == "folder":
         path.mkdir()
-        path.chmod(step["mode"] | stat.S_IRWXU)
+        path.chmod((step["mode"] or 0) | stat.S_IRWXU)
     elif step["kind"] == "link":
         os.symlink(step["target"], path)
     else:
@@ -198,9 +202,9 @@ def _chunk(digest: str) -> Path:
     return cache_folder() / "chunks" / _name(digest)[:2] / digest
 
 
-def _job(fields: dict[str, Any]) -> Path:
-    return cache_folder() / "jobs" / _name(fields["job"])
+def _job(job: str) -> Path:
+    return cache_folder() / "jobs" / _name(job)
 
 
-def _build(fields: dict[str, Any]) -> Path:
-    return _job(fields) / ("build-" + _name(fields["build"]))
+def _build(job: str, build: str) -> Path:
+    return _job(job) / ("build-" + _name(build))

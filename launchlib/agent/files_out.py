@@ -7,46 +7,52 @@ import os
 import stat
 import time
 from fnmatch import fnmatchcase
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Iterator
+
+from ..protocol import files
+
+if TYPE_CHECKING:
+    from ..protocol.shapes import FileList, Pieces
 
 REQUEST_SECONDS = 1.0
 LIST_CHARACTERS = 500_000  # JSON may spend six bytes on each
 
 
-def list_matches(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """One page of what matches the pattern, which is a list of path segments."""
+@files.ListFiles.answered_by
+def list_matches(order: files.ListFiles) -> FileList:
     deadline = time.monotonic() + REQUEST_SECONDS
-    root = os.path.expanduser(fields["folder"])
+    root = os.path.expanduser(order.folder)
     if not os.path.isdir(root):
         raise FileNotFoundError(f"the job's folder {root} is no longer there")
-    pattern = fields["pattern"]
+    pattern = order.pattern
     entries = []
     room = LIST_CHARACTERS
-    for parts, info in _walk(root, [], pattern, _skip_stars(pattern, {0}), fields["after"]):
+    for parts, info in _walk(root, [], pattern, _skip_stars(pattern, {0}), order.after):
         if info is not None:
             path = "/".join(parts)
             stamp = None if stat.S_ISDIR(info.st_mode) else _stamp(info)
-            entries.append([path, info.st_mode & 0o777, stamp])
+            entries.append((path, info.st_mode & 0o777, stamp))
             room -= len(path) + 20
         if room < 0 or time.monotonic() > deadline:
-            return {"entries": entries, "after": parts}, b""
-    return {"entries": entries, "after": None}, b""
+            return {"entries": entries, "after": parts}
+    return {"entries": entries, "after": None}
 
 
-def read(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """The bytes of each (path, offset, length), and each file's stamp after it was read."""
-    pieces = list(_pieces(fields))
-    return {"pieces": [[len(data), stamp] for data, stamp in pieces]}, b"".join(data for data, _ in pieces)
+@files.ReadFiles.answered_by
+def read(order: files.ReadFiles) -> Pieces:
+    pieces = list(_pieces(order))
+    blob = b"".join(data for data, _ in pieces)
+    return {"pieces": [(len(data), stamp) for data, stamp in pieces], "blob": blob}
 
 
-def digest(fields: dict[str, Any], blob: bytes) -> tuple[dict[str, Any], bytes]:
-    """The SHA-256 of each (path, offset, length)."""
-    return {"digests": [hashlib.sha256(data).hexdigest() for data, _ in _pieces(fields)]}, b""
+@files.DigestFiles.answered_by
+def digest(order: files.DigestFiles) -> list[str]:
+    return [hashlib.sha256(data).hexdigest() for data, _ in _pieces(order)]
 
 
-def _pieces(fields: dict[str, Any]) -> Iterator[tuple[bytes, list[int] | None]]:
-    root = os.path.expanduser(fields["folder"])
-    for path, offset, length in fields["ranges"]:
+def _pieces(order: files.ReadFiles | files.DigestFiles) -> Iterator[tuple[bytes, list[int] | None]]:
+    root = os.path.expanduser(order.folder)
+    for path, offset, length in order.ranges:
         try:
             # Without O_NONBLOCK, a pipe that took the file's place would hold this thread for ever.
             descriptor = os.open(os.path.join(root, path), os.O_RDONLY | os.O_NONBLOCK)
@@ -59,7 +65,6 @@ def _pieces(fields: dict[str, Any]) -> Iterator[tuple[bytes, list[int] | None]]:
 
 
 def _stamp(info: os.stat_result) -> list[int]:
-    """The size, then whatever else tells one version of a file from the next."""
     return [info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns]
 
 

@@ -12,6 +12,9 @@ import os
 import signal
 import time
 
+from ..protocol.keeper import Spawn
+from ..protocol.rank import StandsIn, ToAgent
+from ..protocol.reports import Broke, Finished, Incident, RunNews, WantsDaemon, Wrote
 from . import environment, mpi, processes
 from .loop import Peer, close_all
 from .output import OutputPipe
@@ -21,8 +24,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-    from .run import Run
-    from .wire import Message
+    from ..protocol.orders import Launch
+    from ..protocol.shapes import PythonCall, StreamName
+    from .context import Owner
 
 _ENGINE_START_SECONDS = 600
 # torchrun would count its own restarts, of which there are none.
@@ -30,28 +34,30 @@ _RESTART_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
 
 
 class Group:
-    def __init__(self, run: Run, spec: Message) -> None:
-        self.run, self.spec = run, spec
-        self.token = f"{run.id}/{len(run.groups)}"
-        self.ranks = {number: Rank(self, number, env) for number, env in spec["ranks"]}
-        self.program: list[str] = spec["program"]
-        self.cwd: str = spec["cwd"]
+    def __init__(self, run: Owner, index: int, order: Launch) -> None:
+        self.run, self.order, self.process = run, order, order.process
+        self.token, self._role, self._via = f"{run.id}/{index}", order.process["role"], order.process["via"]
+        self.ranks = {
+            number: Rank(self, number, env)
+            for number, env in zip(order.process["ranks"], order.rank_variables)
+        }
+        self.program, self.cwd = order.process["program"], order.process["cwd"]
         # Each standard stream of a rank: its own pipe by name, or the descriptor that the shell redirected.
-        self.streams: dict[int, int | str] = {0: run.agent.null, 1: "stdout", 2: "stderr"}
-        env = {**environment.compose(spec["environment"], self.cwd), "PWD": self.cwd}
-        self._env = mpi.with_mpich_alias(env, os.path.join(run.folder, f"lib-{len(run.groups)}"))
-        self._inherit = environment.settings(spec["environment"], self.cwd)
+        self.streams: dict[int, int | str] = {0: run.context.null, 1: "stdout", 2: "stderr"}
+        env = {**environment.compose(order.recipe, self.cwd), "PWD": self.cwd}
+        self._env = mpi.with_mpich_alias(env, os.path.join(run.folder, f"lib-{index}"))
+        self._inherit = environment.settings(order.recipe, self.cwd)
         self._pipes: list[OutputPipe] = []
         self._shell_pipes: dict[str, OutputPipe] = {}
         self._entry: Peer | None = None
         self._entry_fds: list[int] = []
         # The shell, the engine and mpirun's daemon, while they run.
         self._helpers: dict[str, int | None] = {}
-        self._secrets = [self._env[name] for name in spec["secrets"] if self._env.get(name)]
+        self._secrets = [self._env[name] for name in self.process["secrets"] if self._env.get(name)]
         self._daemon_command: list[str] | None = None
         self._remote_shells: list[Peer] = []
         self._has_begun = self._is_released = self.is_finished = False
-        run.agent.listeners[self.token] = self._hear
+        run.context.listeners[self.token] = self._hear
 
     @property
     def shell_is_running(self) -> bool:
@@ -63,31 +69,26 @@ class Group:
         return not self.is_finished or "daemon" in self._helpers
 
     def start(self) -> None:
-        if self.spec["shell"] is None:
+        if self.process["shell"] is None:
             self._begin()
             return
-        before, after = self.spec["shell"]
-        text = f"{before}{environment.quote_all(self.run.agent.standin('enter', self.token))} {after}"
-        self._shell_pipes = {stream: self.pipe(None, stream) for stream in ("stdout", "stderr")}
+        before, after = self.process["shell"]
+        text = f"{before}{environment.quote_all(self.run.context.standin('enter', self.token))} {after}"
+        self._shell_pipes = {"stdout": self.pipe(None, "stdout"), "stderr": self.pipe(None, "stderr")}
         ends = [pipe.write_end for pipe in self._shell_pipes.values()]
         self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
 
-    def emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
-        if self._secrets and op in ("raised", "cleanup", "stuck", "exited", "broke"):
-            # A controller that adopts the job knows no secrets. It learns those that it is about to quote.
-            said = [str(fields.get("traceback")), *(pipe.recent_text for pipe in self._pipes)]
-            fields["exposed"] = [secret for secret in self._secrets if any(secret in text for text in said)]
-        self.run.agent.uplink.send({"op": op, "run": self.run.id, "role": self.spec["role"], **fields}, blob)
+    def emit(self, news: RunNews) -> None:
+        if self._secrets and isinstance(news, Incident):
+            said = [news.traceback or "", *(pipe.recent_text for pipe in self._pipes)]
+            news.exposed = [secret for secret in self._secrets if any(secret in text for text in said)]
+        self.run.context.uplink.send(news)
 
-    def pipe(self, rank: int | None, stream: str) -> OutputPipe:
-        label = {
-            "op": "output",
-            "run": self.run.id,
-            "role": self.spec["role"],
-            "rank": rank,
-            "stream": stream,
-        }
-        pipe = OutputPipe(self.run.agent.uplink, label)
+    def pipe(self, rank: int | None, stream: StreamName) -> OutputPipe:
+        pipe = OutputPipe(
+            self.run.context.uplink,
+            lambda data: Wrote(run=self.run.id, role=self._role, rank=rank, stream=stream, blob=data),
+        )
         self._pipes.append(pipe)
         self.run.hold(pipe.read_end)
         return pipe
@@ -103,7 +104,7 @@ class Group:
         """Let the engine go. torchrun was kept waiting, because the first host's holds the store."""
         while self._remote_shells:
             self._remote_shells.pop().write(b"0\n")
-        if self._is_released or self.spec["via"] != "torchrun" or not self._ranks_succeeded():
+        if self._is_released or self._via != "torchrun" or not self._ranks_succeeded():
             return
         self._is_released = True
         if everywhere:
@@ -113,10 +114,10 @@ class Group:
     def rank_exited(self, rank: Rank) -> None:
         if rank.code:
             # Its stand-in stays, or the engine would stop the other ranks on its own terms.
-            self.run.failed_here()
-        elif self.spec["via"] == "mpirun" and rank.standin and not self.run.is_stopping:
+            self.run.has_failed = True
+        elif self._via == "mpirun" and rank.standin and not self.run.is_stopping:
             rank.standin.write(b"0\n")
-        if self.spec["alone"]:
+        if self.order.alone:
             self.release(everywhere=False)
         self._finish_if_done()
 
@@ -128,77 +129,87 @@ class Group:
         self._leave_shell(next((rank.code for rank in self.ranks.values() if rank.code), 0), kill_shell=True)
 
     def close(self) -> None:
-        del self.run.agent.listeners[self.token]
+        del self.run.context.listeners[self.token]
         self._leave_shell(1)
         for pipe in self._pipes:
             pipe.close()
         for rank in self.ranks.values():
             rank.close()
 
-    def _hear(self, peer: Peer, report: Message) -> None:
-        fds = dict(zip(report["numbers"], report["fds"]))
-        if self.run.is_stopping or (report["op"] == "enter" and self._has_begun):
+    def _hear(self, peer: Peer, report: ToAgent) -> None:
+        assert isinstance(report, StandsIn)
+        if self.run.is_stopping or (report.kind == "enter" and self._has_begun):
             peer.close()
-        elif report["op"] == "enter":
-            self._enter(peer, report, fds)
+        elif report.kind == "enter":
+            self._enter(peer, report)
             return
-        elif report["op"] == "rank":
-            self._place_rank(peer, report, fds)
+        elif report.kind == "rank":
+            self._place_rank(peer, report)
         else:
-            address, command = mpi.read_remote_command(report["argv"])
-            self.emit("daemon", address=address, command=command)
-            if mpi.is_hydra(self.spec["remote_shell"]):
+            address, command = mpi.read_remote_command(report.argv)
+            self.emit(WantsDaemon(run=self.run.id, role=self._role, address=address, command=command))
+            if self.order.mpi and mpi.is_hydra(self.order.mpi["remote_shell"]):
                 self._remote_shells.append(peer)  # It takes an ssh that ends early for a failed launch.
             else:
                 peer.write(b"0\n")  # Open MPI runs only so many at a time.
-        close_all(report["fds"])
+        close_all(report.fds.values())
 
-    def _enter(self, peer: Peer, report: Message, fds: dict[int, int]) -> None:
-        self._entry, self._entry_fds = peer, report["fds"]
-        self.program, self.cwd, self._inherit = report["argv"], report["cwd"], report["inherit"]
-        self._env = report["env"]
-        for number, descriptor in fds.items():
+    def _enter(self, peer: Peer, report: StandsIn) -> None:
+        self._entry, self._entry_fds = peer, [*report.fds.values()]
+        self.program, self.cwd, self._inherit, self._env = report.argv, report.cwd, report.inherit, report.env
+        for number, descriptor in report.fds.items():
             captured = [name for name, pipe in self._shell_pipes.items() if pipe.is_at(descriptor)]
             self.streams[number] = captured[0] if captured else descriptor
         self._begin()
 
     def _begin(self) -> None:
         self._has_begun = True
-        if self.spec["via"] == "direct":
+        if self._via == "direct":
             for rank in self.ranks.values():
                 rank.start(self._env, {}, self._inherit)
-        elif self.spec["engine"]:
+        elif self.process["engine"]:
             self._start_engine()
-        elif self._daemon_command:
-            self._spawn_engine("daemon", mpi.own_daemon(self._daemon_command, self.spec["mpirun"]), None)
+        elif self._daemon_command and self.order.mpi:
+            self._spawn_engine("daemon", mpi.own_daemon(self._daemon_command, self.order.mpi["mpirun"]), None)
 
     def _start_engine(self) -> None:
-        agent, engine = self.run.agent, list(self.spec["engine"])
-        if self.spec["via"] == "torchrun":
-            engine[0] = (
-                engine[0] if self.spec["shell"] is None else self.spec["shell_python"] or self.program[0]
-            )
-            logs = os.path.join(self.run.folder, "torchrun")
-            argv = [*engine, f"--log-dir={logs}", "--no-python", "--", *agent.standin("rank", self.token)]
-            python = {"kind": "module", "target": argv[2], "args": argv[3:], "store": self.spec["store"]}
-            self._spawn_engine("engine", argv, self.spec["python"] and python)
+        if self.order.mpi:
+            self._start_mpirun(self.order.mpi["remote_shell"])
         else:
-            remote_shell = os.path.join(self.run.folder, f"ssh-{self.token.replace('/', '-')}")
-            with open(os.open(remote_shell, os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
-                script.write(
-                    f'#!/bin/sh\nexec {environment.quote_all(agent.standin("ssh", self.token))} "$@"\n'
-                )
-            # The stand-in's path differs from host to host, so each host's daemon passes down its own.
-            standin = ["/bin/sh", "-c", 'eval "exec $LAUNCHLIB_STANDIN"']
-            option = mpi.remote_shell(self.spec["remote_shell"], remote_shell)
-            self._spawn_engine("engine", [*engine, *option, *standin], None)
-        agent.loop.later(_ENGINE_START_SECONDS, self._check_started)
+            self._start_torchrun()
+        self.run.context.loop.later(_ENGINE_START_SECONDS, self._check_started)
 
-    def _spawn_engine(self, what: str, argv: list[str], python: Message | None) -> None:
+    def _start_torchrun(self) -> None:
+        process, (python, *options) = self.process, self.process["engine"]
+        if process["shell"]:  # If the training command is Python's, the text may have chosen which.
+            python = self.program[0] if process["shell"][1].startswith(f"{python} ") else self.order.python
+        logs, standin = (
+            os.path.join(self.run.folder, "torchrun"),
+            self.run.context.standin("rank", self.token),
+        )
+        argv = [python, *options, f"--log-dir={logs}", "--no-python", "--", *standin]
+        store = process["env"]["MASTER_ADDR"], int(process["env"]["MASTER_PORT"])
+        call: PythonCall = {"kind": "module", "target": argv[2], "args": argv[3:], "store": None}
+        if process["ranks"][0] and not process["service"]:
+            call["store"] = store
+        self._spawn_engine("engine", argv, call if self.order.warm_call else None)
+
+    def _start_mpirun(self, option: list[str]) -> None:
+        path = os.path.join(self.run.folder, f"ssh-{self.token.replace('/', '-')}")
+        ssh = environment.quote_all(self.run.context.standin("ssh", self.token))
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
+            script.write(f'#!/bin/sh\nexec {ssh} "$@"\n')
+        # The stand-in's path differs from host to host, so each host's daemon passes down its own.
+        standin = ["/bin/sh", "-c", 'eval "exec $LAUNCHLIB_STANDIN"']
+        self._spawn_engine(
+            "engine", [*self.process["engine"], *mpi.remote_shell(option, path), *standin], None
+        )
+
+    def _spawn_engine(self, what: str, argv: list[str], python: PythonCall | None) -> None:
         env = dict(self._env)
-        if self.spec["via"] == "mpirun":
+        if self._via == "mpirun":
             env = {name: value for name, value in env.items() if not name.startswith(mpi.SCHEDULER_PREFIXES)}
-            env["LAUNCHLIB_STANDIN"] = environment.quote_all(self.run.agent.standin("rank", self.token))
+            env["LAUNCHLIB_STANDIN"] = environment.quote_all(self.run.context.standin("rank", self.token))
             env["TMPDIR"] = self.run.folder  # Open MPI's session files go where the keeper removes them.
         log = self.pipe(None, "engine").write_end
         self._spawn_helper(
@@ -212,7 +223,7 @@ class Group:
         env: dict[str, str],
         outputs: list[int],
         exited: Callable[[int], None],
-        python: Message | None = None,
+        python: PythonCall | None = None,
     ) -> None:
         def ended(code: int) -> None:
             del self._helpers[what]
@@ -221,21 +232,22 @@ class Group:
             exited(code)
 
         self._helpers[what] = None
-        request: Message = {"argv": argv, "env": env, "cwd": self.cwd, "inherit": self._inherit}
-        request.update(python=python, is_rank=False)
-        fds = {0: self.run.agent.null, 1: outputs[0], 2: outputs[1]}
-        self.run.spawn(request, fds, lambda pid: self._helpers.update({what: pid}), ended)
+        fds = {0: self.run.context.null, 1: outputs[0], 2: outputs[1]}
+        request = Spawn(
+            argv=argv, env=env, cwd=self.cwd, fds=fds, inherit=self._inherit, python=python, is_rank=False
+        )
+        self.run.spawn(request, lambda pid: self._helpers.update({what: pid}), ended)
         close_all(outputs)
 
-    def _place_rank(self, peer: Peer, report: Message, fds: dict[int, int]) -> None:
-        env = report["env"]
-        number = env.get(self.spec["rank_variable"], "")
+    def _place_rank(self, peer: Peer, report: StandsIn) -> None:
+        env, setup = report.env, self.order.mpi
+        number = env.get(setup["rank_variable"] if setup else "RANK", "")
         rank = self.ranks.get(int(number)) if number.isdigit() else None
         if rank is None or rank.is_started:
-            self._break(self.spec["via"], None, f"put rank {number or '?'} on this host, against the plan")
+            self._break(self._via, None, f"put rank {number or '?'} on this host, against the plan")
             peer.close()
             return
-        if self.spec["via"] == "mpirun":
+        if self._via == "mpirun":
             # mpirun rewrites PATH and copies the first host's values to the others; this host's own win.
             env = {name: value for name, value in env.items() if name not in mpi.ENGINE_VARIABLES}
             # Set here, since mpirun would hand the first host's folder to all.
@@ -243,16 +255,16 @@ class Group:
         else:
             env.update({name: self._env[name] for name in _RESTART_VARIABLES if name in self._env})
         rank.standin = peer
-        rank.start(env, {number: fd for number, fd in fds.items() if number > 2}, report["inherit"])
+        rank.start(env, {number: fd for number, fd in report.fds.items() if number > 2}, report.inherit)
 
     def _check_started(self) -> None:
         if not all(rank.is_started for rank in self.ranks.values()):
-            self._break(self.spec["via"], None, f"did not start its ranks within {_ENGINE_START_SECONDS} s")
+            self._break(self._via, None, f"did not start its ranks within {_ENGINE_START_SECONDS} s")
 
     def _engine_exited(self, what: str, code: int) -> None:
         if self.is_finished:
             return  # Only a daemon outlasts that, and mpirun says whether its end matters.
-        name = "mpirun's daemon" if what == "daemon" else self.spec["via"]
+        name = "mpirun's daemon" if what == "daemon" else self._via
         if code and not self._is_released:
             self._break(name, code)
         elif what == "engine" and not all(rank.is_started for rank in self.ranks.values()):
@@ -282,12 +294,13 @@ class Group:
         self._leave_shell(0)
         if not self.shell_is_running:
             self.is_finished = True
-            self.emit("finished", at=time.monotonic())
+            self.emit(Finished(run=self.run.id, role=self._role, at=time.monotonic()))
 
     def _break(self, what: str, code: int | None, detail: str | None = None) -> None:
         if not self.run.is_stopping:
-            self.emit("broke", what=what, code=code, detail=detail, at=time.monotonic())
-            self.run.failed_here()
+            now = time.monotonic()
+            self.emit(Broke(run=self.run.id, role=self._role, what=what, code=code, detail=detail, at=now))
+            self.run.has_failed = True
 
     def _kill(self, what: str) -> None:
         pid = self._helpers.get(what)

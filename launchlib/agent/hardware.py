@@ -11,7 +11,7 @@ from .processes import read_text, status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .wire import Message
+    from ..protocol.shapes import Facts, ProcessSettings
 
 _DRIVER_SECONDS = 45  # A driver that is not kept loaded takes some seconds for each card.
 _PCI, _RDMA = "/sys/bus/pci/devices", "/sys/class/infiniband"
@@ -24,14 +24,14 @@ _ACCELERATORS = {
 }
 _HIP_SELECTORS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _CAP_IPC_LOCK = 1 << 14
-_working: dict[str, Message] = {}  # Only good answers are kept, since the user is about to mend a bad one.
+_working: dict[str, Facts] = {}  # Only good answers are kept, since the user is about to mend a bad one.
 
 
-def driver(python: str, env: dict[str, str], cwd: str, hip: str | None, with_memory: bool) -> Message:
+def driver(python: str, env: dict[str, str], cwd: str, hip: str | None, with_memory: bool) -> Facts:
     """``hip`` is the library to ask in place of CUDA's."""
     selectors = _HIP_SELECTORS if hip else ("CUDA_VISIBLE_DEVICES",)
     selection = {name: env[name] for name in selectors if name in env}
-    known: Message = {"selection": " ".join(f"{name}={value!r}" for name, value in selection.items())}
+    known: Facts = {"selection": " ".join(f"{name}={value!r}" for name, value in selection.items())}
     if next(iter(selection.values()), None) in ("", "-1"):
         return {**known, "is_unwanted": True}
     has_kernel_part = any(map(os.path.exists, _KERNEL_DRIVER))
@@ -54,7 +54,7 @@ def _has_libcuda(env: dict[str, str], cwd: str) -> bool:
     return is_on_path or "libcuda.so.1" in read_text("/etc/ld.so.cache")
 
 
-def _ask(python: str, env: dict[str, str], cwd: str, hip: str | None, with_memory: bool) -> Message:
+def _ask(python: str, env: dict[str, str], cwd: str, hip: str | None, with_memory: bool) -> Facts:
     wanted = json.dumps({"hip": hip, "memory": with_memory, "seconds": _DRIVER_SECONDS})
     argv = [python, "-I", "-S", os.path.join(os.path.dirname(__file__), "driver.py"), wanted]
     key = repr((argv, sorted(env.items())))
@@ -77,7 +77,7 @@ def has_rdma() -> bool:
     return bool(_listing(_RDMA))
 
 
-def rdma_ports() -> list[Message]:
+def rdma_ports() -> list[Facts]:
     """sysfs gives a state as ``4: ACTIVE``."""
     return [
         {
@@ -90,7 +90,7 @@ def rdma_ports() -> list[Message]:
     ]
 
 
-def memlock(settings: Message) -> int | None:
+def memlock(settings: ProcessSettings) -> int | None:
     """How many bytes a rank may pin, given what ``activate`` has set. None is no limit."""
     import resource
 

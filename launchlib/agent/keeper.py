@@ -18,15 +18,21 @@ import socket
 import sys
 import time
 
+from ..protocol.keeper import KeepOpen, Prepare, Ready, Reaped, Spawn, Spawned, Split, Sweep, Swept, ToKeeper
 from . import processes
 from .loop import Loop, Peer, close_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, NoReturn
+    from typing import Callable, NoReturn, Protocol
 
-    from ..rank.warm import Warmth
-    from .wire import Message
+    from ..protocol.shapes import ProcessSettings
+
+    class Forker(Protocol):
+        """The warm interpreter."""
+
+        def is_stale(self) -> bool: ...
+        def run(self, request: Spawn) -> None: ...
 
 
 def fork_and(body: Callable[[], object]) -> int:
@@ -61,10 +67,12 @@ def fork_cold_keeper(connection: socket.socket) -> int:
 
 
 class Keeper:
-    def __init__(self, connection: socket.socket, warmth: Warmth | None) -> None:
+    def __init__(self, connection: socket.socket, warmth: Forker | None) -> None:
         self._warmth = warmth
         self._loop = Loop()
-        self._agent = Peer(self._loop, connection, self._obey, self._carry_on_alone)
+        self._agent = Peer(
+            self._loop, connection, ToKeeper, lambda order: order.deliver(self), self._carry_on_alone
+        )
         self._names: dict[int, str] = {}
         self._ranks: set[int] = set()
         self._held: list[int] = []
@@ -83,40 +91,42 @@ class Keeper:
             # A scheduler signals every process of a job; this one has to outlast the ranks.
             self._loop.on_signal(number, lambda: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        self._agent.send({"op": "ready", "pid": os.getpid()})
+        self._agent.send(Ready(pid=os.getpid()))
         while True:
             self._loop.step()
 
-    def _obey(self, message: Message, _: bytes) -> None:
-        op = message["op"]
-        if op == "configure":
-            self._grace, self._folders = message["grace"], message["folders"]
-        elif op == "hold":
-            # Our copies of the pipes' read ends let ranks print while they stop, should the agent die.
-            self._held += message["fds"]
-        elif op == "spawn":
-            self._spawn(message)
-        elif op == "split":
-            self._split(socket.socket(fileno=message["fds"][0]))
-        elif op == "close":
-            self._end(message["deadline"])
+    @Prepare.handler
+    def _prepare(self, order: Prepare) -> None:
+        self._grace, self._folders = order.grace, order.folders
 
-    def _spawn(self, request: Message) -> None:
+    @KeepOpen.handler
+    def _keep_open(self, order: KeepOpen) -> None:
+        self._held += order.fds.values()
+
+    @Sweep.handler
+    def _sweep(self, order: Sweep) -> None:
+        self._end(order.deadline)
+
+    @Spawn.handler
+    def _spawn(self, request: Spawn) -> None:
         keeper = os.getpid()
         try:
             pid = fork_and(lambda: self._become(request, keeper))
         except OSError as error:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            os.write(request["fds"][2], f"launchlib: cannot start a process: {error}\n".encode())
-            self._agent.send({"op": "exited", "name": request["name"], "code": 126})
+            os.write(request.fds[2], f"launchlib: cannot start a process: {error}\n".encode())
+            self._agent.send(Reaped(name=request.name, code=126))
         else:
-            self._names[pid] = request["name"]
-            if request["is_rank"]:
+            self._names[pid] = request.name
+            if request.is_rank:
                 self._ranks.add(pid)
-            self._agent.send({"op": "spawned", "name": request["name"], "pid": pid})
-        close_all(request["fds"])
+            self._agent.send(Spawned(name=request.name, pid=pid))
+        close_all(request.fds.values())
 
-    def _split(self, connection: socket.socket) -> None:
+    @Split.handler
+    def _split(self, order: Split) -> None:
+        connection = socket.socket(fileno=order.fds[0])
+
         def keep() -> None:
             self._let_go()
             Keeper(connection, self._warmth).serve()
@@ -132,27 +142,27 @@ class Keeper:
         self._loop.close()
         close_all(self._held)
 
-    def _become(self, request: Message, keeper: int) -> None:
+    def _become(self, request: Spawn, keeper: int) -> None:
         os.setsid()
         processes.die_with_parent(keeper)
         self._let_go()
-        _place_descriptors(dict(zip(request["numbers"], request["fds"])))
+        _place_descriptors(request.fds)
         # A scheduler warns every process of a job, and only the ranks should hear it.
-        kept = set() if request["is_rank"] else {signal.SIGUSR1, signal.SIGUSR2}
+        kept = set() if request.is_rank else {signal.SIGUSR1, signal.SIGUSR2}
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - kept:
             if signal.getsignal(number) not in (None, signal.SIG_DFL):
                 signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        env = {exact(name): exact(value) for name, value in request["env"].items()}
-        argv = [exact(word) for word in request["argv"]]
+        env = {exact(name): exact(value) for name, value in request.env.items()}
+        argv = [exact(word) for word in request.argv]
         try:
-            _inherit(request["inherit"])
-            os.chdir(exact(request["cwd"]))
-            if self._warmth and request["python"]:
+            _inherit(request.inherit)
+            os.chdir(exact(request.cwd))
+            if self._warmth and request.python:
                 self._warmth.run(request)
             os.execvpe(argv[0], argv, env)
         except OSError as error:
-            what = f"launchlib: cannot run {request['argv'][0]} in {request['cwd']}"
+            what = f"launchlib: cannot run {request.argv[0]} in {request.cwd}"
             os.write(2, exact(f"{what}: {error.strerror}{_exec_hint(error)}\n"))
             os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
@@ -160,7 +170,7 @@ class Keeper:
         for pid, code in processes.reap()[0]:
             self._ranks.discard(pid)
             if pid in self._names:
-                self._agent.send({"op": "exited", "name": self._names.pop(pid), "code": code})
+                self._agent.send(Reaped(name=self._names.pop(pid), code=code))
 
     def _carry_on_alone(self) -> None:
         if self._is_template:
@@ -188,7 +198,7 @@ class Keeper:
         processes.sweep(deadline)
         for folder in self._folders:
             processes.remove_tree(folder)
-        self._agent.send({"op": "swept"})
+        self._agent.send(Swept())
         os._exit(0)
 
 
@@ -218,7 +228,7 @@ def _place_descriptors(wanted: dict[int, int]) -> None:
         os.close(descriptor)
 
 
-def _inherit(settings: Message) -> None:
+def _inherit(settings: ProcessSettings) -> None:
     """Take on what a child of the stand-in would have had: ``ulimit``, ``umask``, mpirun's binding."""
     if "umask" in settings:
         os.umask(settings["umask"])

@@ -7,15 +7,16 @@ import os
 import signal
 import socket
 
-from . import processes
+from ..protocol.keeper import CannotFork, FromKeeper, Ready, Reaped, Spawned, Split, Swept
+from . import environment, processes
 from .keeper import fork_cold_keeper
 from .loop import Loop, Peer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Any, Callable
 
-    from .wire import Message
+    from ..protocol.shapes import WarmWish
 
 _WARM_INTERPRETERS = 2  # Each holds a torch in memory.
 _IMPORT_SECONDS = 300
@@ -48,11 +49,11 @@ class KeeperLink:
         self.pid: int | None = None
         self.is_ready = False
         self.refusal: str | None = None
-        self.on_message: Callable[[Message], object] = lambda message: None
+        self.on_message: Callable[[Spawned | Reaped], object] = lambda message: None
         self.on_gone: Callable[[], object] = lambda: None
         self._pool = pool
         ours, self.far_end = socket.socketpair()
-        self.peer = Peer(pool.loop, ours, self._hear, self._end)
+        self.peer = Peer(pool.loop, ours, FromKeeper, self._hear, self._end)
         self._swept = False
         pool.links.add(self)
 
@@ -66,14 +67,14 @@ class KeeperLink:
         if self.pid and not self.is_ready:
             processes.send([self.pid], signal.SIGKILL)
 
-    def _hear(self, message: Message, _: bytes) -> None:
-        if message["op"] == "ready":
-            self.pid, self.is_ready = message["pid"], True
-        elif message["op"] == "refused":
-            self.refusal = message["why"]
-        elif message["op"] == "swept":
+    def _hear(self, message: FromKeeper) -> None:
+        if isinstance(message, Ready):
+            self.pid, self.is_ready = message.pid, True
+        elif isinstance(message, CannotFork):
+            self.refusal = message.why
+        elif isinstance(message, Swept):
             self._swept = True
-        else:
+        elif isinstance(message, (Spawned, Reaped)):
             self.on_message(message)
 
     def _end(self) -> None:
@@ -99,9 +100,10 @@ class Keepers:
         self._children.add(link.pid)
         return link
 
-    def warm(self, wish: Message, done: Callable[[KeeperLink, str | None], object], tries: int = 2) -> None:
+    def warm(self, wish: WarmWish, done: Callable[[KeeperLink, str | None], object], tries: int = 2) -> None:
         """Call back with a warm keeper, or with a cold one and the reason."""
-        env = {name: value for name, value in wish["env"].items() if not name.startswith(_PER_JOB)}
+        whole = environment.compose(wish["environment"], wish["cwd"])
+        env = {name: value for name, value in whole.items() if not name.startswith(_PER_JOB)}
         is_relative = not all(map(os.path.isabs, env.get("PYTHONPATH", "/").split(":")))
         key = repr((wish["argv"], wish["modules"], sorted(env.items()), is_relative and wish["cwd"]))
         template = self._templates.pop(key, None)
@@ -119,7 +121,7 @@ class Keepers:
                 return
             link = KeeperLink(self)
             with link.far_end:
-                template.peer.send({"op": "split"}, fds=[link.far_end.fileno()])
+                template.peer.send(Split(fds={0: link.far_end.fileno()}))
             self.loop.when(lambda: link.is_settled, 30, lambda: hand_over(link))
 
         def hand_over(link: KeeperLink) -> None:
@@ -155,7 +157,7 @@ class Keepers:
         for template in self._templates.values():
             template.discard()
 
-    def _start_template(self, wish: Message, env: dict[str, str]) -> KeeperLink:
+    def _start_template(self, wish: WarmWish, env: dict[str, str]) -> KeeperLink:
         import subprocess
 
         link = KeeperLink(self)
@@ -167,7 +169,7 @@ class Keepers:
         self.loop.on_readable(unheard, lambda: self._discard_output(unheard))
         try:
             with link.far_end, open(output, "wb"):
-                options: Message = {"env": env, "cwd": wish["cwd"], "stdout": output, "stderr": output}
+                options: dict[str, Any] = {"env": env, "cwd": wish["cwd"], "stdout": output, "stderr": output}
                 process = subprocess.Popen(argv, pass_fds=[descriptor], start_new_session=True, **options)
         except OSError as error:
             link.refusal = str(error)

@@ -14,14 +14,14 @@ import signal
 import socket
 import time
 
-from .wire import Decoder, frame, to_marshal
+from ..protocol.message import Message, local_frame
+from ..protocol.wire import Decoder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Sequence
+    from typing import Any, Callable, Iterable, TypeVar
 
-    from .wire import Message
-
+    M = TypeVar("M", bound=Message)
     Callback = Callable[[], object]
 
 
@@ -102,17 +102,19 @@ class Loop:
 class Peer:
     """Messages, with open descriptors, to and from another process of this host. Never blocks.
 
-    A received message lists its descriptors under "fds"; they are the receiver's to close.
+    The descriptors in a received message's ``fds`` are the receiver's to close.
     """
 
     def __init__(
         self,
         loop: Loop,
         connection: socket.socket,
-        on_message: Callable[[Message, bytes], object],
+        conversation: type[M],
+        on_message: Callable[[M], object],
         on_close: Callback = lambda: None,
     ) -> None:
-        self.on_message, self.on_close = on_message, on_close
+        self.on_message: Callable[[Any], object] = on_message
+        self.on_close, self._conversation = on_close, conversation
         self.closed = False
         self._loop, self._socket = loop, connection
         self._decoder = Decoder(marshal.loads)
@@ -121,10 +123,10 @@ class Peer:
         connection.setblocking(False)
         loop.on_readable(connection.fileno(), self._read)
 
-    def send(self, message: Message, blob: bytes = b"", fds: Sequence[int] = ()) -> None:
-        self.write(frame(to_marshal({**message, "fds": len(fds)}), blob), fds)
+    def send(self, message: Message) -> None:
+        self.write(local_frame(message), getattr(message, "fds", {}).values())
 
-    def write(self, data: bytes, fds: Sequence[int] = ()) -> None:
+    def write(self, data: bytes, fds: Iterable[int] = ()) -> None:
         if not self.closed:
             self._queue.append((memoryview(data), [os.dup(fd) for fd in fds]))
             self._flush()
@@ -171,12 +173,11 @@ class Peer:
         if not data:
             self.close()
             self.on_close()
-        for message, blob in self._decoder.feed(data):
-            count = message.get("fds", 0)
-            message["fds"], self._arrived = self._arrived[:count], self._arrived[count:]
-            self.on_message(message, blob)
+        for fields, blob in self._decoder.feed(data):
+            fields["fds"] = {number: self._arrived.pop(0) for number in fields["fds"]}
+            self.on_message(self._conversation.from_parts(fields, blob))
 
 
-def close_all(descriptors: Sequence[int]) -> None:
+def close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)

@@ -9,29 +9,34 @@ import marshal
 import os
 import signal
 import socket
-import sys
 import time
 import zlib
 
-from . import boot, comparison, facts, network, processes
+from ..protocol import orders
+from ..protocol.files import FileQuery
+from ..protocol.rank import StandsIn, ToAgent
+from ..protocol.reports import RunClosed, Terminated
+from . import boot, comparison, network, processes
+from . import facts as facts  # It answers a query.
+from .context import Context
 from .environment import HostProblem
 from .keepers import Keepers
 from .lease import Lease, Orphaned
 from .loop import Loop, Peer, close_all
-from .memory import MemoryWatch
 from .run import Run, keeper_was_killed, shared_memory_of
 from .uplink import Uplink
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, NoReturn
+    from typing import Any, Callable, NoReturn
 
-    from .wire import Message
+    from ..protocol.message import T
+    from ..protocol.shapes import BootOptions
 
 _JOURNAL = "journal"  # It gets this name once it is whole; boot.py then starts an agent to replay it.
 
 
-def main(folder: str, options: Message) -> NoReturn:
+def main(folder: str, options: BootOptions) -> NoReturn:
     """Split into the agent and a guard above it, which cleans up should the agent be killed."""
     link = os.dup(0), os.dup(1)
     null = os.open(os.devnull, os.O_RDWR)
@@ -65,27 +70,25 @@ def main(folder: str, options: Message) -> NoReturn:
 
 
 class Agent:
-    def __init__(self, folder: str, options: Message, null: int) -> None:
-        self.folder, self.null = folder, null
-        self.address = os.path.join(folder, "socket")
+    def __init__(self, folder: str, options: BootOptions, null: int) -> None:
+        self.folder = folder
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
-        self.listeners: dict[str, Callable[[Peer, Message], object]] = {}
         self._lease = Lease(options["lease"], options["allowance"], options["beat"], time.monotonic())
         self._journal = os.path.join(folder, _JOURNAL if options["folder"] else f"{_JOURNAL}.part")
         journal = self._journal if options["journal"] else None
         self.uplink = Uplink(self.loop, self._lease, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
-        self.memory = MemoryWatch()
+        self.context = Context(folder, null, self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
         self._server = socket.socket(socket.AF_UNIX)
 
     def serve(self, incoming: int, outgoing: int) -> NoReturn:
-        if os.path.exists(self.address):
-            os.unlink(self.address)
-        self._server.bind(self.address)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.context.address)
+        self._server.bind(self.context.address)
         self._server.listen(1024)
         self.loop.on_readable(self._server.fileno(), self._accept)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -106,102 +109,108 @@ class Agent:
             processes.remove_tree(self.folder)
         os._exit(0)
 
-    def standin(self, kind: str, token: str) -> list[str]:
-        script = os.path.join(os.path.dirname(__file__), "standin.py")
-        return [sys.executable, "-I", "-S", "-X", "utf8", script, self.address, kind, token]
+    def _run_closed(self, run: str) -> None:
+        del self._runs[run]
+        self._let_go(run)
+        self.uplink.send(RunClosed(run=run))
 
-    def run_closed(self, run: Run) -> None:
-        del self._runs[run.id]
-        self._let_go(run.id)
-        self.uplink.send({"op": "closed", "run": run.id})
+    def _obey(self, order: orders.Order[Any]) -> None:
+        if isinstance(order, FileQuery):
+            from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
 
-    def _obey(self, order: Message, blob: bytes) -> None:
-        def reply(answer: Message, blob: bytes = b"") -> None:
-            if "ask" in order:
-                self.uplink.send({"op": "answer", "ask": order["ask"], "answer": answer}, blob)
-
-        op, run = order["op"], self._runs.get(order.get("run", ""))
-        if op == "facts":
-            self._in_thread(lambda: (facts.gather(order), b""), reply)
-        elif op == "reach":
-            self._in_thread(lambda: (network.reach(order), b""), reply)
-        elif op == "route":
-            self._in_thread(lambda: (network.route(order), b""), reply)
-        elif op.startswith("files."):
-            from .files import HANDLERS
-
-            self._in_thread(lambda: HANDLERS[op](order["fields"], blob), reply)
-        elif op == "fingerprints":
-            files = order["files"]
-            self._in_thread(lambda: ({op: [comparison.fingerprint(*file) for file in files]}, b""), reply)
-        elif op == "mark":
-            mark = self._held[order["token"]] = comparison.Mark(order["path"])
-            self._in_thread(lambda: ({"is_made": mark.make()}, b""), reply)
-        elif op == "exists":
-            self._in_thread(lambda: ({op: os.path.lexists(order["path"])}, b""), reply)
-        elif op == "clock":
-            reply({"time": time.time()})
-        elif op == "install":
-            boot.unpack(self.folder, marshal.loads(zlib.decompress(blob)))
-        elif op == "beacon":
-            beacon = self._held[order["token"]] = network.Beacon(self.loop, order["token"])
-            reply({"port": beacon.port})
-        elif op == "ports":
-            holders = [network.reserve_port() for _ in range(order["count"])]
-            self._held.update({f"{order['token']}/{holder.fileno()}": holder for holder in holders})
-            reply({"ports": [holder.getsockname()[1] for holder in holders]})
-        elif op == "let_go":
-            self._let_go(order["token"])
-        elif op == "detach":
-            self._lease.is_detached = self._keeps_journal = True
-            reply({})
-        elif op == "leave":
-            self._keeps_journal = False
-            self._leave()
-        elif op == "open" and not self._lease.is_leaving:
-            self._runs[order["run"]] = Run(self, order, reply)
-        elif run:
-            getattr(run, f"on_{op}")(order, blob, reply)
-        elif op == "launch":
+        if not hasattr(order, "handle"):
+            self.uplink.refuse(order, f"its agent is from an earlier launchlib, which lacks {order.op}")
+        elif isinstance(order, orders.Query):
+            self._in_thread(order, order.handle)
+        elif not isinstance(order, orders.RunOrder):
+            order.deliver(self)
+        elif order.run in self._runs:
+            order.deliver(self._runs[order.run])
+        elif isinstance(order, orders.Launch):
             # The first report of this came before the controller listened to the attempt.
-            self.uplink.send(keeper_was_killed(order["run"], time.monotonic()))
+            self.uplink.send(keeper_was_killed(order.run, time.monotonic()))
         else:
-            reply({})  # The attempt is over already.
+            self.uplink.answer(order, None)
+
+    @orders.ReadClock.handler
+    def _read_clock(self, order: orders.ReadClock) -> None:
+        self.uplink.answer(order, time.time())
+
+    @orders.InstallRankFiles.handler
+    def _install(self, order: orders.InstallRankFiles) -> None:
+        boot.unpack(self.folder, marshal.loads(zlib.decompress(order.blob)))
+
+    @orders.PlaceMark.handler
+    def _place_mark(self, order: orders.PlaceMark) -> None:
+        mark = self._held[order.token] = comparison.Mark(order.path)
+        self._in_thread(order, mark.make)
+
+    @orders.OpenBeacon.handler
+    def _open_beacon(self, order: orders.OpenBeacon) -> None:
+        beacon = self._held[order.token] = network.Beacon(self.loop, order.token)
+        self.uplink.answer(order, beacon.port)
+
+    @orders.ReservePorts.handler
+    def _reserve_ports(self, order: orders.ReservePorts) -> None:
+        holders = [network.reserve_port() for _ in range(order.count)]
+        self._held.update({f"{order.token}/{holder.fileno()}": holder for holder in holders})
+        self.uplink.answer(order, [holder.getsockname()[1] for holder in holders])
+
+    @orders.LetGo.handler
+    def _on_let_go(self, order: orders.LetGo) -> None:
+        self._let_go(order.token)
+
+    @orders.Detach.handler
+    def _detach(self, order: orders.Detach) -> None:
+        self._lease.is_detached = self._keeps_journal = True
+        self.uplink.answer(order, None)
+
+    @orders.Leave.handler
+    def _on_leave(self, order: orders.Leave) -> None:
+        self._keeps_journal = False
+        self._leave()
+
+    @orders.OpenRun.handler
+    def _open_run(self, order: orders.OpenRun) -> None:
+        if self._lease.is_leaving:
+            self.uplink.refuse(order, "its agent is shutting down")
+        else:
+            self._runs[order.run] = Run(self.context, self.keepers, order, self._run_closed)
 
     def _let_go(self, token: str) -> None:
         for name in [name for name in self._held if name.partition("/")[0] == token]:
             self._held.pop(name).close()
 
-    def _in_thread(
-        self, work: Callable[[], tuple[Message, bytes]], reply: Callable[[Message, bytes], None]
-    ) -> None:
+    def _in_thread(self, order: orders.Order[T], work: Callable[[], T]) -> None:
         def attempt() -> None:
             try:
                 answer = work()
             except Exception as error:
-                is_expected = isinstance(error, (HostProblem, OSError, ValueError))
-                answer = {"error": str(error) if is_expected else repr(error)}, b""
-            self.loop.post(lambda: reply(*answer))
+                why = str(error) if isinstance(error, (HostProblem, OSError, ValueError)) else repr(error)
+                self.loop.post(lambda: self.uplink.refuse(order, why))
+            else:
+                self.loop.post(lambda: self.uplink.answer(order, answer))
 
         _thread.start_new_thread(attempt, ())
 
     def _accept(self) -> None:
-        def introduce(message: Message, _: bytes) -> None:
-            if message["op"] in ("resume", "adopt"):
-                if message["op"] == "adopt":
+        def introduce(message: ToAgent) -> None:
+            fds = message.fds if isinstance(message, StandsIn) else {}
+            if isinstance(message, StandsIn) and message.kind in ("resume", "adopt"):
+                if message.kind == "adopt":
                     self.uplink.start_over()
-                self.uplink.connect(message["fds"][0], message["fds"][1], peer)
-                close_all(message["fds"][2:])
-            elif message["token"] in self.listeners:
-                self.listeners[message["token"]](peer, message)
+                self.uplink.connect(fds.pop(0), fds.pop(1), peer)
+                close_all(fds.values())
+            elif message.token in self.context.listeners:
+                self.context.listeners[message.token](peer, message)
             else:
-                close_all(message["fds"])
+                close_all(fds.values())
                 peer.close()
 
-        peer = Peer(self.loop, self._server.accept()[0], introduce)
+        peer = Peer(self.loop, self._server.accept()[0], ToAgent, introduce)
 
     def _tick(self) -> None:
-        self.memory.sample()
+        self.context.memory.sample()
         now = time.monotonic()
         if self._lease.is_alone(now):
             for run in list(self._runs.values()):
@@ -215,11 +224,11 @@ class Agent:
 
     def _heed(self, verdict: Orphaned | None) -> None:
         if verdict:
-            self.uplink.send({"op": "terminated", "why": verdict.why})
+            self.uplink.send(Terminated(why=verdict.why))
             self._leave(orphaned=True, late=verdict.late)
 
     def _terminated(self) -> None:
-        self.uplink.send({"op": "terminated"})
+        self.uplink.send(Terminated())
         self._leave()
 
     def _leave(self, orphaned: bool = False, late: float = 0) -> None:

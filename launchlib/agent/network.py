@@ -10,19 +10,20 @@ import socket
 import struct
 import time
 
+from ..protocol.orders import FindSource, ReachBeacon
 from .processes import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..protocol.shapes import Facts
     from .loop import Loop
-    from .wire import Message
 
 _GET_ADDRESSES, _DUMP_REQUEST, _NEW_ADDRESS = 22, 0x301, 20  # rtnetlink(7)
 _ADDRESS, _LOCAL_ADDRESS, _HOST_SCOPE, _LINK_SCOPE = 1, 2, 254, 253
 _GET_FLAGS, _UP_AND_RUNNING = 0x8913, 0x41  # netdevice(7)
 
 
-def interfaces() -> list[Message]:
+def interfaces() -> list[Facts]:
     """Every address by which another host might reach this one."""
     found = []
     with contextlib.suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
@@ -96,45 +97,43 @@ class Beacon:
             visitor.send(self._token)
 
 
-def reach(question: Message) -> Message:
-    """Try one beacon at several addresses, best first. Maps those that answer to our own address."""
+@ReachBeacon.answered_by
+def reach(question: ReachBeacon) -> dict[str, str]:
     pending, sources = {}, {}
     poller = select.poll()
     with contextlib.ExitStack() as sockets:
-        for address in question["addresses"]:
+        for address in question.addresses:
             with contextlib.suppress(OSError):
-                family, _, _, _, target = socket.getaddrinfo(
-                    address, question["port"], type=socket.SOCK_STREAM
-                )[0]
+                family, _, _, _, target = socket.getaddrinfo(address, question.port, type=socket.SOCK_STREAM)[
+                    0
+                ]
                 attempt = sockets.enter_context(socket.socket(family))
                 attempt.setblocking(False)
                 attempt.connect_ex(target)
                 pending[attempt.fileno()] = (address, attempt)
                 poller.register(attempt, select.POLLIN)
-        deadline = time.monotonic() + question["timeout"]
+        deadline = time.monotonic() + question.timeout
         while pending and time.monotonic() < deadline:
             for descriptor, _ in poller.poll(max(0, deadline - time.monotonic()) * 1000):
                 poller.unregister(descriptor)
                 address, attempt = pending.pop(descriptor)
                 with contextlib.suppress(OSError):
-                    if attempt.recv(256) == question["token"].encode():
+                    if attempt.recv(256) == question.token.encode():
                         sources[address] = attempt.getsockname()[0]
                         # An address that drops packets never says no: do not wait long for a better one.
-                        deadline = min(deadline, time.monotonic() + question["patience"])
-    return {"sources": sources}
+                        deadline = min(deadline, time.monotonic() + question.patience)
+    return sources
 
 
-def route(question: Message) -> Message:
-    """Our own address on the way to any of these hosts, once the first one's name resolves. Sends nothing."""
-    names, deadline = question["names"], time.monotonic() + question["timeout"]
+@FindSource.answered_by
+def find_source(question: FindSource) -> str | None:
+    names, deadline = question.names, time.monotonic() + question.timeout
     while _source_towards(names[0]) is None:
         if time.monotonic() > deadline:
-            raise OSError(
-                f"the first host's name, {names[0]}, did not resolve within {question['timeout']:g} s"
-            )
+            raise OSError(f"the first host's name, {names[0]}, did not resolve within {question.timeout:g} s")
         time.sleep(0.5)
     sources = filter(None, map(_source_towards, names))
-    return {"source": next((source for source in sources if not source.startswith(("127.", "::1"))), None)}
+    return next((source for source in sources if not source.startswith(("127.", "::1"))), None)
 
 
 def _source_towards(name: str) -> str | None:

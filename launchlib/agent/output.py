@@ -6,8 +6,10 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Callable
+
+    from ..protocol.reports import Wrote
     from .uplink import Uplink
-    from .wire import Message
 
 _READ_BYTES = 1 << 16
 _RECENT_BYTES = 1 << 15  # As much as a failure's message may quote.
@@ -17,7 +19,7 @@ _GATHER_SECONDS = 0.003
 class OutputPipe:
     """``write_end`` is for the process; whoever hands it over closes it."""
 
-    def __init__(self, uplink: Uplink, label: Message) -> None:
+    def __init__(self, uplink: Uplink, label: Callable[[bytes], Wrote]) -> None:
         self._uplink, self._label = uplink, label
         self.read_end, self.write_end = os.pipe()
         self._identity = os.fstat(self.read_end)
@@ -72,12 +74,12 @@ class OutputPipe:
             self._dropped += len(data)
         else:
             self._report_gap()
-            self._uplink.send(self._label, data)
+            self._uplink.send(self._label(data))
             self._recent = (self._recent + data[-_RECENT_BYTES:])[-_RECENT_BYTES:]
         return len(data)
 
     def _report_gap(self) -> None:
         if self._dropped:
             note = f"\n[launchlib: {self._dropped} bytes of output were dropped: this host's disk is full]\n"
-            self._uplink.send(self._label, note.encode())
+            self._uplink.send(self._label(note.encode()))
             self._dropped = 0

@@ -7,24 +7,46 @@ import os
 import signal
 import time
 
+from ..protocol import rank as said
+from ..protocol import reports
+from ..protocol.keeper import Spawn
 from . import processes
 from .loop import Peer, close_all
 from .stack import StackRequest, without_our_frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .group import Group
+    from typing import Protocol
+
+    from ..protocol.orders import Launch
+    from ..protocol.shapes import ProcessSettings, RankPlace, StreamName
+    from .context import Owner
     from .output import OutputPipe
-    from .wire import Message
+
+    class Parent(Protocol):
+        """The rank's group."""
+
+        run: Owner
+        order: Launch
+        token: str
+        program: list[str]
+        cwd: str
+        streams: dict[int, int | str]
+
+        def emit(self, news: reports.RunNews) -> None: ...
+        def pipe(self, rank: int | None, stream: StreamName) -> OutputPipe: ...
+        def rank_exited(self, rank: Rank) -> None: ...
+
 
 _LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
 _STUCK_SECONDS = 5.0
 
 
 class Rank:
-    def __init__(self, group: Group, number: int, env: dict[str, str]) -> None:
+    def __init__(self, group: Parent, number: int, env: dict[str, str]) -> None:
         self.group, self.number = group, number
         self.token = f"{group.token}/{number}"
+        self.place: RankPlace = {"run": group.run.id, "role": group.order.process["role"], "rank": number}
         self.pid: int | None = None
         self.code: int | None = None
         self.is_started = False
@@ -39,7 +61,7 @@ class Rank:
         self._traceback: str | None = None
         self._raised_at = 0.0
         self._signalled: list[int] | None = None
-        group.run.agent.listeners[self.token] = self._hear
+        group.run.context.listeners[self.token] = self._hear
 
     @property
     def is_running(self) -> bool:
@@ -49,24 +71,26 @@ class Rank:
     def is_gone(self) -> bool:
         return not self.is_running and not any(map(processes.is_alive, self._signalled or ()))
 
-    def start(self, env: dict[str, str], extra_fds: dict[int, int], inherit: Message) -> None:
-        group, agent = self.group, self.group.run.agent
+    def start(self, env: dict[str, str], extra_fds: dict[int, int], inherit: ProcessSettings) -> None:
+        group, context = self.group, self.group.run.context
         self.is_started = True
-        self._pipes = [group.pipe(self.number, stream) for stream in ("stdout", "stderr")]
+        self._pipes = [group.pipe(self.number, "stdout"), group.pipe(self.number, "stderr")]
         own = {"stdout": self._pipes[0].write_end, "stderr": self._pipes[1].write_end}
         fds = {n: own[to] if isinstance(to, str) else to for n, to in group.streams.items()}
         env = {**env, **self._env}
-        hook_folder = os.path.join(agent.folder, "_launchlib", "rank", "site")
+        hook_folder = os.path.join(context.folder, "_launchlib", "rank", "site")
         env["PYTHONPATH"] = f"{hook_folder}:{env['PYTHONPATH']}" if "PYTHONPATH" in env else hook_folder
-        env["LAUNCHLIB_HOOK"] = "\n".join([agent.address, self.token, group.run.folder, group.spec["setup"]])
-        request: Message = {"argv": group.program, "env": env, "cwd": group.cwd, "inherit": inherit}
-        request.update(python=group.spec["python"], is_rank=True)
-        group.run.spawn(request, {**extra_fds, **fds}, self._spawned, self._exited)
+        setup, python, fds = group.order.backend_setup, group.order.warm_call, {**extra_fds, **fds}
+        env["LAUNCHLIB_HOOK"] = "\n".join([context.address, self.token, group.run.folder, setup])
+        request = Spawn(
+            argv=group.program, env=env, cwd=group.cwd, fds=fds, inherit=inherit, python=python, is_rank=True
+        )
+        group.run.spawn(request, self._spawned, self._exited)
         close_all(list(own.values()))
 
     def call(self, payload: bytes) -> None:
         if self._worker:
-            self._worker.send({}, payload)
+            self._worker.send(said.MakeCall(blob=payload))
         else:
             self._calls.append(payload)
 
@@ -89,7 +113,7 @@ class Rank:
 
         # A rank that is exiting may be the cause of the failure: keep its own exit code.
         patience = min(grace / 2, _LAST_WORDS_SECONDS) if self._leaving_since else 0
-        loop = self.group.run.agent.loop
+        loop = self.group.run.context.loop
         loop.later(patience, lambda: loop.when(lambda: self.pid or not self.is_running, grace, signal_it))
 
     def kill(self) -> None:
@@ -110,7 +134,7 @@ class Rank:
         return f"{state['Name']}, {state['State'][2:].strip('()')}" if state else "starting"
 
     def close(self) -> None:
-        del self.group.run.agent.listeners[self.token]
+        del self.group.run.context.listeners[self.token]
         for peer in (self.standin, self._worker, self._watcher):
             if peer:
                 peer.close()
@@ -136,70 +160,90 @@ class Rank:
         is_recent = time.monotonic() - self._raised_at < _STUCK_SECONDS
         return self._traceback if is_recent and 0 < code < 128 else None
 
-    def _emit(self, op: str, blob: bytes = b"", **fields: object) -> None:
+    def _emit(self, news: reports.RunNews) -> None:
         for pipe in self._pipes:
             pipe.drain()
-        self.group.emit(op, blob, rank=self.number, **fields)
+        self.group.emit(news)
 
     def _spawned(self, pid: int) -> None:
         self.pid = pid
-        self._emit("started", pid=pid)
+        self._emit(reports.Started(**self.place, pid=pid))
         if self._signalled is not None:  # Its grace ran out before it had a process to kill.
             self.kill()
 
     def _exited(self, code: int) -> None:
         self.code = code
         is_foreign_kill = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and self._signalled is None
-        self._emit(
-            "exited",
+        news = reports.Exited(
+            **self.place,
             code=code,
             at=self._leaving_since or time.monotonic(),
             stopped=self._signalled is not None,
             traceback=(self._crash() or self._exception_behind(code)) if code else None,
-            out_of_memory=self.group.run.agent.memory.recent_kill() if is_foreign_kill else None,
+            out_of_memory=self.group.run.context.memory.recent_kill() if is_foreign_kill else None,
         )
+        self._emit(news)
         self.group.rank_exited(self)
 
-    def _hear_watcher(self, message: Message, _: bytes) -> None:
-        if "collectives" in message:
-            if self._stack_request:
-                self._stack_request.collectives = message["collectives"]
-        elif self.is_running and self._signalled is None:
-            state = message["cleanup"] or {"traceback": None}
-            self._emit("cleanup", state.pop("exception", b""), at=time.monotonic(), **state)
-
-    def _hear(self, peer: Peer, message: Message) -> None:
-        if message["op"] == "watcher":
+    def _hear(self, peer: Peer, message: said.ToAgent) -> None:
+        if isinstance(message, said.Watches):
             if self._watcher:  # That of a wrapper script's earlier command.
                 self._watcher.close()
-            self._watcher, peer.on_message = peer, self._hear_watcher
-            if message["pid"] != self.pid:  # Its exception is no longer the rank's once it has gone.
-                peer.on_close = lambda: self._hear_watcher({"cleanup": None}, b"")
-            return
-        if message["op"] == "worker":
-            self._worker = peer
-            peer.on_message = lambda reply, blob: self._emit("reply", blob, reply=reply["reply"])
+            self._watcher, peer.on_message = peer, lambda later: later.deliver(self)
+            if message.pid != self.pid:  # Its exception is no longer the rank's once it has gone.
+                peer.on_close = lambda: said.HoldsException().deliver(self)
+        elif isinstance(message, said.AwaitsCalls):
+            self._worker, peer.on_message = peer, lambda later: later.deliver(self)
             while self._calls:
                 self.call(self._calls.pop(0))
-            return
-        is_own, now = message["pid"] == self.pid, time.monotonic()
-        if is_own and self._leaving_since is None:
+        else:
+            message.deliver(self)
+            peer.close()  # The hook waits for this, so its report always comes before its exit.
+
+    @said.Returns.handler
+    def _returns(self, message: said.Returns) -> None:
+        self._emit(reports.Replied(**self.place, reply=message.reply, blob=message.blob))
+
+    @said.HasCollectives.handler
+    def _has_collectives(self, message: said.HasCollectives) -> None:
+        if self._stack_request:
+            self._stack_request.collectives = message.collectives
+
+    @said.HoldsException.handler
+    def _holds_exception(self, held: said.HoldsException) -> None:
+        if self.is_running and self._signalled is None:
+            news = reports.CleaningUp(
+                **self.place, at=time.monotonic(), traceback=held.traceback, blob=held.blob
+            )
+            news.is_fatal, news.is_slow, news.stuck_in = held.is_fatal, held.is_slow, held.stuck_in
+            self._emit(news)
+
+    @said.Uncaught.handler
+    def _uncaught(self, message: said.Uncaught) -> None:
+        self._traceback, self._raised_at = message.traceback, self._note_leaving(message.pid)
+        news = reports.Raised(
+            **self.place, at=self._raised_at, traceback=message.traceback, blob=message.blob
+        )
+        if message.pid == self.pid:
+            self._fail(message.pid, news)
+        else:  # A wrapper script may tolerate one failed Python command, but not one stuck in its exit.
+            self.group.run.context.loop.later(_STUCK_SECONDS, lambda: self._fail(message.pid, news))
+
+    @said.Exiting.handler
+    def _exiting(self, message: said.Exiting) -> None:
+        self._traceback = None
+        news = reports.Stuck(**self.place, at=self._note_leaving(message.pid), code=message.code)
+        if message.code:
+            self.group.run.context.loop.later(_STUCK_SECONDS, lambda: self._fail(message.pid, news))
+
+    def _note_leaving(self, pid: int) -> float:
+        now = time.monotonic()
+        if pid == self.pid and self._leaving_since is None:
             self._leaving_since = now
+        return now
 
-        def report(op: str, blob: bytes, **fields: object) -> None:
-            if self.is_running and (is_own or processes.is_alive(message["pid"])):
-                self._emit(op, blob, at=now, stopped=self._signalled is not None, **fields)
-                self.group.run.failed_here()
-
-        later = self.group.run.agent.loop.later
-        traceback = self._traceback = message.get("traceback")
-        if message["op"] == "raised":
-            self._raised_at = now
-            if is_own:
-                report("raised", message["exception"], traceback=traceback)
-            else:
-                # A wrapper script may tolerate one failed Python command, but not one stuck in its exit.
-                later(_STUCK_SECONDS, lambda: report("raised", message["exception"], traceback=traceback))
-        elif message["code"]:
-            later(_STUCK_SECONDS, lambda: report("stuck", b"", code=message["code"]))
-        peer.close()  # The hook waits for this, so its report always comes before its exit.
+    def _fail(self, pid: int, news: reports.RankIncident) -> None:
+        if self.is_running and (pid == self.pid or processes.is_alive(pid)):
+            news.stopped = self._signalled is not None
+            self._emit(news)
+            self.group.run.has_failed = True

@@ -8,28 +8,28 @@ import os
 import signal
 import time
 
-from . import environment, processes
+from ..protocol import orders
+from ..protocol.keeper import KeepOpen, Prepare, Reaped, Spawn, Spawned, Sweep
+from ..protocol.reports import Broke, LastStacks
+from . import processes
 from .group import Group
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, Sequence
 
-    from .keepers import KeeperLink
-    from .main import Agent
+    from ..protocol.shapes import Missed, StackRows
+    from .context import Context
+    from .keepers import KeeperLink, Keepers
     from .rank import Rank
-    from .wire import Message
-
-    Reply = Callable[[Message], None]
 
 _STACK_SECONDS = 2.0
 _PIPELINE_SECONDS = 0.2
 _KEEPER_SECONDS = 12.0  # Longer than a keeper's own patience with a process that cannot be killed.
 
 
-def keeper_was_killed(run: str, at: float) -> Message:
-    report = {"op": "broke", "run": run, "role": None, "what": "launchlib's keeper process"}
-    return {**report, "code": None, "detail": "was killed", "at": at}
+def keeper_was_killed(run: str, at: float) -> Broke:
+    return Broke(run=run, role=None, what="launchlib's keeper process", code=None, detail="was killed", at=at)
 
 
 def shared_memory_of(agent_folder: str, run: str) -> str:
@@ -37,23 +37,20 @@ def shared_memory_of(agent_folder: str, run: str) -> str:
 
 
 class Run:
-    """Methods named ``on_*`` are the controller's orders."""
-
-    def __init__(self, agent: Agent, order: Message, reply: Reply) -> None:
-        self.agent = agent
-        self.id: str = order["run"]
-        self.folder = os.path.join(agent.folder, self.id)
+    def __init__(
+        self, context: Context, keepers: Keepers, order: orders.OpenRun, on_closed: Callable[[str], None]
+    ) -> None:
+        self.context, self.id, self._on_closed = context, order.run, on_closed
+        self.folder = os.path.join(context.folder, self.id)
         self.groups: dict[str, Group] = {}
         self.has_failed = self.is_closed = False
-        self._grace: float = order["grace"]
-        # Zero, for a job that may start again elsewhere: two attempts must never write at once.
-        self._orphan_grace: float = order["orphan_grace"]
+        self._grace, self._orphan_grace = order.grace, order.orphan_grace
         self._deadline: float | None = None
         self._is_closing = self._is_ending_alone = False
-        self._memory_folder = shared_memory_of(agent.folder, self.id)
+        self._memory_folder = shared_memory_of(context.folder, self.id)
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
-        self._stack_askers: list[Reply] = []
+        self._stack_askers: list[Callable[[StackRows], object]] = []
         self._keeper: KeeperLink | None = None
         self._keeper_left_at: float | None = None
         os.mkdir(self.folder)
@@ -72,42 +69,61 @@ class Run:
 
             keeper.peer.on_close = note_the_time
             folders = [self.folder, self._memory_folder]
-            keeper.peer.send({"op": "configure", "grace": self._orphan_grace, "folders": folders})
-            reply({"why_cold": why_cold})
+            keeper.peer.send(Prepare(grace=self._orphan_grace, folders=folders))
+            context.uplink.answer(order, why_cold)
 
-        wish = order["warm"]
-        if wish:
-            agent.keepers.warm({**wish, "env": environment.compose(wish["environment"], wish["cwd"])}, opened)
+        if order.warm:
+            keepers.warm(order.warm, opened)
         else:
-            opened(agent.keepers.cold(), None)
+            opened(keepers.cold(), None)
 
     @property
     def is_stopping(self) -> bool:
         return self._deadline is not None
 
-    def on_launch(self, order: Message, blob: bytes, reply: Reply) -> None:
+    @orders.Launch.handler
+    def _launch(self, order: orders.Launch) -> None:
         if not self.is_stopping:
-            group = self.groups[order["role"]] = Group(self, order)
+            group = self.groups[order.process["role"]] = Group(self, len(self.groups), order)
             group.start()
 
-    def on_daemon(self, order: Message, blob: bytes, reply: Reply) -> None:
+    @orders.StartDaemon.handler
+    def _start_daemon(self, order: orders.StartDaemon) -> None:
         if not self.is_stopping:
-            self.groups[order["role"]].start_daemon(order["command"])
+            self.groups[order.role].start_daemon(order.command)
 
-    def on_release(self, order: Message, blob: bytes, reply: Reply) -> None:
+    @orders.Release.handler
+    def _release(self, order: orders.Release) -> None:
         if not self.is_stopping:
-            self.groups[order["role"]].release(everywhere=True)
+            self.groups[order.role].release(everywhere=True)
 
-    def on_call(self, order: Message, blob: bytes, reply: Reply) -> None:
-        for rank in self._ranks(order["ranks"]):
-            rank.call(blob)
+    @orders.PassCall.handler
+    def _pass_call(self, order: orders.PassCall) -> None:
+        for rank in self._ranks(order.ranks):
+            rank.call(order.blob)
 
-    def on_signal(self, order: Message, blob: bytes, reply: Reply) -> None:
-        running = [rank for rank in self._ranks(order["ranks"]) if rank.code is None]
-        reply({"missed": [rank.number for rank in running if not rank.deliver(order["number"])]})
+    @orders.SendSignal.handler
+    def _send_signal(self, order: orders.SendSignal) -> None:
+        running = [rank for rank in self._ranks(order.ranks) if rank.code is None]
+        missed: Missed = {"missed": [rank.number for rank in running if not rank.deliver(order.number)]}
+        self.context.uplink.answer(order, missed)
 
-    def on_stacks(self, order: Message, blob: bytes, reply: Reply) -> None:
-        self._stack_askers.append(reply)
+    @orders.TakeStacks.handler
+    def _on_take_stacks(self, order: orders.TakeStacks) -> None:
+        self._take_stacks(lambda rows: self.context.uplink.answer(order, rows))
+
+    @orders.StopRanks.handler
+    def _stop_ranks(self, order: orders.StopRanks) -> None:
+        self._stop(self._grace, lambda: self.context.uplink.answer(order, None))
+
+    @orders.CloseRun.handler
+    def _close(self, order: orders.CloseRun) -> None:
+        self.end()
+        context = self.context
+        context.loop.when(lambda: self.is_closed, float("inf"), lambda: context.uplink.answer(order, None))
+
+    def _take_stacks(self, then: Callable[[StackRows], object]) -> None:
+        self._stack_askers.append(then)
         if len(self._stack_askers) > 1:
             return  # They share the dump that is under way: a second would overwrite it.
         requests = {rank: rank.ask_for_stack() for rank in self._ranks() if rank.is_running}
@@ -117,72 +133,56 @@ class Run:
 
         def answer() -> None:
             rows = [
-                [r.group.spec["role"], r.number, asked.text, r.describe(), asked.collectives or []]
-                for r, asked in requests.items()
+                (rank.place["role"], rank.number, asked.text, rank.describe(), asked.collectives or [])
+                for rank, asked in requests.items()
             ]
             while self._stack_askers:
                 self._stack_askers.pop()({"stacks": rows})
 
-        self.agent.loop.when(are_complete, _STACK_SECONDS, answer)
-
-    def on_stop(self, order: Message, blob: bytes, reply: Reply) -> None:
-        self._stop(self._grace, lambda: reply({}))
-
-    def on_close(self, order: Message, blob: bytes, reply: Reply) -> None:
-        self.end()
-        self.agent.loop.when(lambda: self.is_closed, float("inf"), lambda: reply({}))
+        self.context.loop.when(are_complete, _STACK_SECONDS, answer)
 
     def end(self, orphaned: bool = False, late: float = 0) -> None:
         """Stop the ranks if they still run, then everything else. ``late`` comes off an orphan's grace."""
         self._stop(max(0.0, self._orphan_grace - late) if orphaned else self._grace, self._wind_down)
 
-    def failed_here(self) -> None:
-        self.has_failed = True
-
     def carry_on_alone(self) -> None:
         """Do what the controller of a detached job would have ordered, as far as this host can tell."""
         for group in self.groups.values():
             group.release(everywhere=False)
-        workers = [group for group in self.groups.values() if not group.spec["service"]]
+        workers = [group for group in self.groups.values() if not group.process["service"]]
         is_done = bool(workers) and not any(group.is_needed for group in workers)
 
-        def end_with(stacks: Message) -> None:
-            self.agent.uplink.send({"op": "last_stacks", "run": self.id, **stacks})
+        def end_with(rows: StackRows) -> None:
+            self.context.uplink.send(LastStacks(run=self.id, stacks=rows["stacks"]))
             self.end()
 
         if (self.has_failed or is_done or self.is_stopping) and not self._is_ending_alone:
             self._is_ending_alone = True
-            self.on_stacks({}, b"", end_with)
+            self._take_stacks(end_with)
 
     def spawn(
-        self,
-        request: Message,
-        fds: dict[int, int],
-        spawned: Callable[[int], object],
-        exited: Callable[[int], object],
+        self, request: Spawn, spawned: Callable[[int], object], exited: Callable[[int], object]
     ) -> None:
         assert self._keeper
-        name = str(next(self._names))
-        self._children[name] = (spawned, exited)
-        self._keeper.peer.send(
-            {**request, "op": "spawn", "name": name, "numbers": list(fds)}, fds=[*fds.values()]
-        )
+        request.name = str(next(self._names))
+        self._children[request.name] = (spawned, exited)
+        self._keeper.peer.send(request)
 
     def hold(self, descriptor: int) -> None:
         assert self._keeper
-        self._keeper.peer.send({"op": "hold"}, fds=[descriptor])
+        self._keeper.peer.send(KeepOpen(fds={0: descriptor}))
 
     def shared_memory(self) -> str:
         with contextlib.suppress(OSError):
             os.mkdir(self._memory_folder, 0o700)
         return self._memory_folder if os.path.isdir(self._memory_folder) else self.folder
 
-    def _ranks(self, numbers: list[int] | None = None) -> list[Rank]:
+    def _ranks(self, numbers: Sequence[int] | None = None) -> list[Rank]:
         everyone = [rank for group in self.groups.values() for rank in group.ranks.values()]
         return [rank for rank in everyone if numbers is None or rank.number in numbers]
 
     def _stop(self, grace: float, then: Callable[[], object]) -> None:
-        ranks, loop = self._ranks(), self.agent.loop
+        ranks, loop = self._ranks(), self.context.loop
         if self._deadline is None:
             for rank in ranks:
                 rank.terminate(grace)
@@ -209,25 +209,25 @@ class Run:
         has_pipeline = any(group.shell_is_running for group in self.groups.values())
         for group in self.groups.values():
             group.wind_down()
-        order = {"op": "close", "deadline": self._deadline}
-        self.agent.loop.later(_PIPELINE_SECONDS * has_pipeline, lambda: keeper.peer.send(order))
+        order = Sweep(deadline=self._deadline or 0)
+        self.context.loop.later(_PIPELINE_SECONDS * has_pipeline, lambda: keeper.peer.send(order))
 
         def kill_a_stuck_keeper() -> None:
             if not self.is_closed and keeper.pid:
                 processes.send([keeper.pid], signal.SIGKILL)
 
         grace_left = max(0.0, (self._deadline or 0) - time.monotonic())
-        self.agent.loop.when(lambda: self.is_closed, grace_left + _KEEPER_SECONDS, kill_a_stuck_keeper)
+        self.context.loop.when(lambda: self.is_closed, grace_left + _KEEPER_SECONDS, kill_a_stuck_keeper)
 
-    def _hear_keeper(self, message: Message) -> None:
-        if message["op"] == "spawned":
-            self._children[message["name"]][0](message["pid"])
+    def _hear_keeper(self, message: Spawned | Reaped) -> None:
+        if isinstance(message, Spawned):
+            self._children[message.name][0](message.pid)
         else:
-            self._children.pop(message["name"])[1](message["code"])
+            self._children.pop(message.name)[1](message.code)
 
     def _keeper_gone(self) -> None:
         if not self._is_closing:
-            self.agent.uplink.send(keeper_was_killed(self.id, self._keeper_left_at or time.monotonic()))
+            self.context.uplink.send(keeper_was_killed(self.id, self._keeper_left_at or time.monotonic()))
         self._finish()
 
     def _finish(self) -> None:
@@ -237,4 +237,4 @@ class Run:
             group.close()
         for folder in (self.folder, self._memory_folder):
             processes.remove_tree(folder)
-        self.agent.run_closed(self)
+        self._on_closed(self.id)

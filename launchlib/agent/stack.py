@@ -8,12 +8,13 @@ import re
 import signal
 import time
 
+from ..protocol.rank import ListCollectives
 from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..protocol.shapes import CollectiveRow
     from .loop import Peer
-    from .wire import Message
 
 _ASLEEP_SECONDS, _BUSY_SECONDS = 0.02, 0.7
 _WATCHER_SECONDS = 1.0  # It cannot answer while another thread holds the GIL.
@@ -35,7 +36,7 @@ class StackRequest:
 
     def __init__(self, pid: int, path: str, watcher: Peer | None) -> None:
         self.text = ""
-        self.collectives: list[Message] | None = None  # The watcher's answer.
+        self.collectives: list[CollectiveRow] | None = None  # The watcher's answer.
         self._watcher = watcher
         self._asked_at: float | None = None
         self._pid, self._path, self._began = pid, path, time.monotonic()
@@ -55,7 +56,7 @@ class StackRequest:
             return True
         if self._asked_at is None:  # Not sooner: an urgent dump must not read a thread that is running.
             self._asked_at = time.monotonic()
-            self._watcher.write(b"?")
+            self._watcher.send(ListCollectives())
         return time.monotonic() - self._asked_at > _WATCHER_SECONDS
 
     def _poll_dump(self) -> bool:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import time
 
+from ..protocol.orders import Order
+from ..protocol.reports import Answered, HostNews, OutputGap, Wrote
+from ..protocol.spool import MEMORY_BYTES, Spool
+from ..protocol.wire import Channel, WireError
 from .lease import Lease
 from .loop import Loop, Peer, close_all
-from .spool import MEMORY_BYTES, Spool
-from .wire import Channel, WireError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Any, Callable
 
-    from .wire import Message
+    from ..protocol.message import T
 
 
 class Uplink:
@@ -25,13 +27,13 @@ class Uplink:
         loop: Loop,
         lease: Lease,
         journal: str | None,
-        on_message: Callable[[Message, bytes], object],
+        on_message: Callable[[Order[Any]], object],
         on_hangup: Callable[[], object],
     ) -> None:
         self.loop = loop
         self.channel = Channel(Spool(journal), replayable=journal is not None)
         self._lease, self._on_message, self._on_hangup = lease, on_message, on_hangup
-        self._landmarks: list[Message] | None = [] if journal else None  # The journal without its bulk.
+        self._landmarks: list[HostNews] | None = [] if journal else None  # The journal without its bulk.
         self._descriptors: list[int] = []
         self._standin: Peer | None = None
         self._unwritten = memoryview(b"")
@@ -74,14 +76,22 @@ class Uplink:
             return
         self.channel.outbox.close()
         self.channel = Channel(Spool())
-        for message in [{"op": "gap"}, *(self._landmarks or ())]:
-            self.channel.send(message)
+        for news in [OutputGap(), *(self._landmarks or ())]:
+            self.channel.send(news.taken_apart()[0])
 
-    def send(self, message: Message, blob: bytes = b"") -> None:
-        if self._landmarks is not None and message["op"] not in ("output", "answer"):
-            self._landmarks.append(message)
-        self.channel.send(message, blob)
+    def send(self, news: HostNews) -> None:
+        if self._landmarks is not None and not isinstance(news, (Wrote, Answered)):
+            self._landmarks.append(news)
+        self.channel.send(*news.taken_apart())
         self._flush()
+
+    def answer(self, order: Order[T], answer: T) -> None:
+        if order.ask:
+            self.send(Answered.of(order.ask, answer))
+
+    def refuse(self, order: Order[Any], why: str) -> None:
+        if order.ask:
+            self.send(Answered(ask=order.ask, error=why))
 
     def _heartbeat(self) -> None:
         self._flush(even_if_empty=True)
@@ -118,6 +128,6 @@ class Uplink:
             self._on_hangup()
             return
         self._lease.heard(time.monotonic())
-        for message, blob in messages:
-            self._on_message(message, blob)
+        for parts in messages:
+            self._on_message(Order.from_parts(*parts))
         self._flush()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from launchlib.backends import Backend
 from launchlib.planning import devices
 from launchlib.planning.program import is_opaque, named_interpreter, python_of
 from launchlib.planning.request import Request
+from launchlib.protocol.orders import GatherFacts
 from launchlib.report import describe_mpi
 from launchlib.spec.command import Argv
 from launchlib.spec.env import IDENTITY, TUNING
@@ -17,19 +18,28 @@ from launchlib.spec.hosts import Host
 from launchlib.spec.role import Role
 from launchlib.spec.via import Mpirun, Torchrun
 
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import Inherited, Recipe
+
 
 class Lack(str):
     """A reason that says that the backend or the engine is missing."""
 
 
-def recipe(request: Request, role: Role, host: Host, is_local: bool) -> dict[str, Any]:
+def inherited(request: Request, is_local: bool) -> Inherited:
+    return {
+        "base": dict(request.caller.environ) if is_local else None,
+        "identity": IDENTITY,
+        "tuning": TUNING,
+    }
+
+
+def _recipe(request: Request, role: Role, host: Host, is_local: bool) -> Recipe:
     """How the agent builds the role's environment, before the plan adds to it."""
     env = request.env_of(role, host)
     return {
-        "base": dict(request.caller.environ) if is_local else None,
+        "inherited": inherited(request, is_local),
         "activate": env.activate,
-        "identity": IDENTITY,
-        "tuning": TUNING,
         "unset": env.unset,
         "vars": env._resolve(request.caller.environ),
         "prepend": search_paths(request, role),
@@ -50,23 +60,23 @@ def folder_steps(request: Request, role: Role) -> list[str]:
     return [step for step in ((request.env | role.env).cwd, own) if step]
 
 
-def question(request: Request, role: Role, host: Host, is_local: bool, shipped: str | None) -> dict[str, Any]:
+def question(request: Request, role: Role, host: Host, is_local: bool, shipped: str | None) -> GatherFacts:
     env, via, backends = request.env | role.env, request.via_of(role), request.backends_of(role)
     modules = [module for backend in backends for module in backend.modules]
     programs, files = _what_runs(role)
-    return {
-        "environment": recipe(request, role, host, is_local),
-        "default_cwd": shipped or request.caller.cwd,
-        "cwd": folder_steps(request, role),
-        "python": env.python,
-        "default_python": None if env.activate else request.caller.python,
-        "interpreter": named_interpreter(role.command),
-        "mpirun": via.program if isinstance(via, Mpirun) else None,
-        "modules": sorted({*modules, *(["torch"] if isinstance(via, Torchrun) else [])}),
-        "libraries": [library for backend in backends for library in backend.libraries],
-        "programs": programs + [program for backend in backends for program in backend.programs],
-        "files": files,
-    }
+    return GatherFacts(
+        environment=_recipe(request, role, host, is_local),
+        default_cwd=shipped or request.caller.cwd,
+        cwd=folder_steps(request, role),
+        python=env.python,
+        default_python=None if env.activate else request.caller.python,
+        interpreter=named_interpreter(role.command),
+        mpirun=via.program if isinstance(via, Mpirun) else None,
+        modules=sorted({*modules, *(["torch"] if isinstance(via, Torchrun) else [])}),
+        libraries=[library for backend in backends for library in backend.libraries],
+        programs=programs + [program for backend in backends for program in backend.programs],
+        files=files,
+    )
 
 
 def _what_runs(role: Role) -> tuple[list[str], list[str]]:

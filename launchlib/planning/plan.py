@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
@@ -12,6 +12,9 @@ from launchlib.errors import SpecError
 from launchlib.planning import script
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.ranges import counted, fold_names, fold_numbers
+
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import PlannedProcess
 
 
 @attrs.frozen(kw_only=True)
@@ -41,6 +44,11 @@ class Process:
     program: tuple[str, ...] = ()
     shell: tuple[str, str] | None = None
     service: bool = False
+
+    def _to_dict(self) -> PlannedProcess:
+        """As users see it in ``Plan.to_dict()``, and as its agent gets it."""
+        fields = attrs.asdict(self, recurse=False)
+        return cast("PlannedProcess", {name: _plain(value) for name, value in fields.items()})
 
     def variables_of(self, rank: int) -> dict[str, str]:
         """What one rank gets on top of ``env``."""
@@ -77,15 +85,11 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
-        processes = [
-            {name: _plain(value) for name, value in attrs.asdict(process, recurse=False).items()}
-            for process in self.processes
-        ]
         return {
             "backend": self.backend,
             "world_size": self.world_size,
             "notes": [*self.notes],
-            "processes": processes,
+            "processes": [process._to_dict() for process in self.processes],
         }
 
     @classmethod

@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import attrs
 
-from launchlib.agent.wire import frame
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
 from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
 from launchlib.planning.request import Caller, Request
 from launchlib.protocol.codec import Codec
+from launchlib.protocol.message import Fields, frame
+from launchlib.protocol.shapes import CallEnd
 from launchlib.report import Finding, HostReport
 from launchlib.runtime.access import Access
 from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
@@ -39,12 +40,7 @@ from launchlib.spec.via import Direct, Mpirun, Torchrun
 from launchlib.stacks import Collective, Frame, Stack, Stacks
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, dataclass_transform
-else:  # Only type checkers need it, and Python 3.10 lacks it.
-
-    def dataclass_transform(**_):
-        return lambda cls: cls
-
+    from typing_extensions import Self
 
 T = TypeVar("T")
 
@@ -74,16 +70,10 @@ CODEC = Codec(
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True)
-class Message:
-    """Type checkers take each for a dataclass. Making real ones would slow every start."""
-
+class Message(Fields):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         CODEC.add(cls)
-
-    def __init__(self, **fields: object) -> None:
-        vars(self).update(fields)
 
 
 class Question(Message, Generic[T]):
@@ -201,7 +191,7 @@ class RankReply(Message):
     job: str
     attempt: int
     rank: int
-    reply: dict[str, Any] | None
+    reply: CallEnd | None
     data: bytes
 
 

@@ -10,9 +10,9 @@ import io
 import pickle
 from typing import Any
 
-from launchlib.agent.wire import frame
 from launchlib.errors import LaunchError
 from launchlib.protocol import control
+from launchlib.protocol.message import frame
 from launchlib.spec.hosts import Host
 from launchlib.spec.mapping import FrozenMap
 

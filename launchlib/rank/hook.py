@@ -9,10 +9,12 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import faulthandler
-import marshal
 import os
 import sys
 import threading
+
+from ..protocol.message import local_frame
+from ..protocol.rank import Exiting, ToAgent, Uncaught
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,8 +109,8 @@ class Hook:
         """And not in a fork of it."""
         return os.getpid() == self._pid
 
-    def account_of(self, error: BaseException) -> dict[str, Any]:
-        return {"traceback": describe(error), "exception": self.pickle_exception(error)}
+    def account_of(self, error: BaseException) -> tuple[str, bytes]:
+        return describe(error), self.pickle_exception(error)
 
     def _meet_torch(self, backend_setup: str) -> None:
         c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
@@ -120,11 +122,11 @@ class Hook:
                 c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
         exec(compile(backend_setup, "<backend setup>", "exec"), {})
 
-    def connect(self, op: str, **fields: object) -> _socket.socket:
+    def connect(self, introduction: ToAgent) -> _socket.socket:
         agent = _socket.socket(_socket.AF_UNIX)
         agent.connect(self._address)
-        head = marshal.dumps({"op": op, "token": self._token, "pid": self._pid, **fields}, 4)
-        agent.sendall(len(head).to_bytes(4, "big") + bytes(8) + head)
+        introduction.token = self._token
+        agent.sendall(local_frame(introduction))
         return agent
 
     def _dump_stacks(self, *_: object) -> None:
@@ -162,9 +164,10 @@ class Hook:
         self._has_reported = True
         try:
             if error is None:
-                agent = self.connect("exiting", code=self.exit_code)
+                agent = self.connect(Exiting(pid=self._pid, code=self.exit_code))
             else:
-                agent = self.connect("raised", **self.account_of(error))
+                traceback, blob = self.account_of(error)
+                agent = self.connect(Uncaught(pid=self._pid, traceback=traceback, blob=blob))
             agent.settimeout(5)
             agent.recv(1)
             agent.close()

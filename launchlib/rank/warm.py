@@ -15,13 +15,17 @@ import socket
 import sys
 import time
 import types
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Mapping
 
 from ..agent.keeper import Keeper, exact
-from ..agent.wire import frame, to_marshal
+from ..protocol.keeper import CannotFork, Spawn
+from ..protocol.message import local_frame
 from . import forking, hook
 from .ending import Ending
 from .store import hasten_rendezvous, wait_for_store
+
+if TYPE_CHECKING:
+    from ..protocol.shapes import PythonCall
 
 _READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG")
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -36,7 +40,7 @@ def main(arguments: list[str]) -> None:
     except BaseException as error:
         refusal = f"importing failed: {type(error).__name__}: {error}"
     if refusal:
-        connection.sendall(frame(to_marshal({"op": "refused", "why": refusal})))
+        connection.sendall(local_frame(CannotFork(why=refusal)))
         os._exit(0)
     Keeper(connection, warmth).serve(template=True)
 
@@ -73,11 +77,12 @@ class Warmth:
     def is_stale(self) -> bool:
         return self._read_stamps() != self._stamps
 
-    def run(self, request: dict[str, Any]) -> None:
+    def run(self, request: Spawn) -> None:
         """Become the requested Python program. Returns only if it has to be started cold after all."""
-        call = request["python"]
+        call = request.python
+        assert call
         call = {**call, "target": _as_read(call["target"]), "args": [*map(_as_read, call["args"])]}
-        env = {exact(name): exact(value) for name, value in request["env"].items()}
+        env = {exact(name): exact(value) for name, value in request.env.items()}
         first_path = _first_path(call)
         why_cold = _why_not_this_program(call, first_path) or self._why_not_these_variables(env)
         if why_cold:
@@ -88,7 +93,7 @@ class Warmth:
             signal.signal(number, handler)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_IGN)
-        if request["is_rank"]:
+        if request.is_rank:
             _reseed()
             hasten_rendezvous()
             hook.install()
@@ -97,7 +102,7 @@ class Warmth:
         if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
             sys.path.insert(0, first_path)
         if hasattr(sys, "orig_argv"):
-            sys.orig_argv = [*map(_as_read, request["argv"])]
+            sys.orig_argv = [*map(_as_read, request.argv)]
         self._ending.leave(_run_main(call))
 
     def _why_not_these_variables(self, env: Mapping[bytes, bytes]) -> str | None:
@@ -140,7 +145,7 @@ def _watched_paths() -> list[str]:
     return [*installed, *filter(None, [site.USER_SITE]), *editable]
 
 
-def _why_not_this_program(call: dict[str, Any], first_path: str) -> str | None:
+def _why_not_this_program(call: PythonCall, first_path: str) -> str | None:
     if call["kind"] == "script" and not (call["target"].endswith(".py") and os.path.isfile(call["target"])):
         return f"{call['target']} is not a .py file"
     if hook.is_wrapper([call["target"], *call["args"]]):
@@ -163,7 +168,7 @@ def _as_read(word: str) -> str:
     return os.fsdecode(exact(word))
 
 
-def _first_path(call: dict[str, Any]) -> str:
+def _first_path(call: PythonCall) -> str:
     if call["kind"] == "script":
         return str(os.path.dirname(os.path.realpath(call["target"])))
     return os.getcwd() if call["kind"] == "module" else ""
@@ -176,7 +181,7 @@ def _reseed() -> None:
         sys.modules["numpy.random"].seed()
 
 
-def _run_main(call: dict[str, Any]) -> int:
+def _run_main(call: PythonCall) -> int:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = module

@@ -9,28 +9,38 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
+import os
 import pickle
 import select
 import sys
 import threading
 import time
 
-from ..agent.wire import frame, to_marshal
+from ..protocol.message import local_frame
+from ..protocol.rank import HasCollectives, HoldsException, ToAgent, Watches
 from .handlers import reaches_the_top
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import _socket
     from types import FrameType
-    from typing import Any
+    from typing import Any, Protocol
 
-    from .hook import Hook
+    class Reporter(Protocol):
+        """The hook."""
+
+        @property
+        def is_in_rank(self) -> bool: ...
+        def connect(self, introduction: ToAgent) -> _socket.socket: ...
+        def account_of(self, error: BaseException) -> tuple[str, bytes]: ...
+
 
 _TICK_SECONDS = 0.5
 _HELD_TICKS, _STUCK_TICKS = 2, 7
 _RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's and NCCL's.
 
 
-def attend(hook: Hook, c10d: Any) -> None:
+def attend(hook: Reporter, c10d: Any) -> None:
     """Start with the first process group. That has threads of its own, so one more changes nothing."""
     update = getattr(c10d, "_update_default_pg", None)
     if update is None:
@@ -46,7 +56,7 @@ def attend(hook: Hook, c10d: Any) -> None:
 
 
 class _Watcher:
-    def __init__(self, hook: Hook, c10d: Any) -> None:
+    def __init__(self, hook: Reporter, c10d: Any) -> None:
         self._hook, self._c10d = hook, c10d
         self._main = threading.main_thread().ident or 0
         self._since = 0  # The recorder also keeps the entries of earlier groups, under the same names.
@@ -64,21 +74,23 @@ class _Watcher:
         self._since = time.time_ns()
 
     def _watch(self) -> None:
-        with contextlib.suppress(OSError), contextlib.closing(self._hook.connect("watcher")) as agent:
+        with contextlib.suppress(OSError), contextlib.closing(
+            self._hook.connect(Watches(pid=os.getpid()))
+        ) as agent:
             agent.settimeout(None)
             poller = select.poll()
             poller.register(agent, select.POLLIN)
             while True:
                 if not poller.poll(_TICK_SECONDS * 1000):
-                    message = self._news()
-                elif agent.recv(1 << 12):
-                    message = {"collectives": self._collectives()}
+                    message: ToAgent | None = self._news()
+                elif agent.recv(1 << 12):  # ListCollectives is all that is ever asked.
+                    message = HasCollectives(collectives=self._collectives())
                 else:
                     return
                 if message:
-                    agent.sendall(frame(to_marshal(message)))
+                    agent.sendall(local_frame(message))
 
-    def _news(self) -> dict[str, Any] | None:
+    def _news(self) -> HoldsException | None:
         """How the main thread's clean-up stands, if that has changed."""
         error = _exception_in_hand(self._main)
         self._error_ticks = self._error_ticks + 1 if id(error) == self._error_id else 1
@@ -89,9 +101,14 @@ class _Watcher:
         if state == self._told:
             return None
         self._told = state
-        return {"cleanup": None if error is None or not state else {**state, **self._hook.account_of(error)}}
+        if error is None or state is None:
+            return HoldsException()
+        (is_fatal, is_slow, stuck_in), (traceback, blob) = state, self._hook.account_of(error)
+        return HoldsException(
+            traceback=traceback, is_fatal=is_fatal, is_slow=is_slow, stuck_in=stuck_in, blob=blob
+        )
 
-    def _state(self, handler: FrameType) -> dict[str, Any] | None:
+    def _state(self, handler: FrameType) -> tuple[bool, bool, str | None] | None:
         inner = sys._current_frames().get(self._main)
         place = (self._error_id, id(inner), inner and inner.f_lasti)
         self._place_ticks = self._place_ticks + 1 if place == self._place else 1
@@ -106,7 +123,7 @@ class _Watcher:
         if not is_fatal and stuck_in != "destroy_process_group":
             return None
         is_slow = is_fatal and call != "destroy_process_group" and self._error_ticks >= _STUCK_TICKS
-        return {"is_fatal": is_fatal, "stuck_in": stuck_in, "is_slow": is_slow}
+        return is_fatal, is_slow, stuck_in
 
     def _collectives(self) -> list[dict[str, Any]]:
         """In each group, the oldest that is open, or else the last. All of this is private to torch."""

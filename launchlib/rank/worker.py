@@ -7,11 +7,16 @@ import marshal
 import os
 import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..agent.wire import Decoder, frame, to_marshal
+from ..protocol.message import local_frame
+from ..protocol.rank import AwaitsCalls, MakeCall, Returns
+from ..protocol.wire import Decoder
 from . import hook, shipment, tally
 from .store import hasten_rendezvous
+
+if TYPE_CHECKING:
+    from ..protocol.shapes import CallEnd
 
 _LINGER_SECONDS = 5.0
 _PIECE_BYTES = 1 << 18
@@ -22,7 +27,7 @@ def main() -> None:
     hook.installed.pickle_exception = _pickle_exception
     is_session = sys.argv.pop() == "session"
     vars(sys.modules["__main__"]).pop("w", None)
-    worker = _Worker(hook.installed.connect("worker"))
+    worker = _Worker(hook.installed.connect(AwaitsCalls()))
     try:
         _join_process_group()
         worker.serve() if is_session else worker.call_once()
@@ -83,7 +88,7 @@ class _Worker:
             if not data:
                 return b""
             self._arrived += self._decoder.feed(data)
-        return self._arrived.pop(0)[1]
+        return MakeCall.from_parts(*self._arrived.pop(0)).blob
 
     def _reply(self, blob: bytes, error: BaseException | None) -> None:
         if os.getpid() != self._pid:  # The user's code forked, and the child has come to its end.
@@ -95,15 +100,15 @@ class _Worker:
         is_backend_error = error is not None and (
             "gloo/" in str(error) or type(error).__name__.startswith("Dist")
         )
-        reply = {
+        reply: CallEnd = {
             "traceback": traceback,
             "is_backend_error": is_backend_error,
             "device_error": _device_error(),
-            "tally": tally.read(),
+            "progress": tally.read(),
         }
         for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
-            head = to_marshal({"reply": reply if end >= len(blob) else None})
-            self._agent.sendall(frame(head, blob[end - _PIECE_BYTES : end]))
+            piece = Returns(reply=reply if end >= len(blob) else None, blob=blob[end - _PIECE_BYTES : end])
+            self._agent.sendall(local_frame(piece))
 
 
 def _call(payload: bytes) -> bytes:

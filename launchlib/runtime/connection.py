@@ -18,10 +18,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 
-from launchlib.agent.wire import Decoder
 from launchlib.errors import LaunchError
 from launchlib.failure import describe_exit
 from launchlib.protocol import control, unversioned
+from launchlib.protocol.wire import Decoder
 from launchlib.runtime import records
 from launchlib.runtime.access import Access
 

@@ -254,8 +254,8 @@ class Crew:
     def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:
         rank, reply = whole.rank, whole.reply
         assert reply is not None
-        self._lockstep.record(rank, reply["tally"], reply["traceback"])
-        if reply.get("device_error"):
+        self._lockstep.record(rank, reply["progress"], reply["traceback"])
+        if reply["device_error"]:
             self._lockstep.device_failed(rank, reply["device_error"])
         if reply["traceback"] is None:
             if self._call:  # Not one that was given up.

@@ -20,13 +20,14 @@ from typing import Any, BinaryIO, TypeVar
 import attrs
 
 from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.protocol.files import DigestFiles, ListFiles, ReadFiles
+from launchlib.protocol.shapes import FileRange
 from launchlib.runtime.sync import BATCH_BYTES, Ask, batches
 
 _READ_ATTEMPTS = 3
 _DIGEST_BYTES = 16 * BATCH_BYTES  # hashed on the host for one request; they do not travel
 
 T = TypeVar("T")
-_Range = tuple[str, int, int]  # path, offset, length
 _Stamp = list[int]  # the size, then whatever else tells one version of a file from the next
 
 
@@ -65,7 +66,7 @@ class _File:
     def size(self) -> int:
         return self.stamp[0]
 
-    def ranges(self) -> Iterator[_Range]:
+    def ranges(self) -> Iterator[FileRange]:
         for offset in range(0, max(self.size, 1), BATCH_BYTES):
             yield self.path, offset, min(BATCH_BYTES, self.size - offset)
 
@@ -83,8 +84,7 @@ class _Source:
     async def list_matches(self, pattern: list[str]) -> None:
         after: list[str] | None = []
         while after is not None:
-            fields = {"folder": self.folder, "pattern": pattern, "after": after}
-            reply, _ = await self.ask("files.list", fields, b"")
+            reply = await self.ask(ListFiles(folder=self.folder, pattern=pattern, after=after))
             for path, mode, stamp in reply["entries"]:
                 if "\0" in path or {"", ".", ".."} & set(path.split("/")):
                     raise HostError({self.host: f"offered {path!r}, which is not inside the job's folder"})
@@ -142,19 +142,18 @@ class _Source:
                 "Try again when the job has finished writing it."
             )
 
-    async def _read(self, ranges: list[_Range]) -> list[tuple[bytes, _Stamp | None]]:
-        reply, blob = await self.ask("files.read", {"folder": self.folder, "ranges": ranges}, b"")
+    async def _read(self, ranges: list[FileRange]) -> list[tuple[bytes, _Stamp | None]]:
+        reply = await self.ask(ReadFiles(folder=self.folder, ranges=ranges))
         pieces, start = [], 0
         for length, stamp in reply["pieces"]:
-            pieces.append((blob[start : start + length], stamp))
+            pieces.append((reply["blob"][start : start + length], stamp))
             start += length
         return pieces
 
-    async def _digests(self, ranges: Iterable[_Range]) -> list[str]:
+    async def _digests(self, ranges: Iterable[FileRange]) -> list[str]:
         digests = []
         for batch in batches(ranges, lambda piece: piece[2], _DIGEST_BYTES):
-            reply, _ = await self.ask("files.digest", {"folder": self.folder, "ranges": batch}, b"")
-            digests += reply["digests"]
+            digests += await self.ask(DigestFiles(folder=self.folder, ranges=batch))
         return digests
 
 

@@ -11,10 +11,10 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from launchlib.agent.files_in import cache_folder
 from launchlib.errors import SpecError
+from launchlib.protocol.shapes import Step
 from launchlib.runtime.gitignore import Rules
 
 CHUNK_BYTES = 1_000_000
@@ -31,7 +31,7 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
-        self.steps: list[dict[str, Any]] = []
+        self.steps: list[Step] = []
         self._places: dict[str, tuple[int, int]] = {}
         self._spool = tempfile.TemporaryFile(prefix="launchlib-")  # noqa: SIM115
         self._closer = weakref.finalize(self, self._spool.close)
@@ -141,7 +141,7 @@ def _limit(variable: str, default: int) -> int:
     return int(text)
 
 
-def _steps(snapshot: Snapshot, root: Path, path: Path, info: os.stat_result) -> list[dict[str, Any]]:
+def _steps(snapshot: Snapshot, root: Path, path: Path, info: os.stat_result) -> list[Step]:
     name = str(path.relative_to(root))
     mode = info.st_mode & 0o777
     if stat.S_ISDIR(info.st_mode):

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from launchlib.errors import LaunchError
+from launchlib.protocol import files
+from launchlib.protocol.shapes import Step
 from launchlib.report import describe_bytes
+from launchlib.runtime.controller.waiting import within
 from launchlib.runtime.snapshot import Snapshot, scan
 from launchlib.spec.ranges import fold_names
-
-__all__ = ["Ask", "Shipper", "Snapshot", "discard", "scan", "ship"]
-
-Ask = Callable[[str, dict[str, Any], bytes], Awaitable[tuple[dict[str, Any], bytes]]]
 
 BATCH_BYTES = 4_000_000
 BATCH_FILES = 250  # each costs a few round trips where the home is on NFS
@@ -26,6 +24,10 @@ _QUICK_BYTES = 1_000_000  # less arrives before its progress could be read
 _TAKE_BACK_SECONDS = 10.0
 
 T = TypeVar("T")
+
+
+class Ask(Protocol):
+    async def __call__(self, order: files.FileQuery[T], /) -> T: ...
 
 
 class Shipper:
@@ -63,9 +65,8 @@ class Shipper:
 
     async def take_back(self) -> None:
         """For a job that never began: it keeps no record, by which its copies could be found later."""
-        removals = (_remove(ask, {"job": self._job_id}) for ask in self._served.values())
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*removals, return_exceptions=True), _TAKE_BACK_SECONDS)
+        removals = (_remove(ask, self._job_id) for ask in self._served.values())
+        await within(asyncio.gather(*removals, return_exceptions=True), _TAKE_BACK_SECONDS)
 
     def close(self) -> None:
         if self._scan and self._scan.done() and not self._scan.exception():
@@ -103,12 +104,11 @@ async def ship(snapshot: Snapshot, ask: Ask, job_id: str, progress: Callable[[in
     A job that has its folder keeps it as it is. ``progress`` hears the bytes sent and the bytes to send,
     and hears nothing if there is nothing to send.
     """
-    reply, _ = await ask("files.find", {"job": job_id}, b"")
-    if reply["folder"]:
-        return str(reply["folder"])
+    if folder := await ask(files.FindCopy(job=job_id)):
+        return folder
     sent = total = 0
 
-    async def send_chunks(steps: list[dict[str, Any]]) -> None:
+    async def send_chunks(steps: list[Step]) -> None:
         nonlocal sent, total
         lacking = await _lacking(ask, steps)
         if lacking:
@@ -116,16 +116,16 @@ async def ship(snapshot: Snapshot, ask: Ask, job_id: str, progress: Callable[[in
             progress(sent, total)
         for batch in batches(lacking, snapshot.size):
             blob = await asyncio.to_thread(b"".join, map(snapshot.read, batch))
-            await ask("files.store", {"sizes": list(map(snapshot.size, batch))}, blob)
+            await ask(files.StoreChunks(sizes=list(map(snapshot.size, batch)), blob=blob))
             sent += len(blob)
             progress(sent, total)
 
     await send_chunks(snapshot.steps)
-    build = {"job": job_id, "build": uuid.uuid4().hex}
+    build = uuid.uuid4().hex
     done = resends = 0
     while True:
         steps = snapshot.steps[done : done + BATCH_FILES]
-        reply, _ = await ask("files.build", {**build, "steps": steps, "first": done == 0}, b"")
+        reply = await ask(files.BuildCopy(job=job_id, build=build, steps=steps, first=done == 0))
         done += reply["done"]
         if done == len(snapshot.steps):
             break
@@ -139,30 +139,24 @@ async def ship(snapshot: Snapshot, ask: Ask, job_id: str, progress: Callable[[in
             await send_chunks(steps[reply["done"] :])
         else:
             resends = 0
-    reply, _ = await ask("files.publish", build, b"")
-    await _remove(ask, build)  # still there if a host with the same home was faster
-    return str(reply["folder"])
+    folder = await ask(files.PublishCopy(job=job_id, build=build))
+    await _remove(ask, job_id, build)  # still there if a host with the same home was faster
+    return folder
 
 
 async def discard(ask: Ask, job_id: str) -> None:
     """Remove the job's working folder with its outputs, and the chunks that no job has used for long."""
-    await _remove(ask, {"job": job_id})
-    reply: dict[str, Any] = {"after": ""}
-    while reply["after"] is not None:
-        reply, _ = await ask("files.prune", {"after": reply["after"]}, b"")
+    await _remove(ask, job_id)
+    after: str | None = ""
+    while after is not None:
+        after = await ask(files.PruneChunks(after=after))
 
 
-async def _lacking(ask: Ask, steps: list[dict[str, Any]]) -> list[str]:
+async def _lacking(ask: Ask, steps: list[Step]) -> list[str]:
     digests = dict.fromkeys(step["digest"] for step in steps if step.get("digest"))
-    lacking = []
-    for batch in batches(digests, len):
-        reply, _ = await ask("files.missing", {"digests": batch}, b"")
-        lacking += reply["digests"]
-    return lacking
+    return [one for batch in batches(digests, len) for one in await ask(files.ListLacking(digests=batch))]
 
 
-async def _remove(ask: Ask, what: dict[str, str]) -> None:
-    more = True
-    while more:
-        reply, _ = await ask("files.discard", what, b"")
-        more = reply["more"]
+async def _remove(ask: Ask, job_id: str, build: str | None = None) -> None:
+    while not await ask(files.DiscardCopy(job=job_id, build=build)):
+        pass

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launchlib.agent import spool, wire
-from launchlib.agent.spool import Spool
-from launchlib.agent.wire import Channel, Decoder, WireError, frame, to_json
+from launchlib.protocol import spool, wire
+from launchlib.protocol.message import frame
+from launchlib.protocol.spool import Spool
+from launchlib.protocol.wire import Channel, Decoder, WireError, to_json
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 messages = st.tuples(

@@ -57,6 +57,7 @@ def test_on_two_hosts(network, env, tmp_path, via, command):
     launched = collect(tmp_path / "it's here")
     assert len(launched) == 3
     network.trust()
+    network.hosts[1].set_shell("/bin/bash")
     secret = {"MY_TOKEN": "hidden"}
     paste(plan, [lambda argv, host=host: host.popen(argv, env=secret) for host in network.hosts[:2]])
     assert collect(tmp_path / "it's here") == launched

@@ -34,9 +34,10 @@ from launchlib import (
     SpecError,
     Unavailable,
 )
-from launchlib.agent.wire import Decoder, frame
 from launchlib.elastic.client import EtcdError
 from launchlib.protocol import control
+from launchlib.protocol.message import frame
+from launchlib.protocol.wire import Decoder
 from launchlib.runtime.controller import main
 from launchlib.runtime.records import Taken
 
@@ -95,10 +96,12 @@ def test_the_codec_knows_every_class_that_a_message_may_hold():
                 pending += [origin, *typing.get_args(kind)]
         elif isinstance(kind, type) and kind not in seen:
             seen.add(kind)
-            if attrs.has(kind) or kind in MESSAGES:
+            if attrs.has(kind) or kind in MESSAGES or typing.is_typeddict(kind):
                 pending += typing.get_type_hints(kind).values()
     seen |= {cls for cls in Backend.__subclasses__() if cls.__module__.startswith("launchlib.backends")}
-    ours = {cls for cls in seen if cls.__module__.startswith("launchlib.")} - {Backend}
+    ours = {
+        c for c in seen - {Backend} if c.__module__.startswith("launchlib.") and not typing.is_typeddict(c)
+    }
     assert Host in ours
     assert [cls for cls in ours if not control.CODEC.knows(cls)] == [], "list these in control.CODEC"
 

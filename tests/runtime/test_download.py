@@ -36,7 +36,7 @@ def fetch_from(tmp_path, trees, to):
 
 
 def on_reads(action):
-    return FileHost(lambda op, fields: op == "files.read" and action(fields["ranges"][0][1]))
+    return FileHost(lambda order: order.op == "ReadFiles" and action(order.ranges[0][1]))
 
 
 @pytest.mark.parametrize("page", [0, 500_000])
@@ -127,8 +127,8 @@ def test_pattern_must_stay_in_the_jobs_folder(job, to, pattern):
 
 @pytest.mark.parametrize("path", ["../x", "a/../../x", "{tmp}/local/x", "", ".", "a\0"])
 def test_reply_cannot_name_a_path_outside(job, to, tmp_path, path):
-    async def host(op, fields, blob):
-        return {"entries": [[path.format(tmp=tmp_path), 0o644, [0]]], "after": None}, b""
+    async def host(order):
+        return {"entries": [[path.format(tmp=tmp_path), 0o644, [0]]], "after": None}
 
     with pytest.raises(HostError, match="not inside"):
         fetch(job, "*", to, host)

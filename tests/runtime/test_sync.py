@@ -14,6 +14,7 @@ from support.file_hosts import FileHost, contents, write
 
 from launchlib.agent import files_in
 from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.protocol.files import FindCopy
 from launchlib.runtime.sync import Snapshot, discard, scan, ship
 
 
@@ -177,7 +178,7 @@ def test_small_files_travel_in_batches(project):
 
 
 def test_edit_during_shipping_does_not_reach_the_job(project):
-    host = FileHost(lambda op, fields: write(project, {"train.py": "lr = 2"}))
+    host = FileHost(lambda order: write(project, {"train.py": "lr = 2"}))
     assert contents(shipped(project, host=host)) == {"train.py": b"lr = 1"}
 
 
@@ -219,8 +220,8 @@ def test_interrupted_ship_leaves_nothing_that_could_run(project, monkeypatch):
     monkeypatch.setattr(files_in, "REQUEST_SECONDS", 0)
     write(project, {"a": "1", "b/c": "2"})
 
-    def cut(op, fields):
-        if op == "files.build" and not fields["first"]:
+    def cut(order):
+        if order.op == "BuildCopy" and not order.first:
             raise ConnectionError
 
     with pytest.raises(ConnectionError):
@@ -263,7 +264,7 @@ def test_discard_removes_one_job_and_old_chunks_only(project, cache, monkeypatch
 @pytest.mark.parametrize("job", ["", "..", "a/../..", "/"])
 def test_job_id_cannot_name_another_folder(job):
     with pytest.raises(HostError, match="cannot name"):
-        asyncio.run(FileHost()("files.find", {"job": job}, b""))
+        asyncio.run(FileHost()(FindCopy(job=job)))
 
 
 @pytest.mark.parametrize("path", ["../x", "link/x", "{project}/x"])

@@ -3,30 +3,35 @@
 import asyncio
 import json
 
-from launchlib.agent.files import HANDLERS
+from launchlib.agent import files_in, files_out  # noqa: F401 - they answer the orders
 from launchlib.errors import HostError
+from launchlib.protocol.orders import Order
+from launchlib.protocol.reports import Answered
 
 
 class FileHost:
-    """An ``ask``. ``before(op, fields)`` runs ahead of each request."""
+    """An ``ask``. ``before(order)`` runs ahead of each."""
 
-    def __init__(self, before=lambda op, fields: None):
+    def __init__(self, before=lambda order: None):
         self.before = before
         self.ops = []
         self.moved = 0
 
-    async def __call__(self, op, fields, blob):
-        self.before(op, fields)
-        self.ops.append(op)
-        request = json.dumps(fields)
+    async def __call__(self, order):
+        self.before(order)
+        self.ops.append(order.op)
         try:
-            answer, data = await asyncio.to_thread(HANDLERS[op], json.loads(request), blob)
+            answer = await asyncio.to_thread(self._carried(order, Order).handle)
         except Exception as error:
             raise HostError({"host": str(error)}) from error
-        reply = json.dumps(answer)
-        assert max(len(request) + len(blob), len(reply) + len(data)) < 4_200_000
-        self.moved += len(blob) + len(data)
-        return json.loads(reply), data
+        return self._carried(Answered.of("0", answer), Answered).value
+
+    def _carried(self, message, conversation):
+        fields, blob = message.taken_apart()
+        head = json.dumps(fields)
+        assert len(head) + len(blob) < 4_200_000
+        self.moved += len(blob)
+        return conversation.from_parts(json.loads(head), blob)
 
 
 def write(root, files):

@@ -5,20 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from launchlib.errors import HostError
 from launchlib.failure import exit_status, raised
-from launchlib.planning.plan import Plan, Process
+from launchlib.planning.plan import Plan
+from launchlib.protocol import orders, reports
 from launchlib.runtime.controller.evidence import Evidence
-from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.reporter import Reporter
 from launchlib.runtime.controller.waiting import within
 from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stack, Stacks
+
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import StackRow
+
+T = TypeVar("T")
 
 _STACK_SECONDS = 4.0
 _CAUSE_SECONDS = 3.0  # For a rank that closes its connections in a `finally` block, before it fails.
@@ -33,7 +38,7 @@ class Audience(Protocol):
     @property
     def reporter(self) -> Reporter: ...
     def publish(self, event: Event) -> None: ...
-    def replied(self, attempt: Attempt, rank: int, reply: Message, blob: bytes) -> None: ...
+    def replied(self, attempt: Attempt, news: reports.Replied) -> None: ...
 
 
 class Attempt:
@@ -54,7 +59,7 @@ class Attempt:
         self._running: dict[str, set[int]] = {}
         for process in self._processes:
             self._running.setdefault(process.role, set()).update(process.ranks)
-        self._last_stacks: dict[str, list[Any]] = {}  # From hosts that stopped their ranks unasked.
+        self._last_stacks: dict[str, list[StackRow]] = {}  # From hosts that stopped their ranks unasked.
         self._pids: dict[str, list[int]] = {}
         self._changed = asyncio.Event()
         self._is_stopping = self._has_told_of_cleanup = False
@@ -63,7 +68,7 @@ class Attempt:
         for link in links.values():
             link.listeners[run] = self._hear
             if link.lost:
-                self._hear(link, {"op": "lost", "why": link.lost, "since": time.monotonic()}, b"")
+                self._hear(link, reports.LinkLost(why=link.lost, since=time.monotonic()))
 
     @property
     def has_succeeded(self) -> bool:
@@ -78,11 +83,11 @@ class Attempt:
     def rank_count(self) -> int:
         return sum(len(process.ranks) for process in self._processes if not process.service)
 
-    async def launch(self, orders: Sequence[tuple[Process, Message]]) -> None:
+    async def launch(self, launches: Sequence[orders.Launch]) -> None:
         for services in (True, False):
-            for process, order in orders:
-                if process.service == services and not self.is_over.is_set():
-                    self.links[process.host].send("launch", run=self.run, secrets=[*process.secrets], **order)
+            for order in launches:
+                if order.process["service"] == services and not self.is_over.is_set():
+                    self.links[order.process["host"]].send(order)
             await self._until(lambda: not self._unstarted or self.is_over.is_set(), _SERVICE_SECONDS)
         if any(link.keeps_journal for link in self.links.values()):
             # mpirun reaches the other hosts through the controller, which a detached job may lose at once.
@@ -92,18 +97,20 @@ class Attempt:
     def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
         for process in self._processes:
             if ranks is None or any(rank in process.ranks for rank in ranks):
-                self.links[process.host].send("call", payload, run=self.run, ranks=ranks)
+                self.links[process.host].send(orders.PassCall(run=self.run, ranks=ranks, blob=payload))
 
     async def signal(self, number: int, ranks: Sequence[int] | None) -> list[int]:
         """Gives the ranks that it was withheld from, whose host is silent, or that are named in vain."""
         absent = set(ranks or ()).difference(*self._running.values())
-        answers = await self._ask_all("signal", self._policy.lease, number=number, ranks=ranks)
+        answers = await self._ask_all(
+            orders.SendSignal(run=self.run, number=number, ranks=ranks), self._policy.lease
+        )
         absent.update(rank for p in self._processes if p.host not in answers for rank in p.ranks)
-        missed = absent.union(*(answer.get("missed", ()) for answer in answers.values()))
+        missed = absent.union(*(answer["missed"] for answer in answers.values() if answer))
         return sorted(missed if ranks is None else missed.intersection(ranks))
 
     async def stacks(self) -> Stacks:
-        answers = await self._ask_all("stacks", _STACK_SECONDS)
+        answers = await self._ask_all(orders.TakeStacks(run=self.run), _STACK_SECONDS)
         found = []
         for process in self._processes:
             if process.host not in answers:
@@ -111,10 +118,9 @@ class Attempt:
                 found += [
                     Stack(process.role, rank, process.host, "", "its host does not answer") for rank in silent
                 ]
-            rows = self._last_stacks.get(process.host) or answers.get(process.host, {}).get("stacks", ())
-            found += [
-                Stack(role, rank, process.host, *dump) for role, rank, *dump in rows if role == process.role
-            ]
+            answer = answers.get(process.host)
+            rows = self._last_stacks.get(process.host) or (answer["stacks"] if answer else ())
+            found += [Stack(row[0], row[1], process.host, *row[2:]) for row in rows if row[0] == process.role]
         return Stacks(tuple(found))
 
     async def end(self, take_stacks: bool) -> Stacks:
@@ -133,14 +139,14 @@ class Attempt:
         if evidence.has_failure:
             evidence.saw_stacks(stacks)
         if any(self._running.values()):
-            await self._ask_or_lose("stop")
-        await self._ask_or_lose("close")
+            await self._ask_or_lose(orders.StopRanks(run=self.run))
+        await self._ask_or_lose(orders.CloseRun(run=self.run))
         for link in self.links.values():
             del link.listeners[self.run]
         return Stacks(tuple(stack for stack in stacks if not evidence.has_raised(stack.role, stack.rank)))
 
-    async def _ask_or_lose(self, op: str) -> None:
-        answers = await self._ask_all(op, self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease))
+    async def _ask_or_lose(self, order: orders.Order[None]) -> None:
+        answers = await self._ask_all(order, self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease))
         for name in self.links.keys() - answers.keys():
             link = self.links[name]
             if link.contact.outlasts_silence and not link.lost:
@@ -155,68 +161,73 @@ class Attempt:
     def _warn(self, text: str) -> None:
         self._audience.publish(Notice(text, warning=True))
 
-    async def _ask_all(self, op: str, seconds: float, **fields: Any) -> dict[str, Message]:
+    async def _ask_all(self, order: orders.Order[T], seconds: float) -> dict[str, T]:
         """The answers of the hosts that give one."""
         answers = {}
 
         async def ask(name: str, link: Link) -> None:
             with contextlib.suppress(HostError):
-                answers[name] = await link.ask(op, b"", seconds, run=self.run, **fields)
+                answers[name] = await link.ask(order, seconds)
 
         await asyncio.gather(*(ask(name, link) for name, link in self.links.items()))
         return answers
 
-    async def _until(self, condition: Any, seconds: float) -> None:
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not condition() and (left := deadline - time.monotonic()) > 0:
             self._changed.clear()
             await within(self._changed.wait(), left)
 
-    def _hear(self, link: Link, message: Message, blob: bytes) -> None:
-        op, host = message["op"], link.host.name
-        role, rank = message.get("role", ""), message.get("rank")
-        if op == "output":
-            self.evidence.saw_output(host, role, rank, blob)
-            if message["stream"] != "engine":
-                self.last_output = time.monotonic()
-            self._audience.publish(Output(self.number, host, role, rank, message["stream"], blob))
-            return
-        if op == "reply":
-            self._audience.replied(self, message["rank"], message["reply"], blob)
-        elif op == "started":
-            self._unstarted.discard((role, message["rank"]))
-            self._pids.setdefault(host, []).append(message["pid"])
-            self._audience.publish(RankStarted(self.number, host, role, message["rank"], message["pid"]))
-        elif op == "daemon":
-            target = self.links[self._at_address.get(message["address"], host)]
-            target.send("daemon", run=self.run, role=role, command=message["command"])
-        elif op == "gap":
-            own = (process for process in self._processes if process.host == host)
-            self._audience.reporter.logs.skip_nothing(
-                (self.number, process.role, number, host)
-                for process in own
-                for number in (None, *process.ranks)
-            )
-            self._warn(f"the temporary folder of {host} was full, so the logs lack some of its output")
-        elif op == "silent":
-            self._warn(f"{host} does not answer. A detached job goes on, and waits for it; stop() gives up")
-        elif op == "last_stacks":
-            self._last_stacks[host] = message["stacks"]
-        elif op == "finished":
-            self._unfinished.discard((role, host))
-        elif op == "closed" and not self._is_stopping and host in {name for _, name in self._unfinished}:
-            self.evidence.closed_unasked(host, time.monotonic())
-        elif op == "exited":
-            self._exited(host, role, message["rank"], message["code"])
-        moment = time.monotonic()
-        if "at" in message:
-            moment = link.to_our_clock(message["at"])
+    def _hear(self, link: Link, news: reports.HostNews) -> None:
+        host, moment = link.host.name, time.monotonic()
+        match news:
+            case reports.Wrote(role=role, rank=rank, stream=stream, blob=data):
+                self.evidence.saw_output(host, role, rank, data)
+                if stream != "engine":
+                    self.last_output = moment
+                self._audience.publish(Output(self.number, host, role, rank, stream, data))
+                return
+            case reports.Replied():
+                self._audience.replied(self, news)
+            case reports.Started(role=role, rank=rank, pid=pid):
+                self._unstarted.discard((role, rank))
+                self._pids.setdefault(host, []).append(pid)
+                self._audience.publish(RankStarted(self.number, host, role, rank, pid))
+            case reports.WantsDaemon():
+                target = self.links[self._at_address.get(news.address, host)]
+                target.send(orders.StartDaemon(run=self.run, role=news.role, command=news.command))
+            case reports.OutputGap():
+                own = (process for process in self._processes if process.host == host)
+                self._audience.reporter.logs.skip_nothing(
+                    (self.number, process.role, number, host)
+                    for process in own
+                    for number in (None, *process.ranks)
+                )
+                self._warn(f"the temporary folder of {host} was full, so the logs lack some of its output")
+            case reports.LinkSilent():
+                self._warn(
+                    f"{host} does not answer. A detached job goes on, and waits for it; stop() gives up"
+                )
+            case reports.LinkLost():
+                moment = news.since
+            case reports.LastStacks():
+                self._last_stacks[host] = news.stacks
+            case reports.Finished():
+                self._unfinished.discard((news.role, host))
+            case reports.RunClosed() if not self._is_stopping and host in {
+                name for _, name in self._unfinished
+            }:
+                self.evidence.closed_unasked(host, moment)
+            case reports.Exited():
+                self._exited(host, news.role, news.rank, news.code)
+        if isinstance(news, reports.Timed):
+            moment = link.to_our_clock(news.at)
             self._last_moment = max(moment, self._last_moment or moment)
         # Once the workers are done, what happens to a service or a host changes nothing.
         if self._unfinished:
-            self.evidence.weigh(host, message, blob, message.get("since", moment), self._is_stopping)
-        if op == "cleanup" and not self.is_over.is_set():
-            self._cleaning_up(host, message)
+            self.evidence.weigh(host, news, moment, self._is_stopping)
+        if isinstance(news, reports.CleaningUp) and not self.is_over.is_set():
+            self._cleaning_up(host, news)
         self._take_stock()
 
     def _take_stock(self) -> None:
@@ -224,13 +235,11 @@ class Attempt:
             self.is_over.set()
         self._changed.set()
 
-    def _cleaning_up(self, host: str, message: Message) -> None:
-        if message.get("is_slow") and not self._has_told_of_cleanup:
+    def _cleaning_up(self, host: str, news: reports.CleaningUp) -> None:
+        if news.traceback and news.is_slow and not self._has_told_of_cleanup:
             self._has_told_of_cleanup = True
-            traceback = self.evidence.hide(message["traceback"], self._audience.reporter.mask)
-            self._warn(
-                f"{raised(host, message['role'], message['rank'], traceback)}; it is still cleaning up"
-            )
+            traceback = self.evidence.hide(news.traceback, self._audience.reporter.mask)
+            self._warn(f"{raised(host, news.role, news.rank, traceback)}; it is still cleaning up")
         if self.evidence.may_be_deadlocked and (not self._deadlock_watch or self._deadlock_watch.done()):
             self._deadlock_watch = asyncio.ensure_future(self._watch_for_deadlock())
 
@@ -247,11 +256,6 @@ class Attempt:
         self._unstarted.discard((role, rank))
         self._audience.publish(RankExited(self.number, host, role, rank, *exit_status(code)))
         if not self._running[role] and not code and not self.evidence.has_failure:
-            self._send_to(self._hosts_of(role), "release", role=role)
-
-    def _hosts_of(self, role: str) -> Iterable[str]:
-        return (process.host for process in self._processes if process.role == role)
-
-    def _send_to(self, hosts: Iterable[str], op: str, **fields: Any) -> None:
-        for host in hosts:
-            self.links[host].send(op, run=self.run, **fields)
+            for process in self._processes:
+                if process.role == role:
+                    self.links[process.host].send(orders.Release(run=self.run, role=role))

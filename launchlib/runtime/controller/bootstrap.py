@@ -13,14 +13,18 @@ import sys
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from launchlib.transport.stream import Stream
 
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
+
 _PACKAGE = Path(__file__).parents[2]
 _MOST_NOISE = 1 << 20
+_PROTOCOL = ("__init__", "files", "keeper", "message", "orders", "rank", "reports", "spool", "wire")
 _HOOK = [f"rank/{name}.py" for name in ("__init__", "hook", "handlers", "watcher", "site/sitecustomize")]
 # For the output of python -V, which answers without starting up: that is a tenth of a host's work.
 _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
@@ -40,6 +44,14 @@ class Interpreters:
     activate: str | None = None
 
 
+@attrs.frozen
+class Booted:
+    """``folder`` is empty if the agent that was sought is gone."""
+
+    version: int
+    folder: str
+
+
 class Bootstrap:
     def __init__(self) -> None:
         self._token = os.urandom(8).hex()
@@ -49,20 +61,21 @@ class Bootstrap:
         """It means the same to sh, csh and fish, and a shell that echoes it does not print the mark."""
         return f"""/bin/sh -c 'echo launchlib""-{self._token}; read -r line; eval "$line"'"""
 
-    def run(self, stream: Stream, interpreters: Interpreters, options: dict[str, Any]) -> tuple[str, bytes]:
-        """Blocks. Gives the agent's folder (empty if the one in ``options`` is gone) and its first bytes."""
+    def run(self, stream: Stream, interpreters: Interpreters, options: BootOptions) -> tuple[Booted, bytes]:
+        """Blocks. Also gives the agent's first bytes."""
         # Speak second: a start-up file that reads its input would swallow whatever came earlier.
         _skip_to(stream, f"launchlib-{self._token}".encode())
         marker = f"agent-{self._token}:"
         files = b"" if options["folder"] else _agent_files()
-        payload = marshal.dumps((_boot_source(), {**options, "marker": marker}, files), 4)
+        payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
         rest = _skip_to(stream, marker.encode())
         while b"\n" not in rest and (more := stream.read()):
             rest += more
-        folder, _, rest = rest.partition(b"\n")
-        return os.fsdecode(folder), rest
+        line, _, rest = rest.partition(b"\n")
+        version, _, folder = os.fsdecode(line).partition(" ")
+        return Booted(int(version or 0), folder), rest
 
 
 def _skip_to(stream: Stream, marker: bytes) -> bytes:
@@ -79,8 +92,8 @@ def _skip_to(stream: Stream, marker: bytes) -> bytes:
 
 def _shell_line(interpreters: Interpreters, size: int) -> str:
     code = (
-        f"import marshal, zlib; s, o, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
-        "g = {}; exec(s, g); g['boot'](o, marshal.loads(zlib.decompress(f)) if f else {})"
+        f"import marshal, zlib; s, o, m, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
+        "g = {}; exec(s, g); g['boot'](o, m, marshal.loads(zlib.decompress(f)) if f else {})"
     )
     named = interpreters.named or "python3"
     others = [
@@ -113,6 +126,7 @@ def _boot_source() -> str:
 @functools.cache
 def _agent_files() -> bytes:
     paths = [*_PACKAGE.glob("agent/*.py"), *(_PACKAGE / name for name in _HOOK)]
+    paths += [_PACKAGE / "protocol" / f"{name}.py" for name in _PROTOCOL]
     return _pack({"_launchlib/__init__.py": b"", **_with_bytecode(_PACKAGE, paths, "_launchlib")})
 
 

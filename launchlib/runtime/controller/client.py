@@ -6,10 +6,10 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from launchlib.agent.spool import Spool
-from launchlib.agent.wire import Decoder
 from launchlib.errors import LaunchError
 from launchlib.protocol import control, unversioned
+from launchlib.protocol.spool import Spool
+from launchlib.protocol.wire import Decoder
 
 
 class Client:

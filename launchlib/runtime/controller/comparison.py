@@ -6,15 +6,13 @@ import collections
 import os
 import posixpath
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from launchlib.planning.program import scripts_of
 from launchlib.planning.request import Request
+from launchlib.protocol.orders import Fingerprint, LetGo, PathExists, PlaceMark
+from launchlib.runtime.controller.member import Member
 from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.ranges import fold_names
-
-if TYPE_CHECKING:
-    from launchlib.runtime.controller.prepare import Member
 
 
 async def compare(request: Request, members: Sequence[Member]) -> dict[str, list[str]]:
@@ -32,17 +30,12 @@ async def _scripts(request: Request, members: Sequence[Member]) -> dict[str, lis
         for path in scripts_of(role.command)
         if not request.env.sync or path.startswith(("/", "~"))  # Shipped copies are alike.
     ]
-    if not wanted:
-        return {}
-    answers = await on_all(
-        m.link.ask("fingerprints", files=[[m.facts[role].cwd, path] for role, path in wanted])
-        for m in members
-    )
     warnings = {}
-    for index, (_, path) in enumerate(wanted):
+    for role, path in wanted:
+        answers = await on_all(m.link.ask(Fingerprint(folder=m.facts[role].cwd, path=path)) for m in members)
         versions = collections.defaultdict(list)
-        for member, answer in zip(members, answers, strict=True):
-            if fingerprint := answer["fingerprints"][index]:
+        for member, fingerprint in zip(members, answers, strict=True):
+            if fingerprint:
                 versions[fingerprint].append(member.host.name)
         if len(versions) > 1:
             usual, *others = sorted(versions.values(), key=len, reverse=True)
@@ -59,12 +52,12 @@ async def _folders(request: Request, members: Sequence[Member]) -> dict[str, lis
     (first, *others), mark = members, f".launchlib-{os.urandom(8).hex()}"
     paths = [posixpath.join(member.facts[request.lead_role.name].cwd, mark) for member in members]
     try:
-        if not (await first.link.ask("mark", token=mark, path=paths[0]))["is_made"]:
+        if not await first.link.ask(PlaceMark(token=mark, path=paths[0])):
             return {}  # No checkpoint can go there either.
-        answers = await on_all(m.link.ask("exists", path=p) for m, p in zip(others, paths[1:], strict=True))
+        answers = await on_all(m.link.ask(PathExists(path=p)) for m, p in zip(others, paths[1:], strict=True))
     finally:
-        first.link.send("let_go", token=mark)
-    apart = [member.host.name for member, answer in zip(others, answers, strict=True) if not answer["exists"]]
+        first.link.send(LetGo(token=mark))
+    apart = [member.host.name for member, exists in zip(others, answers, strict=True) if not exists]
     text = (
         f"the working folder of {first.host.name} is not shared with {fold_names(apart)}, so after a restart "
         "each host finds only the checkpoints that it wrote there itself. Save them to a shared file system, "

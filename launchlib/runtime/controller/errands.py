@@ -23,7 +23,7 @@ async def download_from(
     missed: dict[str, str] = {}
 
     async def reach(host: Host) -> None:
-        reached[host.name] = (await fleet.link(host)).ask_about_files
+        reached[host.name] = (await fleet.link(host)).ask
 
     try:
         await on_all(map(reach, hosts))
@@ -47,6 +47,6 @@ async def download_from(
 
 async def discard_on(fleet: Fleet, hosts: Sequence[Host], job_id: str) -> None:
     async def visit(host: Host) -> None:
-        await discard((await fleet.link(host)).ask_about_files, job_id)
+        await discard((await fleet.link(host)).ask, job_id)
 
     await on_all(map(visit, hosts))

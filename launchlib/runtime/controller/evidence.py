@@ -13,7 +13,7 @@ from launchlib import failure
 from launchlib.failure import Failure, causes, wordings
 from launchlib.failure.causes import Cleanup
 from launchlib.failure.wordings import Meaning
-from launchlib.runtime.controller.line import Message
+from launchlib.protocol import reports
 from launchlib.spec.env import star_out
 from launchlib.stacks import Stack, Stacks
 
@@ -78,31 +78,29 @@ class Evidence:
             reason = "the job was being stopped when its controller ended"
             self._found.setdefault((None, None, None), (moment, Failure(reason=reason, is_consequence=True)))
 
-    def weigh(self, host: str, message: Message, blob: bytes, moment: float, is_stopping: bool) -> None:
-        op, role = message["op"], message.get("role")
-        self._exposed.update(message.get("exposed", ()))
-        if op in ("lost", "terminated"):
-            self.lost_hosts.add(host)
-            why = message.get(
-                "why", "its agent got SIGTERM, as when a scheduler ends a job or a host shuts down"
-            )
-            self.add(moment, Failure(reason=f"the host {host} was lost: {why}", host=host))
-        elif op == "broke" and (not is_stopping or role is None or _was_killed(message["code"])):
-            code = message["code"]
-            exit_code, signal = failure.exit_status(code) if code else (None, None)
-            reason = f"{message['what']} on {host} {message['detail'] or failure.describe_exit(code)}"
-            self.add(moment, Failure(reason=reason, host=host, role=role, exit_code=exit_code, signal=signal))
-        elif op == "raised" and not message["stopped"]:
-            self.exceptions[message["role"], message["rank"]] = blob
-            self.add(moment, failure.raised(host, message["role"], message["rank"], message["traceback"]))
-        elif op == "cleanup" and not is_stopping:
-            self._cleaning_up(host, message, blob, moment)
-        elif op == "stuck" and not message["stopped"]:
-            code, rank = message["code"], message["rank"]
-            reason = f"exited with code {code}, but an exit hook or a thread held it up"
-            self.add(moment, Failure(reason=reason, host=host, role=role, rank=rank, exit_code=code))
-        elif op == "exited" and not message["stopped"]:
-            self._exited(host, message, moment)
+    def weigh(self, host: str, news: reports.HostNews, moment: float, is_stopping: bool) -> None:
+        if isinstance(news, reports.Incident):
+            self._exposed.update(news.exposed)
+        match news:
+            case reports.LinkLost() | reports.Terminated():
+                self.lost_hosts.add(host)
+                self.add(moment, Failure(reason=f"the host {host} was lost: {news.why}", host=host))
+            case reports.Broke(role=role, code=code) if not is_stopping or role is None or _was_killed(code):
+                exit_code, signal = failure.exit_status(code) if code else (None, None)
+                reason = f"{news.what} on {host} {news.detail or failure.describe_exit(code or 0)}"
+                self.add(
+                    moment, Failure(reason=reason, host=host, role=role, exit_code=exit_code, signal=signal)
+                )
+            case reports.Raised(stopped=False):
+                self.exceptions[news.role, news.rank] = news.blob
+                self.add(moment, failure.raised(host, news.role, news.rank, news.traceback))
+            case reports.CleaningUp() if not is_stopping:
+                self._cleaning_up(host, news, moment)
+            case reports.Stuck(stopped=False, role=role, rank=rank, code=code):
+                reason = f"exited with code {code}, but an exit hook or a thread held it up"
+                self.add(moment, Failure(reason=reason, host=host, role=role, rank=rank, exit_code=code))
+            case reports.Exited(stopped=False):
+                self._exited(host, news, moment)
 
     def hide(self, text: str, mask: Callable[[str], str]) -> str:
         return star_out(self._exposed, mask(text))
@@ -147,13 +145,13 @@ class Evidence:
                 found[key] = moment, cleanup.failure
         return list(found.values())
 
-    def _cleaning_up(self, host: str, message: Message, blob: bytes, moment: float) -> None:
-        key = (host, message["role"], message["rank"])
+    def _cleaning_up(self, host: str, news: reports.CleaningUp, moment: float) -> None:
+        key = (host, news.role, news.rank)
         began = self._cleanups.pop(key, (moment,))[0]
-        if message["traceback"]:
-            found = failure.raised(*key, message["traceback"])
-            self._cleanups[key] = began, Cleanup(found, message["is_fatal"], message["stuck_in"]), blob
-        if message.get("stuck_in") or not message["traceback"]:
+        if news.traceback:
+            found = failure.raised(*key, news.traceback)
+            self._cleanups[key] = began, Cleanup(found, news.is_fatal, news.stuck_in), news.blob
+        if news.stuck_in or not news.traceback:
             self._give_up_on_cleanups(Stacks())
 
     def _give_up_on_cleanups(self, stacks: Stacks) -> None:
@@ -183,20 +181,20 @@ class Evidence:
         whole = data.partition(b"\n")[2] or data[256:] if len(data) == size else data
         return whole.decode(errors="replace")
 
-    def _exited(self, host: str, message: Message, moment: float) -> None:
-        key, code = (host, message["role"], message["rank"]), message["code"]
+    def _exited(self, host: str, news: reports.Exited, moment: float) -> None:
+        key, code = (host, news.role, news.rank), news.code
         if not code:
             self._done.append((moment, *key))
             self._cleanups.pop(key, None)
             return
         exit_code, signal = failure.exit_status(code)
-        traceback = message["traceback"]
+        traceback = news.traceback
         if key in self._found:
             moment, found = self._found[key]
         elif traceback and not traceback.startswith("Fatal"):
             found = failure.raised(*key, traceback)
         else:
-            found = failure.ended(*key, code, traceback, self._output(key), message["out_of_memory"])
+            found = failure.ended(*key, code, traceback, self._output(key), news.out_of_memory)
         self._found[key] = moment, attrs.evolve(found, exit_code=exit_code, signal=signal)
 
 

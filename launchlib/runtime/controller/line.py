@@ -8,18 +8,19 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from launchlib.errors import HostError
-from launchlib.runtime.controller.bootstrap import BootFailed, Bootstrap, Interpreters
+from launchlib.runtime.controller.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
 from launchlib.spec.hosts import Host
 from launchlib.spec.policy import Policy
 from launchlib.transport.reach import Reach
 from launchlib.transport.stream import Stream
 
-Message = dict[str, Any]
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
 
 _logins = threading.BoundedSemaphore(64)
 
@@ -40,13 +41,13 @@ class Line:
         self,
         host: Host,
         settings: LinkSettings,
-        options: Message,
+        options: BootOptions,
         timeout: float | None,
         receive: Callable[[Line, bytes, float], None],
     ) -> None:
         self._host, self._settings, self._receive = host, settings, receive
         self._loop = asyncio.get_running_loop()
-        self.opened: asyncio.Future[str] = self._loop.create_future()
+        self.opened: asyncio.Future[Booted] = self._loop.create_future()
         self.finished: asyncio.Future[None] = self._loop.create_future()
         self._stream: Stream | None = None
         self._outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -76,21 +77,21 @@ class Line:
             self._stream.close()
         self._post(self.finished.set_result, None)
 
-    def _read(self, options: Message, timeout: float | None) -> None:
+    def _read(self, options: BootOptions, timeout: float | None) -> None:
         try:
-            stream, folder, data = self._open(options, timeout)
+            stream, booted, data = self._open(options, timeout)
         except Exception as error:
             is_plain = isinstance(error, BootFailed | OSError)
             self._post(self._settle, HostError({self._host.name: str(error)}) if is_plain else error)
             return
-        self._post(self._settle, folder)
+        self._post(self._settle, booted)
         self._may_read.wait()
         while data := data or stream.read():
             self._post(self._receive, self, data, time.monotonic())
             data = b""
         self._post(self._receive, self, b"", time.monotonic())
 
-    def _open(self, options: Message, timeout: float | None) -> tuple[Stream, str, bytes]:
+    def _open(self, options: BootOptions, timeout: float | None) -> tuple[Stream, Booted, bytes]:
         bootstrap = Bootstrap()
         with _logins:
             stream = self._stream = self._settings.reach.open(self._host, bootstrap.command, timeout)
@@ -106,10 +107,10 @@ class Line:
         )
         self._settle(HostError({self._host.name: why}))
 
-    def _settle(self, outcome: str | Exception) -> None:
+    def _settle(self, outcome: Booted | Exception) -> None:
         if self.opened.done():
             return
-        if isinstance(outcome, str):
+        if isinstance(outcome, Booted):
             self.opened.set_result(outcome)
         else:
             self.opened.set_exception(outcome)

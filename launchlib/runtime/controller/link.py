@@ -8,18 +8,24 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from launchlib.agent.spool import Spool
-from launchlib.agent.wire import Channel, WireError
 from launchlib.errors import HostError
+from launchlib.protocol import orders
+from launchlib.protocol.reports import Answered, HostNews, LinkLost, LinkSilent, RunNews
+from launchlib.protocol.spool import Spool
+from launchlib.protocol.wire import Channel, WireError
 from launchlib.runtime.controller.bootstrap import rank_files
 from launchlib.runtime.controller.contact import Contact, Decision, Dial, Lose, Miss
-from launchlib.runtime.controller.line import Line, LinkSettings, Message
+from launchlib.runtime.controller.line import Line, LinkSettings
 from launchlib.runtime.controller.waiting import within
 from launchlib.spec.hosts import Host
 
-Listener = Callable[["Link", Message, bytes], None]
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
+
+T = TypeVar("T")
+Listener = Callable[["Link", HostNews], None]
 
 _REDIAL_SECONDS = 4.0
 _ANSWER_SECONDS = 300.0
@@ -28,7 +34,7 @@ _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools
 
 
 class Link:
-    """``listeners`` get what the agent says about an attempt, by its id, and a "lost" message at the end."""
+    """``listeners`` get what the agent says about an attempt, by its id, and ``LinkLost`` at the end."""
 
     def __init__(self, host: Host, settings: LinkSettings, folder: str = "") -> None:
         self.host, self.folder = host, folder
@@ -37,7 +43,7 @@ class Link:
         self.keeps_journal = settings.journal
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
-        self._settings = settings
+        self._settings, self._version = settings, orders.VERSION
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(Spool())
         self._line: Line | None = None
@@ -45,7 +51,7 @@ class Link:
         # Closed only once the agent speaks on a newer line: until then it would take that for our death.
         self._retired: list[Line] = []
         self._redial: asyncio.Task[None] | None = None
-        self._answers: dict[str, asyncio.Future[tuple[Message, bytes]]] = {}
+        self._answers: dict[str, asyncio.Future[Answered]] = {}
         self._offsets: collections.deque[float] = collections.deque(maxlen=64)
         self._gone = asyncio.Event()
         self._was_reached = self._has_begun = self._has_rank_files = False
@@ -70,42 +76,37 @@ class Link:
             self._line.begin_reading()
         self._watch()
 
-    def send(self, op: str, blob: bytes = b"", **fields: Any) -> None:
-        if not self.lost:
-            self._channel.send({"op": op, **fields}, blob)
+    def send(self, order: orders.Order[Any]) -> None:
+        if not self.lost and self.knows(order):
+            self._channel.send(*order.taken_apart())
             self._flush()
 
-    async def ask(
-        self, op: str, blob: bytes = b"", seconds: float = _ANSWER_SECONDS, **fields: Any
-    ) -> Message:
-        return (await self.ask_for_blob(op, blob, seconds, **fields))[0]
+    def knows(self, order: orders.Order[Any]) -> bool:
+        """An agent of version 1 would die of an order that it does not know. Later ones refuse it."""
+        return self._version > 1 or order.is_in_version_1
 
-    async def ask_for_blob(
-        self, op: str, blob: bytes = b"", seconds: float = _ANSWER_SECONDS, **fields: Any
-    ) -> tuple[Message, bytes]:
-        if self.lost:
-            raise self._error(self.lost)
-        question = next(_questions)
-        future = self._answers[question] = self._loop.create_future()
-        self.send(op, blob, ask=question, **fields)
+    async def ask(self, order: orders.Order[T], seconds: float = _ANSWER_SECONDS) -> T:
+        if self.lost or not self.knows(order):
+            raise self._error(self.lost or f"its agent is from launchlib 0.1.0, which lacks {order.op}")
+        number = next(_questions)
+        future = self._answers[number] = self._loop.create_future()
+        self.send(order.asked(number))
         try:
             await asyncio.wait([future], timeout=seconds)
         finally:
-            del self._answers[question]
+            del self._answers[number]
         if not future.done():
             raise self._error(f"the agent gave no answer within {seconds:g} s")
-        answer, blob = future.result()
-        if "error" in answer:
-            raise self._error(answer["error"])
-        return answer, blob
-
-    async def ask_about_files(self, op: str, fields: Message, blob: bytes) -> tuple[Message, bytes]:
-        return await self.ask_for_blob(op, blob, fields=fields)
+        answered = future.result()
+        if answered.error is not None:
+            raise self._error(answered.error)
+        answer: T = answered.value
+        return answer
 
     def install_rank_files(self) -> None:
         if not self._has_rank_files:
             self._has_rank_files = True
-            self.send("install", rank_files())
+            self.send(orders.InstallRankFiles(blob=rank_files()))
 
     def to_our_clock(self, moment: float) -> float:
         """The packet that took the least time says best how far apart the two clocks are."""
@@ -115,7 +116,7 @@ class Link:
         """Have the agent clean up and exit."""
         if self._has_begun and self._line and not self.lost and not self.is_silent:
             self.contact.is_leaving = True
-            self.send("leave")
+            self.send(orders.Leave())
             await within(self._gone.wait(), self._settings.policy.grace + 15)
         lines = self._lines()
         self.lose("the connection was closed")
@@ -130,7 +131,7 @@ class Link:
         if isinstance(decision, Dial):
             self._redial = asyncio.ensure_future(self._resume())
         elif isinstance(decision, Miss):
-            self._dispatch({"op": "silent"}, b"")
+            self._dispatch(LinkSilent())
         elif isinstance(decision, Lose):
             self.contact.lose(decision, time.monotonic())
             self._wind_up(decision.why)
@@ -140,11 +141,9 @@ class Link:
             line.close()
         self._channel.outbox.close()
         self._gone.set()
-        for future in self._answers.values():
-            if not future.done():
-                future.set_result(({"error": why}, b""))
-        for listener in list(self.listeners.values()):
-            listener(self, {"op": "lost", "why": why, "since": self.contact.last_heard}, b"")
+        for number in self._answers:
+            self._dispatch(Answered(ask=number, error=why))
+        self._dispatch(LinkLost(why=why, since=self.contact.last_heard))
 
     def _lines(self) -> list[Line]:
         return list(filter(None, [self._line, self._dialling, *self._retired]))
@@ -153,26 +152,33 @@ class Link:
         return HostError({self.host.name: why})
 
     async def _dial(self, timeout: float | None) -> None:
-        purpose = "resume" if self._was_reached else "adopt"
         settings, policy, contact = self._settings, self._settings.policy, self.contact
-        options = {"folder": self.folder, "purpose": purpose, "journal": settings.journal}
-        options.update(lease=policy.lease, allowance=contact.allowance, grace=policy.grace, beat=contact.beat)
-        options["delivered"] = self._channel.outbox.end - self._channel.backlog
+        options: BootOptions = {
+            "version": orders.VERSION,
+            "folder": self.folder,
+            "purpose": "resume" if self._was_reached else "adopt",
+            "journal": settings.journal,
+            "delivered": self._channel.outbox.end - self._channel.backlog,
+            "lease": policy.lease,
+            "allowance": contact.allowance,
+            "grace": policy.grace,
+            "beat": contact.beat,
+        }
         line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
         try:
-            folder = await line.opened
+            booted = await line.opened
         except BaseException:
             line.close()
             raise
         finally:
             self._dialling = None
-        if not folder or self.lost:
+        if not booted.folder or self.lost:
             line.close()
             self._carry_out(contact.found_no_agent())
             return
         if self._line:
             self._retired.append(self._line)
-        self._line, self.folder = line, folder
+        self._line, self.folder, self._version = line, booted.folder, booted.version
         contact.connected(time.monotonic())
         self._channel.reconnected()
         self._was_reached = True
@@ -213,19 +219,19 @@ class Link:
             self._retired.pop().close()
         if self._channel.peer_clock is not None:
             self._offsets.append(arrived - self._channel.peer_clock)
-        for message, blob in messages:
-            self._dispatch(message, blob)
+        for parts in messages:
+            self._dispatch(HostNews.from_parts(*parts))
         self._flush(even_if_empty=self.contact.owes_heartbeat(arrived))
 
-    def _dispatch(self, message: Message, blob: bytes) -> None:
-        if message["op"] == "answer":
-            future = self._answers.get(message["ask"])
+    def _dispatch(self, news: HostNews) -> None:
+        if isinstance(news, Answered):
+            future = self._answers.get(news.ask)
             if future and not future.done():
-                future.set_result((message["answer"], blob))
+                future.set_result(news)
             return
         for run, listener in list(self.listeners.items()):
-            if message.get("run", run) == run:
-                listener(self, message, blob)
+            if not isinstance(news, RunNews) or news.run == run:
+                listener(self, news)
 
     def _flush(self, even_if_empty: bool = False) -> None:
         while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):

@@ -12,10 +12,9 @@ import json
 import math
 import socket
 
-from launchlib.runtime.controller.line import Message
+from launchlib.protocol.shares import VERSION, BetweenShares, Greeting, Hello, TurnedAway
 from launchlib.runtime.controller.waiting import within
 
-_GREETING = {"op": "launchlib-meeting", "version": 1}
 _LONGEST_MESSAGE = 1 << 24
 _ANSWER_SECONDS = 5.0
 _DIAL_SECONDS = 30.0
@@ -38,16 +37,16 @@ class Peer:
     def has_left(self) -> bool:
         return self._reader.at_eof() or self._writer.is_closing()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: BetweenShares) -> None:
         if not self._writer.is_closing():
-            self._writer.write(json.dumps(message).encode() + b"\n")
+            self._writer.write(json.dumps(message.taken_apart()[0]).encode() + b"\n")
 
-    async def receive(self, seconds: float = math.inf) -> Message:
-        """Empty if the connection has ended, or carries something else."""
-        with contextlib.suppress(OSError, ValueError):
-            message = json.loads(await within(self._reader.readline(), seconds) or b"")
-            return message if isinstance(message, dict) else {}
-        return {}
+    async def receive(self, seconds: float = math.inf) -> BetweenShares | None:
+        """None if the connection has ended, or carries something else."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            fields = json.loads(await within(self._reader.readline(), seconds) or b"")
+            return BetweenShares.from_parts(fields) if isinstance(fields, dict) else None
+        return None
 
     async def close(self) -> None:
         self._writer.close()
@@ -59,7 +58,7 @@ class Reception:
     """The first host's side. ``guests`` holds each other host's connection and introduction, by node rank."""
 
     def __init__(self, nodes: int, lease: float) -> None:
-        self.guests: dict[int, tuple[Peer, Message]] = {}
+        self.guests: dict[int, tuple[Peer, Hello]] = {}
         self._nodes, self._lease = nodes, lease
         self._arrived = asyncio.Event()
         self._is_open = True
@@ -85,15 +84,14 @@ class Reception:
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(reader, writer, self._lease)
-        peer.send(_GREETING)
+        peer.send(Greeting(version=VERSION))
         hello = await peer.receive(self._lease)
-        node, nodes = hello.get("node"), hello.get("nodes")
-        if not (self._is_open and hello.get("op") == "hello"):
+        if not (self._is_open and isinstance(hello, Hello)):
             pass  # A health check, perhaps.
-        elif nodes != self._nodes:
-            peer.send({"op": "refused", "why": f"its job has {self._nodes} hosts, and this one has {nodes}"})
-        elif node not in self.missing:
-            peer.send({"op": "refused", "why": f"another process has joined it as node {node} already"})
+        elif (nodes := hello.nodes) != self._nodes:
+            peer.send(TurnedAway(why=f"its job has {self._nodes} hosts, and this one has {nodes}"))
+        elif (node := hello.node) not in self.missing:
+            peer.send(TurnedAway(why=f"another process has joined it as node {node} already"))
         else:
             earlier = self.guests.get(node)
             self.guests[node] = peer, hello
@@ -111,12 +109,12 @@ class Visitor:
         self.setback = "it cannot be reached"
         self._address, self._port, self._lease = address, port, lease
 
-    async def join(self, hello: Message) -> tuple[Peer, Message]:
+    async def join(self, hello: Hello) -> tuple[Peer, BetweenShares]:
         """Dial until the first host has answered ``hello``."""
         pause = 0.02
         while True:
             if peer := await self._dial():
-                answer: Message = {}
+                answer = None
                 try:
                     answer = await self._introduce(peer, hello)
                 finally:
@@ -141,11 +139,15 @@ class Visitor:
             self.setback = "it cannot be reached"
         return None
 
-    async def _introduce(self, peer: Peer, hello: Message) -> Message:
+    async def _introduce(self, peer: Peer, hello: Hello) -> BetweenShares | None:
         # Speak second: the store of the job before may still be there.
         self.setback = "some other program listens there"
-        if await peer.receive(_ANSWER_SECONDS) != _GREETING:
-            return {}
+        greeting = await peer.receive(_ANSWER_SECONDS)
+        if not isinstance(greeting, Greeting):
+            return None
+        if greeting.version != VERSION:
+            return TurnedAway(why="it has another version of launchlib")
         self.setback = "it was waiting for other hosts"
-        peer.send({**hello, "op": "hello", "address": peer.own_address})
+        hello.address = peer.own_address
+        peer.send(hello)
         return await peer.receive()

@@ -16,6 +16,7 @@ from launchlib.elastic.rules import GiveUp
 from launchlib.errors import HostError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
+from launchlib.protocol.orders import StopRanks
 from launchlib.runtime.controller.pool import rehearse
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Outcome, Supervisor
@@ -121,7 +122,7 @@ class EtcdNode:
             await asyncio.sleep(min(left, 1.0))
         if attempt := self._supervisor.current:
             for link in attempt.links.values():
-                link.send("stop", run=attempt.run)
+                link.send(StopRanks(run=attempt.run))
 
     async def _leave_when_stopped(self) -> None:
         await self._supervisor.is_stopping.wait()

@@ -12,7 +12,8 @@ import attrs
 from launchlib.elastic.rules import STEADY_AFTER
 from launchlib.errors import HostError, SpecError
 from launchlib.planning.request import Request
-from launchlib.runtime.controller.line import Message
+from launchlib.protocol.orders import CloseRun
+from launchlib.protocol.reports import HostNews, LinkLost, Terminated
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Supervisor, new_run
@@ -132,9 +133,9 @@ class Pool:
             await asyncio.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
     async def _check(self, candidate: _Candidate) -> None:
-        def hear(link: Link, message: Message, blob: bytes) -> None:
-            if message["op"] in ("lost", "terminated") and link is candidate.link:
-                self._leave_out(candidate, message.get("why", "its agent got SIGTERM"))
+        def hear(link: Link, news: HostNews) -> None:
+            if isinstance(news, LinkLost | Terminated) and link is candidate.link:
+                self._leave_out(candidate, news.why)
 
         link = candidate.link = await self._supervisor.fleet.link(candidate.host)
         link.listeners[self._request.job_id] = hear
@@ -155,4 +156,4 @@ async def rehearse(request: Request, preparer: Preparer, hosts: Sequence[Host]) 
     with contextlib.suppress(*([SpecError] if any(role.rank_env for role in request.roles) else [])):
         prepared = await preparer.prepare(run, 0, hosts, None)
         for link in prepared.links.values():
-            link.send("close", run=run)
+            link.send(CloseRun(run=run))

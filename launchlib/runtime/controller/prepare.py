@@ -15,10 +15,11 @@ from launchlib.planning.network import Route
 from launchlib.planning.plan import Plan, Process
 from launchlib.planning.planner import Site
 from launchlib.planning.request import Request
+from launchlib.protocol import orders
 from launchlib.runtime.controller import comparison, routes
 from launchlib.runtime.controller.fleet import Fleet
-from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
+from launchlib.runtime.controller.member import Member
 from launchlib.runtime.controller.waiting import on_all
 from launchlib.runtime.events import Notice
 from launchlib.spec.command import python_call
@@ -26,27 +27,19 @@ from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share
 
 if TYPE_CHECKING:
+    from launchlib.protocol.shapes import MpiSetup, WarmWish
     from launchlib.runtime.sync import Shipper
 
 _IMPORT_SECONDS = 700.0
 
 
 @attrs.frozen
-class Member:
-    """A connected host, and its facts by role."""
-
-    host: Host
-    link: Link
-    facts: dict[str, HostFacts]
-
-
-@attrs.frozen
 class Prepared:
-    """``orders`` start the plan's processes that are ours to start, in order. ``notices`` go before them."""
+    """``launches`` are the plan's processes that are ours to start. ``notices`` go before them."""
 
     plan: Plan
     links: dict[str, Link]
-    orders: list[tuple[Process, Message]]
+    launches: list[orders.Launch]
     notices: Sequence[Notice] = ()
 
 
@@ -71,14 +64,12 @@ class Preparer:
         if self.shipper:
             await self.shipper.snapshot()  # A folder that cannot be shipped is refused before any login.
         link = await self._fleet.link(host)
-        shipped = await self.shipper.ship_to(host.name, link.ask_about_files) if self.shipper else None
+        shipped = await self.shipper.ship_to(host.name, link.ask) if self.shipper else None
         facts = {}
         for role in request.roles:
             question = needs.question(request, role, host, link.is_local, shipped)
-            key = json.dumps(question)
-            facts[role.name] = link.cache.get(key) or HostFacts._from_report(
-                await link.ask("facts", **question)
-            )
+            key = json.dumps(vars(question))
+            facts[role.name] = link.cache.get(key) or HostFacts._from_report(await link.ask(question))
             own = facts[role.name]
             if not (own.driver.failure or needs.problem(request, role, None, host, own, own)):
                 link.cache[key] = own
@@ -138,16 +129,16 @@ class Preparer:
             plan = planner.make_plan(self._request, sites, attempt)
             by_name = {member.host.name: member for member in members}
             ours = [process for process in plan.processes if process.host in by_name]
-            orders = [(process, self._order(process, by_name[process.host], bool(share))) for process in ours]
-            first = {process.host: (process, order) for process, order in reversed(orders)}
-            await on_all(self._open(run, member, *first[member.host.name]) for member in members)
+            launches = [self._launch(run, process, by_name[process.host], bool(share)) for process in ours]
+            first = {p.host: (p, launch) for p, launch in reversed([*zip(ours, launches, strict=True)])}
+            await on_all(self._open(member, *first[member.host.name]) for member in members)
         except BaseException:
             for link in links.values():
-                link.send("close", run=run)
-                link.send("let_go", token=run)
+                link.send(orders.CloseRun(run=run))
+                link.send(orders.LetGo(token=run))
             raise
         warnings = [*self._request.warnings, *differences]
-        return Prepared(plan, links, orders, self._notices(plan, members, warnings))
+        return Prepared(plan, links, launches, self._notices(plan, members, warnings))
 
     def news(self, prepared: Prepared) -> Sequence[Notice]:
         """What to say as this attempt starts: nothing, if the last one was alike."""
@@ -203,9 +194,9 @@ class Preparer:
             own = planner.ports_needed(role, member.host, member.facts[role.name], False)
             for token, count in ((run, int(is_first)), (briefly, own)):
                 if count:
-                    ports[role.name] += (await link.ask("ports", token=token, count=count))["ports"]
+                    ports[role.name] += await link.ask(orders.ReservePorts(token=token, count=count))
         if any(role.ports for role in self._request.roles):
-            link.send("let_go", token=briefly)
+            link.send(orders.LetGo(token=briefly))
         return ports
 
     async def _shared_sites(self, hosts: Sequence[Host], share: Share, own: Member) -> list[Site]:
@@ -216,62 +207,48 @@ class Preparer:
             found = await routes.own_route(hosts, share.node_rank, own.link, own.facts[self._lead.name])
         return planner.alike_sites(self._request, hosts, own.facts, found, share.master_port)
 
-    def _order(self, process: Process, member: Member, is_alone: bool) -> Message:
+    def _launch(self, run: str, process: Process, member: Member, is_alone: bool) -> orders.Launch:
         request, facts = self._request, member.facts[process.role]
         role = next(role for role in request.roles if role.name == process.role)
         backend = next(
             (b for b in request.backends_of(role) if b.process_group == process.env["LAUNCHLIB_BACKEND"]),
             None,
         )
-        recipe = needs.recipe(request, role, member.host, member.link.is_local)
-        recipe.update(
-            vars={**process.env, **request.secrets_of(role, member.host)}, prepend=dict(process.prepend)
+        mpi: MpiSetup | None = None
+        if facts.mpi:
+            variable, option = (
+                engines.RANK_VARIABLES[facts.mpi.flavor],
+                engines.remote_shell_option(facts.mpi),
+            )
+            mpi = {"mpirun": facts.mpi.path, "rank_variable": variable, "remote_shell": option}
+        return orders.Launch(
+            run=run,
+            process=process._to_dict(),
+            rank_variables=[engines.added_variables(process, rank) for rank in process.ranks],
+            inherited=needs.inherited(request, member.link.is_local),
+            secrets=request.secrets_of(role, member.host),
+            python=facts.python,
+            mpi=mpi,
+            backend_setup=backend.setup if backend else "",
+            alone=is_alone,
         )
-        runs_python = (
-            process.shell and process.engine and process.shell[1].startswith(f"{process.engine[0]} ")
-        )
-        is_follower = process.ranks.start > 0
-        return {
-            "role": process.role,
-            "service": process.service,
-            "via": process.via,
-            "alone": is_alone,
-            "ranks": [[rank, engines.added_variables(process, rank)] for rank in process.ranks],
-            "environment": recipe,
-            "cwd": process.cwd,
-            "program": process.program,
-            "shell": process.shell,
-            "shell_python": None if runs_python else facts.python,
-            "engine": process.engine,
-            "rank_variable": engines.RANK_VARIABLES[facts.mpi.flavor] if facts.mpi else "RANK",
-            "mpirun": facts.mpi and facts.mpi.path,
-            "remote_shell": engines.remote_shell_option(facts.mpi) if facts.mpi else None,
-            "store": [process.env["MASTER_ADDR"], int(process.env["MASTER_PORT"])]
-            if is_follower and not process.service
-            else None,
-            "setup": backend.setup if backend else "",
-            "python": None,
-        }
 
-    async def _open(self, run: str, member: Member, process: Process, order: Message) -> None:
-        request, link = self._request, member.link
+    async def _open(self, member: Member, process: Process, launch: orders.Launch) -> None:
+        request, link, grace = self._request, member.link, self._request.policy.grace
         warm = warmth.decide(request, process, "torch" in member.facts[process.role].modules)
-        wish = None
-        if warm.interpreter:
-            wish = {"argv": warm.interpreter, "modules": warm.modules}
-            wish.update(environment=order["environment"], cwd=order["cwd"])
+        wish: WarmWish | None = None
+        if argv := warm.interpreter:
+            wish = {"argv": argv, "modules": warm.modules, "environment": launch.recipe, "cwd": process.cwd}
         has_setup = any(backend.setup for role in request.roles for backend in request.backends_of(role))
         if wish or has_setup or request.mode != "command":
             link.install_rank_files()
         may_move = bool(request.elastic or request.policy.restarts)
-        graces = {"grace": request.policy.grace, "orphan_grace": 0 if may_move else request.policy.grace}
-        answer = await link.ask("open", b"", _IMPORT_SECONDS, run=run, warm=wish, **graces)
-        if "why_cold" not in answer:
-            raise HostError({member.host.name: "its agent is shutting down"})
-        if why_cold := warm.why_cold or answer["why_cold"]:
+        order = orders.OpenRun(run=launch.run, warm=wish, grace=grace, orphan_grace=0 if may_move else grace)
+        refusal = await link.ask(order, _IMPORT_SECONDS)
+        if why_cold := warm.why_cold or refusal:
             self._tell_once(f"starting cold: {why_cold}")
         elif wish and (call := python_call(process.program)):
-            order["python"] = {"kind": call.kind, "target": call.target, "args": call.args}
+            launch.warm_call = {"kind": call.kind, "target": call.target, "args": call.args, "store": None}
 
     def _tell_once(self, text: str) -> None:
         if text not in self._told:

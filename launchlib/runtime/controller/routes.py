@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from launchlib.errors import HostError
 from launchlib.planning import network
 from launchlib.planning.network import Route
-from launchlib.runtime.controller.line import Message
+from launchlib.protocol.orders import FindSource, LetGo, OpenBeacon, ReachBeacon
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.facts import HostFacts
@@ -36,23 +36,23 @@ async def find_routes(
 
 
 @contextlib.asynccontextmanager
-async def beacons_on(links: Sequence[Link]) -> AsyncIterator[list[Message]]:
+async def beacons_on(links: Sequence[Link]) -> AsyncIterator[list[tuple[int, str]]]:
     """A port on each host that answers with a token, by which others know that they reached that host."""
     tokens = [os.urandom(8).hex() for _ in links]
     try:
-        answers = await on_all(link.ask("beacon", token=t) for link, t in zip(links, tokens, strict=True))
-        yield [{"port": a["port"], "token": t} for a, t in zip(answers, tokens, strict=True)]
+        ports = await on_all(link.ask(OpenBeacon(token=t)) for link, t in zip(links, tokens, strict=True))
+        yield list(zip(ports, tokens, strict=True))
     finally:
         for link, token in zip(links, tokens, strict=True):
-            link.send("let_go", token=token)
+            link.send(LetGo(token=token))
 
 
 async def own_route(hosts: Sequence[Host], own: int, link: Link, facts: HostFacts) -> list[Route]:
     """For a host that starts only its own share, and knows the others by name."""
     routes = [Route(host.address or host.name) for host in hosts]
     names = [route.address for route in routes if not route.address.endswith(".invalid")][:3]
-    answer = await link.ask("route", seconds=_RESOLVE_SECONDS + 60, names=names, timeout=_RESOLVE_SECONDS)
-    interface = network.route_for(hosts[own], facts, answer["source"] or "").interface
+    source = await link.ask(FindSource(names=names, timeout=_RESOLVE_SECONDS), _RESOLVE_SECONDS + 60)
+    interface = network.route_for(hosts[own], facts, source or "").interface
     routes[own] = Route(routes[own].address, interface)
     return routes
 
@@ -63,7 +63,7 @@ class _Search:
         hosts: Sequence[Host],
         links: Sequence[Link],
         facts: Sequence[HostFacts],
-        beacons: Sequence[Message],
+        beacons: Sequence[tuple[int, str]],
     ) -> None:
         self._hosts, self._links, self._facts, self._beacons = hosts, links, facts, beacons
 
@@ -99,9 +99,6 @@ class _Search:
         }
 
     async def _reach(self, origin: int, target: int, addresses: list[str]) -> dict[str, str]:
-        link, beacon = self._links[origin], self._beacons[target]
-        answer = await link.ask(
-            "reach", b"", 60, addresses=addresses, timeout=_SECONDS, patience=_PATIENCE, **beacon
-        )
-        sources: dict[str, str] = answer["sources"]
-        return sources
+        port, token = self._beacons[target]
+        order = ReachBeacon(addresses=addresses, port=port, token=token, timeout=_SECONDS, patience=_PATIENCE)
+        return await self._links[origin].ask(order, 60)

@@ -14,8 +14,8 @@ import attrs
 from launchlib.errors import HostError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
+from launchlib.protocol.shares import Hello, Roster, TurnedAway
 from launchlib.runtime.controller import meeting
-from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.meeting import Peer
 from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.supervisor import Ended, Outcome, Supervisor
@@ -64,10 +64,10 @@ class _Node:
     async def attempt(self, launch: Callable[..., Awaitable[Outcome]]) -> Outcome:
         supervisor = self._supervisor
         hello = await self._introduction()
-        seconds = min(supervisor.policy.join_timeout, _DOOMED_SECONDS if hello["problem"] else float("inf"))
+        seconds = min(supervisor.policy.join_timeout, _DOOMED_SECONDS if hello.problem else float("inf"))
         roster = await (self._visit(hello, seconds) if self._own else self._receive(hello, seconds))
-        if roster["problems"]:
-            raise HostError(roster["problems"])
+        if roster.problems:
+            raise HostError(roster.problems)
         verdict = Verdict(self._hosts.names, self._own, self.peers)
         called_off, stacks = asyncio.Event(), list[Stack]()
 
@@ -95,17 +95,17 @@ class _Node:
         failures, supervisor.timed_out = verdict.result()
         return attrs.evolve(outcome, has_succeeded=outcome.has_succeeded and not failures, failures=failures)
 
-    async def _introduction(self) -> Message:
+    async def _introduction(self) -> Hello:
         host = self._hosts[self._own]
-        hello: Message = {"node": self._own, "nodes": len(self._hosts), "slots": host.slots, "gpus": 0}
+        hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots)
         try:
             if not self._is_led:
-                hello["gpus"] = await self._supervisor.unless_ended(self._preparer.count_gpus(host))
+                hello.gpus = await self._supervisor.unless_ended(self._preparer.count_gpus(host)) or 0
         except HostError as error:
-            return {**hello, "problem": self._request.mask(error.hosts[host.name])}
-        return {**hello, "problem": None}
+            hello.problem = self._request.mask(error.hosts[host.name])
+        return hello
 
-    async def _receive(self, hello: Message, seconds: float) -> Message:
+    async def _receive(self, hello: Hello, seconds: float) -> Roster:
         names, port = self._hosts.names, self._share.master_port
         reception = meeting.Reception(len(names), self._supervisor.policy.lease)
         try:
@@ -116,26 +116,30 @@ class _Node:
         finally:
             self.peers = {node: peer for node, (peer, _) in reception.guests.items()}
         entries = [hello, *(entry for _, (_, entry) in sorted(reception.guests.items()))]
-        problems = {names[entry["node"]]: entry["problem"] for entry in entries if entry["problem"]}
+        problems = {names[entry.node]: entry.problem for entry in entries if entry.problem}
         late = f"it did not join {names[0]} on port {port} within {seconds:g} s (Policy.join_timeout)"
-        roster: Message = {"op": "roster", "job": self._request.job_id, "entries": entries}
-        roster["problems"] = problems or {names[node]: late for node in reception.missing}
+        roster = Roster(
+            job=self._request.job_id,
+            entries=[{"slots": e.slots, "gpus": e.gpus, "address": e.address} for e in entries],
+            problems=problems or {names[node]: late for node in reception.missing},
+        )
         for peer in self.peers.values():
             peer.send(roster)
         return roster
 
-    async def _visit(self, hello: Message, seconds: float) -> Message:
+    async def _visit(self, hello: Hello, seconds: float) -> Roster:
         first, port = self._hosts[0], self._share.master_port
         visitor = meeting.Visitor(first.address or first.name, port, self._supervisor.policy.lease)
         met = await self._wait(visitor.join(hello), seconds, lambda: [0])
-        if met is None and hello["problem"]:
-            raise HostError({self._hosts[self._own].name: hello["problem"]})
+        if met is None and hello.problem:
+            raise HostError({self._hosts[self._own].name: hello.problem})
         if met is None:
             why = f"it started no job on port {port} within {seconds:g} s (Policy.join_timeout)"
             raise HostError({first.name: f"{why}: {visitor.setback}"})
         self.peers[0], answer = met
-        if answer["op"] == "refused":
-            raise HostError({first.name: f"{answer['why']}. Check each host's node rank and list of hosts"})
+        if isinstance(answer, TurnedAway):
+            raise HostError({first.name: f"{answer.why}. Check each host's node rank and list of hosts"})
+        assert isinstance(answer, Roster)
         return answer
 
     async def _wait(self, work: Awaitable[T], seconds: float, awaited: Callable[[], list[int]]) -> T | None:
@@ -150,12 +154,12 @@ class _Node:
             reminder.cancel()
 
     async def _run(
-        self, launch: Callable[..., Awaitable[Outcome]], roster: Message, verdict: Verdict
+        self, launch: Callable[..., Awaitable[Outcome]], roster: Roster, verdict: Verdict
     ) -> Outcome:
         supervisor = self._supervisor
         if not self._is_led:
-            entries = roster["entries"]
-            self._preparer.fall_in(roster["job"], [entry["gpus"] for entry in entries])
+            entries = roster.entries
+            self._preparer.fall_in(roster.job, [entry["gpus"] for entry in entries])
             hosts = [
                 attrs.evolve(h, slots=e["slots"] or e["gpus"] or 1, address=h.address or e.get("address"))
                 for h, e in zip(self._hosts, entries, strict=True)

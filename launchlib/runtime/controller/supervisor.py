@@ -19,10 +19,9 @@ from launchlib.errors import HostError, LaunchError
 from launchlib.failure import Failure
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Request
-from launchlib.protocol import control
+from launchlib.protocol import control, orders, reports
 from launchlib.runtime.controller.attempt import Attempt
 from launchlib.runtime.controller.fleet import Fleet
-from launchlib.runtime.controller.line import Message
 from launchlib.runtime.controller.link import Link
 from launchlib.runtime.controller.prepare import Prepared, Preparer
 from launchlib.runtime.controller.reporter import Reporter
@@ -167,7 +166,7 @@ class Supervisor:
             return await self._follow(attempt, has_restart, on_cause)
 
     async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared) -> None:
-        await attempt.launch(prepared.orders)
+        await attempt.launch(prepared.launches)
         if request.mode == "call":
             attempt.call(self._payload)
         self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
@@ -196,7 +195,7 @@ class Supervisor:
             if attempt.evidence.has_failure:
                 links[name].lose(why)
             else:
-                links[name].send("detach")
+                links[name].send(orders.Detach())
                 self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
         self.has_begun.set()
         outcome = await self._follow(attempt)
@@ -207,10 +206,10 @@ class Supervisor:
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
 
-    def replied(self, attempt: Attempt, rank: int, reply: Message | None, blob: bytes) -> None:
-        job = self.reporter.record.id
+    def replied(self, attempt: Attempt, news: reports.Replied) -> None:
+        job, reply = self.reporter.record.id, news.reply
         self.reporter.tell(
-            control.RankReply(job=job, attempt=attempt.number, rank=rank, reply=reply, data=blob)
+            control.RankReply(job=job, attempt=attempt.number, rank=news.rank, reply=reply, data=news.blob)
         )
         if reply is None:  # Only a piece of one.
             return
@@ -298,5 +297,5 @@ class Supervisor:
 
 async def _detach(link: Link) -> None:
     with contextlib.suppress(HostError):
-        await link.ask("detach")
+        await link.ask(orders.Detach())
     link.contact.outlasts_silence = True

@@ -14,11 +14,13 @@ import attrs
 from launchlib.errors import HostError
 from launchlib.planning import hardware, needs
 from launchlib.planning.request import Request
+from launchlib.protocol.orders import ReachBeacon, ReadClock
 from launchlib.report import Finding, HostReport
 from launchlib.runtime.controller.comparison import compare
 from launchlib.runtime.controller.fleet import Fleet
 from launchlib.runtime.controller.link import Link
-from launchlib.runtime.controller.prepare import Member, Preparer
+from launchlib.runtime.controller.member import Member
+from launchlib.runtime.controller.prepare import Preparer
 from launchlib.runtime.controller.routes import beacons_on
 from launchlib.runtime.controller.waiting import on_all
 from launchlib.spec.facts import HostFacts
@@ -92,10 +94,11 @@ class Survey:
         """A launch asks about torch and MPI only if it needs them, and about the hardware in less detail."""
         facts, cwd = known, known.cwd if known else None
         question = needs.question(self._request, self._role, host, link.is_local, cwd)
-        for mpirun in (question["mpirun"] or "mpirun", None):
-            wider = {**question, "cwd": [], "modules": ["torch"], "mpirun": mpirun, "thorough": True}
+        question.cwd, question.modules, question.thorough = [], ["torch"], True
+        for mpirun in (question.mpirun or "mpirun", None):
+            question.mpirun = mpirun
             with contextlib.suppress(HostError):  # An MPI that we do not know harms no job that leaves it be.
-                facts = HostFacts._from_report(await link.ask("facts", **wider))
+                facts = HostFacts._from_report(await link.ask(question))
                 break
         if facts:
             self._note(host.name, cwd=cwd, **{name: getattr(facts, name) for name in _FACTS})
@@ -143,12 +146,11 @@ class Survey:
         """Who cannot reach whom at the chosen addresses. A launch tries only a few of the pairs."""
 
         async def reaches(origin: int, target: int) -> bool:
-            addresses = [self._reports[names[target]].address]
-            link = members[origin].link
-            answer = await link.ask(
-                "reach", addresses=addresses, timeout=_REACH_SECONDS, patience=0, **beacons[target]
+            addresses, (port, token) = [self._reports[names[target]].address or ""], beacons[target]
+            order = ReachBeacon(
+                addresses=addresses, port=port, token=token, timeout=_REACH_SECONDS, patience=0
             )
-            return bool(answer["sources"])
+            return bool(await members[origin].link.ask(order))
 
         count, names = len(members), [member.host.name for member in members]
         steps = range(1, min(count, _MOST_PEERS + 1))
@@ -183,7 +185,7 @@ async def _clock_skew(link: Link) -> float:
     samples: list[tuple[float, float]] = []
     for _ in range(_CLOCK_SAMPLES):
         asked = time.time()
-        theirs = (await link.ask("clock"))["time"]
+        theirs = await link.ask(ReadClock())
         answered = time.time()
         samples.append((answered - asked, theirs - (asked + answered) / 2))
     return min(samples)[1]

@@ -1,6 +1,6 @@
-"""Messages, and the resumable channel that carries them between the controller and an agent.
+"""The resumable channel that carries messages between the controller and an agent.
 
-A message is a dict and a blob. The channel treats all messages as one numbered byte stream, cut into
+A message travels as JSON and a blob. The channel treats all of them as one numbered byte stream, cut into
 checksummed packets. Bytes are kept until the peer acknowledges them, so a new connection carries on
 where a dead one stopped. An empty packet is a heartbeat. No sockets or clocks are used here.
 """
@@ -8,18 +8,18 @@ where a dead one stopped. An empty packet is a heartbeat. No sockets or clocks a
 from __future__ import annotations
 
 import json
-import marshal
 import struct
 import zlib
 
+from .message import frame
 from .spool import Spool
 
 TYPE_CHECKING = False  # Importing typing would slow every host's start.
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, List, Tuple
 
-    Message = Dict[str, Any]
-    Received = List[Tuple[Message, bytes]]
+    Head = Dict[str, Any]
+    Received = List[Tuple[Head, bytes]]
 
 _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
@@ -33,18 +33,9 @@ class WireError(Exception):
     """The bytes on a connection were damaged."""
 
 
-def to_json(message: Message) -> bytes:
+def to_json(message: Head) -> bytes:
     """For the network: reading JSON runs no code."""
     return json.dumps(message, separators=(",", ":")).encode()
-
-
-def to_marshal(message: Message) -> bytes:
-    """For a host's own processes, which can use it without importing anything."""
-    return marshal.dumps(message, 4)
-
-
-def frame(head: bytes, blob: bytes = b"") -> bytes:
-    return b"".join((_SIZES.pack(len(head), len(blob)), head, blob))
 
 
 def _checksum(header: bytes, payload: bytes) -> bytes:
@@ -92,7 +83,7 @@ class Channel:
     def backlog(self) -> int:
         return self.outbox.end - self._acknowledged
 
-    def send(self, message: Message, blob: bytes = b"") -> None:
+    def send(self, message: Head, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))
         if self.outbox.disk_failed:  # Make room now: until the next acknowledgement, output would be dropped.
             self.outbox.release(self._acknowledged)

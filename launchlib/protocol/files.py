@@ -1,0 +1,85 @@
+"""The orders that move files to and from a host.
+
+Each stands alone and is short: nothing is remembered between two, and one that could take long stops early
+and says where to go on.
+"""
+
+from __future__ import annotations
+
+from .message import T
+from .orders import Query
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .shapes import BuildProgress, FileList, FileRange, Pieces, Step  # noqa: F401
+
+
+class FileQuery(Query[T]):
+    pass
+
+
+class FindCopy(FileQuery["str | None"]):
+    """The job's working folder, if it has one already."""
+
+    job: str
+
+
+class ListLacking(FileQuery["list[str]"]):
+    """Which of these chunks the host lacks. The others count as used now."""
+
+    digests: list[str]
+
+
+class StoreChunks(FileQuery[None]):
+    """The blob holds them end to end."""
+
+    sizes: list[int]
+
+
+class BuildCopy(FileQuery["BuildProgress"]):
+    """Carry out steps in order, until a chunk is lacking or the time is up."""
+
+    job: str
+    build: str
+    steps: list[Step]
+    first: bool
+
+
+class PublishCopy(FileQuery[str]):
+    """Make a finished build the working folder, unless a host with the same home was faster."""
+
+    job: str
+    build: str
+
+
+class DiscardCopy(FileQuery[bool]):
+    """Remove one build if it is named, else all that the job has. Answers whether it is all gone."""
+
+    job: str
+    build: str | None = None
+
+
+class PruneChunks(FileQuery["str | None"]):
+    """Remove chunks that no job has asked for in a long time. Answers with the next ``after``."""
+
+    after: str
+
+
+class ListFiles(FileQuery["FileList"]):
+    """One page of what matches the pattern, which is a list of path segments."""
+
+    folder: str
+    pattern: list[str]
+    after: list[str]
+
+
+class ReadFiles(FileQuery["Pieces"]):
+    folder: str
+    ranges: list[FileRange]
+
+
+class DigestFiles(FileQuery["list[str]"]):
+    """The SHA-256 of each range."""
+
+    folder: str
+    ranges: list[FileRange]

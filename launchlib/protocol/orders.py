@@ -1,0 +1,214 @@
+"""What the controller tells an agent. ``files`` has more orders, and ``reports`` what the agent says.
+
+An agent refuses an order that it does not know, so a new one, or a new field with a default, keeps
+``VERSION``. Agents of version 1 may still run detached jobs, and know only the orders that have an ``op``.
+"""
+
+from __future__ import annotations
+
+from .message import Generic, Message, T
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Sequence
+
+    from typing_extensions import Self
+
+    from .shapes import (
+        Facts,  # noqa: F401 - an answer
+        Inherited,
+        Missed,  # noqa: F401
+        MpiSetup,
+        PlannedProcess,
+        PythonCall,
+        Recipe,
+        StackRows,  # noqa: F401
+        WarmWish,
+    )
+
+VERSION = 2
+
+
+class Order(Message, Generic[T]):
+    """``T`` is its answer, which is sent only if the order is asked, and so has a number in ``ask``."""
+
+    ask: str | None = None
+
+    def asked(self, number: str) -> Self:
+        return type(self)(**{**vars(self), "ask": number})
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return self.op != type(self).__name__
+
+
+class Query(Order[T]):
+    """Needs nothing of the agent's state, and may be slow: a function answers it in a thread."""
+
+    @classmethod
+    def answered_by(cls, function: Callable[[Self], T]) -> None:
+        cls.handle = function
+
+
+class GatherFacts(Query["Facts"]):
+    """``cwd`` are the steps from ``default_cwd``. A ``thorough`` look also takes in what only checks need."""
+
+    environment: Recipe
+    default_cwd: str
+    cwd: list[str]
+    python: str | None
+    default_python: str | None
+    interpreter: str | None
+    mpirun: str | None
+    modules: list[str]
+    libraries: list[str]
+    programs: list[str]
+    files: list[str]
+    thorough: bool = False
+
+
+class ReachBeacon(Query["dict[str, str]"]):
+    """Try one beacon at several addresses, best first. Maps those that answer to the host's own address."""
+
+    addresses: list[str]
+    port: int
+    token: str
+    timeout: float
+    patience: float
+
+
+class FindSource(Query["str | None"]):
+    """The host's address on the way to any of these, once the first one resolves. Nothing is sent there."""
+
+    names: list[str]
+    timeout: float
+
+
+class Fingerprint(Query["str | None"]):
+    """None for what is no script: compiled programs may well differ from host to host."""
+
+    folder: str
+    path: str
+
+
+class PathExists(Query[bool]):
+    path: str
+
+
+class ReadClock(Order[float]):
+    pass
+
+
+class InstallRankFiles(Order[None]):
+    pass
+
+
+class PlaceMark(Order[bool]):
+    """Keep an empty file until ``LetGo``. Answers whether it could be made."""
+
+    token: str
+    path: str
+
+
+class OpenBeacon(Order[int]):
+    """Until ``LetGo``, tell ``token`` to whoever connects to the port in the answer."""
+
+    token: str
+
+
+class ReservePorts(Order["list[int]"]):
+    """Until ``LetGo``, or until the run that ``token`` names has closed."""
+
+    token: str
+    count: int
+
+
+class LetGo(Order[None], op="let_go"):
+    token: str
+
+
+class Detach(Order[None], op="detach"):
+    """From now on, outlast the controller."""
+
+
+class Leave(Order[None], op="leave"):
+    pass
+
+
+class OpenRun(Order["str | None"]):
+    """Get a keeper for one attempt. Answers why it is not warm, though that was wished."""
+
+    run: str
+    warm: WarmWish | None
+    grace: float
+    orphan_grace: float  # Zero, for a job that may start again elsewhere: attempts must never overlap.
+
+
+class RunOrder(Order[T]):
+    """For one attempt. Once that is over, the answer is None."""
+
+    run: str
+
+
+class Launch(RunOrder[None]):
+    """Start one process of the plan. The other fields hold what no plan shows.
+
+    ``alone``: no controller will say that the other hosts are done. ``warm_call``: fork this, do not execute.
+    """
+
+    process: PlannedProcess
+    rank_variables: list[dict[str, str]]
+    inherited: Inherited
+    secrets: dict[str, str]
+    python: str
+    mpi: MpiSetup | None
+    backend_setup: str
+    alone: bool
+    warm_call: PythonCall | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        process = self.process
+        return {
+            "inherited": self.inherited,
+            "activate": process["activate"],
+            "unset": process["unset"],
+            "vars": {**process["env"], **self.secrets},
+            "prepend": process["prepend"],
+        }
+
+
+class StartDaemon(RunOrder[None], op="daemon"):
+    """Run what mpirun would have run over ssh."""
+
+    role: str
+    command: list[str]
+
+
+class Release(RunOrder[None], op="release"):
+    """All the role's ranks have succeeded, on every host."""
+
+    role: str
+
+
+class PassCall(RunOrder[None]):
+    """The blob is a pickled call. An empty one lets the ranks exit. ``ranks=None`` means all."""
+
+    ranks: Sequence[int] | None
+
+
+class SendSignal(RunOrder["Missed | None"], op="signal"):
+    number: int
+    ranks: Sequence[int] | None
+
+
+class TakeStacks(RunOrder["StackRows | None"], op="stacks"):
+    pass
+
+
+class StopRanks(RunOrder[None], op="stop"):
+    """Answered once they are gone."""
+
+
+class CloseRun(RunOrder[None], op="close"):
+    """Answered once nothing is left of it."""

@@ -1,0 +1,84 @@
+"""What an agent and those who connect to its socket tell each other: stand-ins, and the ranks' hooks.
+
+They are always of the same version. A stand-in is answered with a line that holds its exit code.
+"""
+
+from __future__ import annotations
+
+from .message import Message
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .shapes import CallEnd, CollectiveRow, ProcessSettings
+
+
+class ToAgent(Message):
+    """In a connection's first message, ``token`` names the role or the rank that it is about."""
+
+    token: str = ""
+
+
+class StandsIn(ToAgent):
+    """``kind`` is what for: "enter" (the training command), "rank", "ssh", or a new login to "resume" or
+    "adopt" the link. The rest is how it was started.
+    """
+
+    kind: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    fds: dict[int, int]
+    inherit: ProcessSettings
+
+
+class Exiting(ToAgent):
+    pid: int
+    code: int
+
+
+class Uncaught(ToAgent):
+    """The blob is the pickled exception."""
+
+    pid: int
+    traceback: str
+
+
+class AwaitsCalls(ToAgent):
+    pass
+
+
+class Returns(ToAgent):
+    """The blob is a piece of a pickled value or exception. Only the last piece has a ``reply``."""
+
+    reply: CallEnd | None
+
+
+class Watches(ToAgent):
+    """From the thread beside a process group."""
+
+    pid: int
+
+
+class HoldsException(ToAgent):
+    """The blob is the pickled exception. Without a traceback, none is held any more."""
+
+    traceback: str | None = None
+    is_fatal: bool = False
+    is_slow: bool = False
+    stuck_in: str | None = None
+
+
+class HasCollectives(ToAgent):
+    collectives: list[CollectiveRow]
+
+
+class ToRank(Message):
+    pass
+
+
+class MakeCall(ToRank):
+    """The blob is a pickled call. An empty one says that there are no more."""
+
+
+class ListCollectives(ToRank):
+    pass

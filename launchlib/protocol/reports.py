@@ -1,0 +1,157 @@
+"""What an agent tells the controller.
+
+Version 1 may still run detached jobs, and its journals are replayed: no ``op`` or field here can change.
+A controller passes over a report that it does not know. ``at`` is on the host's monotonic clock.
+"""
+
+from __future__ import annotations
+
+from .message import Message
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Sequence
+
+    from .shapes import CallEnd, StackRow, StreamName
+
+
+class HostNews(Message):
+    pass
+
+
+class Answered(HostNews, op="answer"):
+    ask: str
+    answer: Any = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, ask: str, value: Any) -> Answered:
+        """A dict's blob travels as the message's."""
+        if isinstance(value, dict) and "blob" in value:
+            return cls(ask=ask, answer={**value, "blob": None}, blob=value["blob"])
+        return cls(ask=ask, answer=value)
+
+    @property
+    def value(self) -> Any:
+        has_blob = isinstance(self.answer, dict) and "blob" in self.answer
+        return {**self.answer, "blob": self.blob} if has_blob else self.answer
+
+
+class Terminated(HostNews, op="terminated"):
+    why: str = "its agent got SIGTERM, as when a scheduler ends a job or a host shuts down"
+
+
+class OutputGap(HostNews, op="gap"):
+    """A replay lacks the output, for which the disk had no room."""
+
+
+class LinkLost(HostNews):
+    """From the link itself, as its last word. ``since`` is on the controller's clock."""
+
+    why: str
+    since: float
+
+
+class LinkSilent(HostNews):
+    """From the link itself, about a detached job's host."""
+
+
+class RunNews(HostNews):
+    run: str
+
+
+class RunClosed(RunNews, op="closed"):
+    pass
+
+
+class LastStacks(RunNews, op="last_stacks"):
+    """Taken as a detached job's host stopped its ranks unasked."""
+
+    stacks: list[StackRow]
+
+
+class Wrote(RunNews, op="output"):
+    """The blob. Without a rank it is from the shell text, or with ``stream="engine"`` from the engine."""
+
+    role: str
+    rank: int | None
+    stream: StreamName
+
+
+class WantsDaemon(RunNews, op="daemon"):
+    role: str
+    address: str
+    command: list[str]
+
+
+class Started(RunNews, op="started"):
+    role: str
+    rank: int
+    pid: int
+
+
+class Replied(RunNews, op="reply"):
+    """The blob is a piece of a pickled value or exception. Only the last piece has a ``reply``."""
+
+    role: str
+    rank: int
+    reply: CallEnd | None
+
+
+class Timed(RunNews):
+    at: float
+
+
+class Finished(Timed, op="finished"):
+    """The role's ranks, engine and shell text have all ended well on this host."""
+
+    role: str
+
+
+class Incident(Timed):
+    """May be quoted in an error. An adopting controller knows no secrets, and learns those ``exposed``."""
+
+    traceback: str | None = None
+    exposed: Sequence[str] = ()
+
+
+class Broke(Incident, op="broke"):
+    """Something that is no rank has failed."""
+
+    role: str | None
+    what: str
+    code: int | None
+    detail: str | None
+
+
+class RankIncident(Incident):
+    """``stopped``: launchlib had signalled the rank by then."""
+
+    role: str
+    rank: int
+    stopped: bool = False
+
+
+class Raised(RankIncident, op="raised"):
+    """The blob is the pickled exception."""
+
+    traceback: str
+
+
+class CleaningUp(RankIncident):
+    """An exception is held up in a ``finally`` block. Without a traceback, it no longer is."""
+
+    is_fatal: bool = False
+    is_slow: bool = False
+    stuck_in: str | None = None
+
+
+class Stuck(RankIncident, op="stuck"):
+    """The rank called ``sys.exit(code)``, and is still there."""
+
+    code: int
+
+
+class Exited(RankIncident, op="exited"):
+    code: int
+    out_of_memory: str | None

@@ -1,0 +1,67 @@
+"""What the controllers of one job tell each other, when each host starts its own share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from .message import Message
+
+VERSION = 1
+
+
+class Entry(TypedDict):
+    slots: int | None
+    gpus: int
+    address: str | None
+
+
+class ShareEnd(TypedDict):
+    """``failures`` and ``stacks`` hold the fields of Failure and Stack."""
+
+    node: int
+    failures: list[dict[str, Any]]
+    timed_out: bool
+    stacks: list[dict[str, Any]]
+
+
+class BetweenShares(Message):
+    pass
+
+
+class Greeting(BetweenShares, op="launchlib-meeting"):
+    """The first host speaks first."""
+
+    version: int
+
+
+class Hello(BetweenShares, op="hello"):
+    """``problem`` is why this host cannot take part. Any program may connect, so all has a default."""
+
+    node: int = -1
+    nodes: int = 0
+    slots: int | None = None
+    gpus: int = 0
+    problem: str | None = None
+    address: str | None = None
+
+
+class TurnedAway(BetweenShares, op="refused"):
+    why: str
+
+
+class Roster(BetweenShares, op="roster"):
+    job: str
+    entries: list[Entry]
+    problems: dict[str, str]
+
+
+class Alarm(BetweenShares, op="alarm"):
+    """A share has failed. It comes ahead of the details, so that all ranks have their grace together."""
+
+
+class ShareEnds(BetweenShares, op="reports"):
+    """From the first host, ``absent`` has the stacks of ranks that others may have waited for in vain."""
+
+    reports: list[ShareEnd]
+    absent: Sequence[dict[str, Any]] = ()
