@@ -4,25 +4,18 @@ from typing import Any
 
 from launchlib import backends, old_pickles
 from launchlib.backends import Backend
-from launchlib.errors import (
-    HostError,
-    JobFailed,
-    JobTimeout,
-    LaunchError,
-    SessionBroken,
-    SpecError,
-    Unavailable,
-)
+from launchlib.client.cluster import Cluster
+from launchlib.client.history import JobInfo
+from launchlib.client.job import Job
+from launchlib.client.result import JobFailed, JobTimeout, Result
+from launchlib.client.session import Session
+from launchlib.errors import HostError, LaunchError, SessionBroken, SpecError, Unavailable
 from launchlib.failure import Failure
+from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
 from launchlib.launcher import Launcher
-from launchlib.planning.plan import Plan, Process
+from launchlib.planning.plan import Plan
+from launchlib.planning.process import Process
 from launchlib.report import Finding, HostReport, Report
-from launchlib.runtime.cluster import Cluster
-from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
-from launchlib.runtime.history import JobInfo
-from launchlib.runtime.job import Job
-from launchlib.runtime.result import Result
-from launchlib.runtime.session import Session
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
 from launchlib.spec.hosts import Host, HostSet, Share
@@ -81,6 +74,6 @@ old_pickles.keep_loading()
 
 def load_ipython_extension(ipython: Any) -> None:
     """``%load_ext launchlib`` adds the ``%%ranks`` cell magic."""
-    from launchlib.notebook.magic import register
+    from launchlib.client.magic import register
 
     register(ipython)

@@ -1,16 +1,12 @@
-"""Errors, split by who must act."""
+"""Errors, split by who must act. Those that hold a job's result lie beside ``Result``."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-from launchlib import jupyter, markup
-
-if TYPE_CHECKING:
-    from launchlib.failure import Failure
-    from launchlib.runtime.result import Result
-    from launchlib.stacks import Stacks
+from launchlib.display import jupyter
+from launchlib.spec.ranges import fold_names
 
 
 class LaunchError(Exception):
@@ -32,8 +28,6 @@ class HostError(LaunchError):
     """
 
     def __init__(self, hosts: Mapping[str, str]) -> None:
-        from launchlib.spec.ranges import fold_names  # That module raises the errors defined here.
-
         self.hosts = dict(hosts)
         by_reason: dict[str, list[str]] = {}
         for name, why in self.hosts.items():
@@ -46,31 +40,6 @@ class HostError(LaunchError):
 
 class Unavailable(HostError):
     """The hosts were reached, but lack the backend or the engine."""
-
-
-class JobFailed(LaunchError):
-    """The job ran and failed.
-
-    ``cause`` is what failed first, and ``others`` what failed besides. ``stacks`` shows where the remaining
-    ranks were before they were stopped. ``result`` has the logs.
-    """
-
-    def __init__(
-        self, message: str, cause: Failure, others: Sequence[Failure], stacks: Stacks, result: Result
-    ) -> None:
-        super().__init__(message)
-        self.cause, self.others, self.stacks, self.result = cause, tuple(others), stacks, result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.cause, self.others, self.stacks, self.result)
-
-    def _repr_html_(self) -> str:
-        headline, _, rest = str(self).partition("\n")
-        return markup.panel(headline, markup.pre(rest), tone="bad")
-
-
-class JobTimeout(JobFailed):
-    """``Policy.timeout`` or ``Policy.stall_timeout`` ran out. ``stacks`` shows where each rank was."""
 
 
 class SessionBroken(LaunchError):

@@ -9,20 +9,21 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import attrs
 
-from launchlib import backends, jupyter
+from launchlib import backends
 from launchlib.backends import Backend
 from launchlib.backends.registry import to_instance
+from launchlib.client.cluster import Cluster
+from launchlib.client.job import Job
+from launchlib.client.result import Result
+from launchlib.client.session import Session
+from launchlib.client.starter import Starter
+from launchlib.display import jupyter
 from launchlib.errors import SpecError
+from launchlib.jobstore import records
 from launchlib.planning import planner
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Caller, Request
 from launchlib.report import Report
-from launchlib.runtime import records
-from launchlib.runtime.cluster import Cluster
-from launchlib.runtime.job import Job
-from launchlib.runtime.result import Result
-from launchlib.runtime.session import Session
-from launchlib.runtime.starter import Starter
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, Value
 from launchlib.spec.hosts import HostSet, HostsLike
@@ -126,7 +127,7 @@ class Launcher:
         With a ``command``, see too that the hosts have its program or script; it is not run.
         ``timeout`` is the seconds allowed for examining a host, and again for the all_reduce.
         """
-        from launchlib.runtime.preflight import check
+        from launchlib.client.preflight import check
 
         return check(self, command, timeout)
 

@@ -13,14 +13,15 @@ import attrs
 
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
+from launchlib.client.history import JobInfo
+from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.failure import Failure
+from launchlib.jobstore.events import Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.records import Record
 from launchlib.launcher import Launcher
-from launchlib.planning.plan import Plan, Process
+from launchlib.planning.plan import Plan
+from launchlib.planning.process import Process
 from launchlib.report import Finding, HostReport, Report
-from launchlib.runtime.events import Notice, Output, RankExited, RankStarted, StateChanged
-from launchlib.runtime.history import JobInfo
-from launchlib.runtime.records import Record
-from launchlib.runtime.result import Result
 from launchlib.spec.command import Argv, ShellText, Training
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
@@ -39,6 +40,7 @@ from launchlib.stacks import Frame, Stack, Stacks
 _HOMES: dict[str, list[type]] = {
     "backends.builtin": [Gloo, Nccl, Smddp],
     "backends.ucc": [Ucc],
+    "errors": [JobFailed, JobTimeout],
     "failure": [Failure],
     "launcher": [Launcher],
     "planning.plan": [Plan, Process],

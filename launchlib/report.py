@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 from launchlib.spec.facts import Mpi
 from launchlib.spec.ranges import fold_names
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 from launchlib.spec.ranges import counted, fold_numbers
 from launchlib.spec.role import DEFAULT_ROLE
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
         id: str
         folder: str
-        context: Context
+        context: AgentContext
         has_failed: bool
 
         @property
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         ) -> None: ...
 
 
-class Context:
+class AgentContext:
     """``listeners`` hear those who connect to ``address``, by token. ``null`` is an open /dev/null."""
 
     def __init__(self, folder: str, null: int, loop: Loop, uplink: Uplink) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from ..protocol.orders import Launch
-    from ..protocol.shapes import PythonCall, StreamName
+    from ..protocol.shapes import StreamName, WarmCall
     from .context import Owner
 
 _ENGINE_START_SECONDS = 600
@@ -189,7 +189,7 @@ class Group:
         )
         argv = [python, *options, f"--log-dir={logs}", "--no-python", "--", *standin]
         store = process["env"]["MASTER_ADDR"], int(process["env"]["MASTER_PORT"])
-        call: PythonCall = {"kind": "module", "target": argv[2], "args": argv[3:], "store": None}
+        call: WarmCall = {"kind": "module", "target": argv[2], "args": argv[3:], "store": None}
         if process["ranks"][0] and not process["service"]:
             call["store"] = store
         self._spawn_engine("engine", argv, call if self.order.warm_call else None)
@@ -205,7 +205,7 @@ class Group:
             "engine", [*self.process["engine"], *mpi.remote_shell(option, path), *standin], None
         )
 
-    def _spawn_engine(self, what: str, argv: list[str], python: PythonCall | None) -> None:
+    def _spawn_engine(self, what: str, argv: list[str], python: WarmCall | None) -> None:
         env = dict(self._env)
         if self._via == "mpirun":
             env = {name: value for name, value in env.items() if not name.startswith(mpi.SCHEDULER_PREFIXES)}
@@ -223,7 +223,7 @@ class Group:
         env: dict[str, str],
         outputs: list[int],
         exited: Callable[[int], None],
-        python: PythonCall | None = None,
+        python: WarmCall | None = None,
     ) -> None:
         def ended(code: int) -> None:
             del self._helpers[what]

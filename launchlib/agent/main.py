@@ -18,7 +18,7 @@ from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import RunClosed, Terminated
 from . import boot, comparison, network, processes
 from . import facts as facts  # It answers a query.
-from .context import Context
+from .context import AgentContext
 from .environment import HostProblem
 from .keepers import Keepers
 from .lease import Lease, Orphaned
@@ -80,7 +80,7 @@ class Agent:
         self.uplink = Uplink(self.loop, self._lease, journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
-        self.context = Context(folder, null, self.loop, self.uplink)
+        self.context = AgentContext(folder, null, self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
         self._server = socket.socket(socket.AF_UNIX)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Callable, Sequence
 
     from ..protocol.shapes import Missed, StackRows
-    from .context import Context
+    from .context import AgentContext
     from .keepers import KeeperLink, Keepers
     from .rank import Rank
 
@@ -38,7 +38,7 @@ def shared_memory_of(agent_folder: str, run: str) -> str:
 
 class Run:
     def __init__(
-        self, context: Context, keepers: Keepers, order: orders.OpenRun, on_closed: Callable[[str], None]
+        self, context: AgentContext, keepers: Keepers, order: orders.OpenRun, on_closed: Callable[[str], None]
     ) -> None:
         self.context, self.id, self._on_closed = context, order.run, on_closed
         self.folder = os.path.join(context.folder, self.id)

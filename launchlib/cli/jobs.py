@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 
-from launchlib import Job, JobInfo, LaunchError, Notice, Output, SpecError, markup
+from launchlib import Job, JobInfo, LaunchError, Notice, Output, SpecError
 from launchlib.cli.options import seconds
 from launchlib.cli.streams import BAD_ARGUMENTS, COULD_NOT_RUN, say
+from launchlib.display import markup
 
 if TYPE_CHECKING:
     from launchlib.cli.options import Subparsers

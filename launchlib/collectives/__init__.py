@@ -4,7 +4,8 @@ The hosts need no launchlib, and the caller never imports torch or MPI.
 """
 
 from launchlib.collectives.links import Link, Links, pairwise
-from launchlib.collectives.timings import Benchmark, Timing, benchmark
+from launchlib.collectives.timing import Timing
+from launchlib.collectives.timings import Benchmark, benchmark
 from launchlib.collectives.verification import Outcome, Verification, verify
 
 __all__ = [

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from launchlib import LaunchError
 from launchlib.collectives.tables import byte_size
+from launchlib.collectives.timing import Timing
 
 try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise LaunchError("a plot needs matplotlib: pip install 'launchlib[plot]'") from error
-
-if TYPE_CHECKING:
-    from launchlib.collectives.timings import Timing
 
 
 class _ShownFigure(Figure):

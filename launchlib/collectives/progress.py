@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import sys
 
-from launchlib import jupyter
+from launchlib.display import jupyter
 
 _WIDTH = 24
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 
 
 @attrs.frozen

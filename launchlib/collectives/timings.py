@@ -14,7 +14,8 @@ from launchlib.collectives.progress import Progress
 from launchlib.collectives.ranks.cases import COLLECTIVES, WIDTHS
 from launchlib.collectives.ranks.timing import time_collective, time_transfers
 from launchlib.collectives.tables import Section, Table, byte_size, figure
-from launchlib.collectives.target import Api, Status, Target, some_of, verdict, whole_number, whole_numbers
+from launchlib.collectives.target import Api, Target, some_of, verdict, whole_number, whole_numbers
+from launchlib.collectives.timing import Timing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,25 +26,6 @@ _WHOLE_BUFFER = ("broadcast", "reduce", "all_reduce", "send_recv")  # The others
 _WIDEST_WINDOW = 8
 _WINDOW_BYTES = 16 << 20
 _HEAD = ("size", "p50 us", "p75 us", "p95 us", "algbw GB/s", "busbw GB/s")
-
-
-@attrs.frozen
-class Timing:
-    """One collective at one size. There are figures only if every result was right; GB is 10^9 bytes."""
-
-    label: str
-    collective: str
-    mode: str
-    dtype: str
-    world_size: int
-    bytes: int
-    status: Status
-    reason: str = ""
-    p50_us: float | None = None
-    p75_us: float | None = None
-    p95_us: float | None = None
-    algbw_gb_s: float | None = None
-    busbw_gb_s: float | None = None
 
 
 @attrs.frozen(repr=False)

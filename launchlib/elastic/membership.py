@@ -35,7 +35,17 @@ import attrs
 from launchlib.elastic import protocol
 from launchlib.elastic.address import PortReservation, is_loopback, own_address
 from launchlib.elastic.client import Client, EtcdError, Snapshot
-from launchlib.elastic.protocol import NODES, RECORD, REPORTS, Node, Outcome, Record, Report, Round, View
+from launchlib.elastic.protocol import (
+    NODES,
+    RECORD,
+    REPORTS,
+    MemberReport,
+    Node,
+    Outcome,
+    Round,
+    SharedRecord,
+    View,
+)
 from launchlib.elastic.rules import Decision, Done, GiveUp, Rules, Start, Wait, show
 from launchlib.errors import LaunchError, SpecError
 from launchlib.spec.elastic import Elastic
@@ -89,13 +99,13 @@ class Membership:
         self._changed = threading.Condition()  # Guards everything below.
         self._port = PortReservation()
         self._node = Node(self.id, name, elastic.address or "", slots, gpus, 0, grace)
-        self._record: Record | None = None
+        self._record: SharedRecord | None = None
         self._safe_until = -math.inf
         self._short_since: float | None = None
         self._verdict: Done | GiveUp | None = None
         self._held: Round | None = None  # Handed to the controller, and not yet acknowledged.
         self._over: str | None = None  # Why that round must stop.
-        self._report: Report | None = None
+        self._report: MemberReport | None = None
         self._outage: EtcdError | None = None
         self._error: Exception | None = None
         self._closed = False
@@ -217,11 +227,11 @@ class Membership:
 
     def _say(self, outcome: Outcome, cause: str = "", *, overrule: bool = False) -> None:
         if self._held and (overrule or not self._report or self._report.attempt != self._held.attempt):
-            self._report = Report(self._held.attempt, outcome, cause)
+            self._report = MemberReport(self._held.attempt, outcome, cause)
         self._wake.set()
         self._changed.notify_all()
 
-    def _acknowledge(self, report: Report) -> None:
+    def _acknowledge(self, report: MemberReport) -> None:
         self._report = attrs.evolve(report, gone=True)
         if not self._closed:
             self._node = attrs.evolve(self._node, port=self._port.renew())
@@ -298,13 +308,13 @@ class Membership:
         self._conclude(decision)
         return min(max(_POLL, _POLL_PER_NODE * len(view.nodes)), _MAX_POLL, self._refresh_every)
 
-    def _admit(self, snapshot: Snapshot, view: View) -> Record | None:
+    def _admit(self, snapshot: Snapshot, view: View) -> SharedRecord | None:
         """The record, if this node fits it. None after an attempt to create it."""
         record, new = view.record, not self._node.port
         if new:
             abandoned = record and record.rules != self._rules and record.state.attempt < 0 and not view.nodes
             if record is None or abandoned:
-                self._client.swap(snapshot, RECORD, protocol.encode(Record(self._rules)))
+                self._client.swap(snapshot, RECORD, protocol.encode(SharedRecord(self._rules)))
                 return None
         if record is None:
             raise LaunchError(f"job {self._job_id!r} was deleted from etcd; start it again on every node")
@@ -322,7 +332,7 @@ class Membership:
                 )
         return record
 
-    def _announce(self, record: Record) -> None:
+    def _announce(self, record: SharedRecord) -> None:
         if record.round and not record.over and (not self._record or self._record.round != record.round):
             state = record.state
             self._short_since = None
@@ -331,7 +341,7 @@ class Membership:
             else:
                 self._tell(f"standing by while hosts {show(state.members)} train")
 
-    def _observe(self, record: Record, view: View) -> None:
+    def _observe(self, record: SharedRecord, view: View) -> None:
         with self._changed:
             self._check_deadline()  # A late refresh does not undo a deadline that has passed.
             if self.id in view.nodes:
@@ -345,10 +355,10 @@ class Membership:
             if self._held:
                 self._over = self._over or record.over
             elif (record.over or self._node.leaving) and (missed := self._unanswered()):
-                self._acknowledge(Report(missed.attempt, "stopped" if record.over else "left"))
+                self._acknowledge(MemberReport(missed.attempt, "stopped" if record.over else "left"))
             self._changed.notify_all()
 
-    def _publish(self, record: Record, view: View) -> bool:
+    def _publish(self, record: SharedRecord, view: View) -> bool:
         """Make etcd agree with this node. One write, so an acknowledgement never comes without a new port."""
         with self._changed:
             node, report, held = self._node, self._report, self._held
@@ -367,7 +377,7 @@ class Membership:
             self._client.put(writes)
         return bool(writes)
 
-    def _job_clock(self, snapshot: Snapshot, record: Record) -> float:
+    def _job_clock(self, snapshot: Snapshot, record: SharedRecord) -> float:
         revision = snapshot.entries[RECORD].modified
         if revision != self._epoch[0]:
             self._epoch = (revision, time.monotonic())

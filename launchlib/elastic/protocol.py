@@ -3,12 +3,12 @@
 Under ``/launchlib/<job id, percent-encoded>/``, each as JSON with a format version:
 
 ``job``
-    The `Record`. There is no leader: whoever sees that `advance` changes it swaps it, provided that
+    The `SharedRecord`. There is no leader: whoever sees that `advance` changes it swaps it, provided that
     nothing in the folder was written meanwhile. Nodes act only on what they read back.
 ``nodes/<id>``
     A `Node`, under that node's lease. A node whose key has vanished puts it back only once it has no ranks.
 ``reports/<id>``
-    A `Report` on the running round. It has no lease, so that it outlives a node that leaves in order.
+    A `MemberReport` on the running round. It has no lease, so that it outlives a node that leaves in order.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Round:
 
 
 @attrs.frozen
-class Report:
+class MemberReport:
     """A member's word on a round. ``gone`` is its acknowledgement that its ranks no longer run."""
 
     attempt: int
@@ -71,7 +71,7 @@ class Report:
 
 
 @attrs.frozen
-class Record:
+class SharedRecord:
     """The job. Its times are on a clock of its own, as the nodes' clocks need not agree.
 
     ``now`` is that clock at the last write. A reader adds the time since it first saw the write, so
@@ -95,16 +95,16 @@ class Record:
 class View:
     """A job's folder, decoded. Nodes and reports are oldest first."""
 
-    record: Record | None
+    record: SharedRecord | None
     nodes: Mapping[str, Node]
-    reports: Mapping[str, Report]
+    reports: Mapping[str, MemberReport]
 
 
 def folder(job_id: str) -> str:
     return "/launchlib/" + quote(job_id, safe="")
 
 
-def encode(value: Node | Report | Record) -> bytes:
+def encode(value: Node | MemberReport | SharedRecord) -> bytes:
     return json.dumps({"format": FORMAT, **attrs.asdict(value)}).encode()
 
 
@@ -119,7 +119,7 @@ def decode(job_id: str, snapshot: Snapshot) -> View:
             if kind == NODES:
                 nodes[node] = Node(**data)
             elif kind == REPORTS:
-                reports[node] = Report(**data)
+                reports[node] = MemberReport(**data)
             else:
                 record = _record(data)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -130,14 +130,14 @@ def decode(job_id: str, snapshot: Snapshot) -> View:
     return View(record, nodes, reports)
 
 
-def _record(data: dict[str, Any]) -> Record:
+def _record(data: dict[str, Any]) -> SharedRecord:
     if current := data["round"]:
         data["round"] = Round(current["attempt"], tuple(Node(**node) for node in current["members"]))
     data.update(rules=Rules(**data["rules"]), state=State.from_dict(data["state"]), lost=tuple(data["lost"]))
-    return Record(**data)
+    return SharedRecord(**data)
 
 
-def check_fit(job_id: str, record: Record, rules: Rules, *, joining: bool) -> None:
+def check_fit(job_id: str, record: SharedRecord, rules: Rules, *, joining: bool) -> None:
     """Refuse a node that comes too late, or with other settings than the job's."""
     if joining and record.finished:
         how = "succeeded" if record.state.phase == "done" else "failed"
@@ -158,8 +158,8 @@ def _settings(rules: Rules) -> str:
 
 
 def advance(
-    record: Record, nodes: Mapping[str, Node], reports: Mapping[str, Report], now: float
-) -> tuple[Record, Decision]:
+    record: SharedRecord, nodes: Mapping[str, Node], reports: Mapping[str, MemberReport], now: float
+) -> tuple[SharedRecord, Decision]:
     """The next record, equal to this one if there is nothing to do. ``now`` is on the job's clock."""
     if record.round is not None:
         reports = {node: report for node, report in reports.items() if report.attempt == record.round.attempt}
@@ -180,8 +180,12 @@ def _usable(nodes: Mapping[str, Node]) -> list[str]:
 
 
 def _watch_round(
-    record: Record, current: Round, nodes: Mapping[str, Node], reports: Mapping[str, Report], now: float
-) -> tuple[Record, Decision]:
+    record: SharedRecord,
+    current: Round,
+    nodes: Mapping[str, Node],
+    reports: Mapping[str, MemberReport],
+    now: float,
+) -> tuple[SharedRecord, Decision]:
     busy = [node for node in current.members if not (node.id in reports and reports[node.id].gone)]
     for node in busy:
         if node.id not in nodes and node.id not in record.lost:
@@ -202,10 +206,10 @@ def _watch_round(
     return attrs.evolve(record, state=state), decision
 
 
-def _close_round(record: Record, reports: Mapping[str, Report], now: float) -> Record:
+def _close_round(record: SharedRecord, reports: Mapping[str, MemberReport], now: float) -> SharedRecord:
     rules, state = record.rules, record.state
     if all(node in reports and reports[node].outcome == "succeeded" for node in state.members):
-        return Record(rules, rules.succeeded(state), record.now)
+        return SharedRecord(rules, rules.succeeded(state), record.now)
     departure = _departure(record, reports)
     blame, failure = (None, None) if record.healthy else _failure(reports)
     cause = departure or failure or record.over or "it was stopped"
@@ -213,7 +217,7 @@ def _close_round(record: Record, reports: Mapping[str, Report], now: float) -> R
     # Every node reads the record all the time, so only the first and the latest causes stay in full.
     old = [attrs.evolve(ended, cause=shorten(ended.cause, 200)) for ended in state.history[1:-10]]
     history = (state.history[0], *old, *state.history[1 + len(old) :])
-    return Record(rules, attrs.evolve(state, history=history), record.now)
+    return SharedRecord(rules, attrs.evolve(state, history=history), record.now)
 
 
 def shorten(cause: str, limit: int = 2000) -> str:
@@ -222,7 +226,7 @@ def shorten(cause: str, limit: int = 2000) -> str:
     return cause if len(cause) <= limit else f"{cause[:half]} [...] {cause[-half:]}"
 
 
-def _departure(record: Record, reports: Mapping[str, Report]) -> str | None:
+def _departure(record: SharedRecord, reports: Mapping[str, MemberReport]) -> str | None:
     if record.lost:
         return f"hosts {show(record.lost)} were lost"
     for outcome, words in (("left", "left"), ("cut off", "were cut off from etcd")):
@@ -231,7 +235,7 @@ def _departure(record: Record, reports: Mapping[str, Report]) -> str | None:
     return None
 
 
-def _failure(reports: Mapping[str, Report]) -> tuple[str | None, str | None]:
+def _failure(reports: Mapping[str, MemberReport]) -> tuple[str | None, str | None]:
     """The node that reported a failure first, and what it said."""
     for node, report in reports.items():
         if report.outcome == "failed":

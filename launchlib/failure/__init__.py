@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 from launchlib.failure import wordings
 from launchlib.failure.wordings import Meaning
 from launchlib.stacks import Stacks, name_ranks

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from launchlib.planning import devices, needs
-from launchlib.planning.plan import Plan, Process
+from launchlib.planning.plan import Plan
+from launchlib.planning.process import Process
 from launchlib.planning.request import Request
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.ranges import counted, fold_names

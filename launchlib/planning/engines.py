@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import attrs
 
 from launchlib.planning import script
-from launchlib.planning.plan import Process
+from launchlib.planning.process import Process
 from launchlib.planning.program import BASH, Program
 from launchlib.spec.command import python_call
 from launchlib.spec.facts import HostFacts, Mpi

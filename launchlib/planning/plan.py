@@ -3,58 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 from launchlib.errors import SpecError
 from launchlib.planning import script
-from launchlib.spec.mapping import FrozenMap
+from launchlib.planning.process import Process
 from launchlib.spec.ranges import counted, fold_names, fold_numbers
-
-if TYPE_CHECKING:
-    from launchlib.protocol.shapes import PlannedProcess
-
-
-@attrs.frozen(kw_only=True)
-class Process:
-    """One role on one host.
-
-    ``argv`` is what you would type there. With ``via="direct"`` it runs once per rank, and under mpirun
-    it is empty on all hosts but the first. ``engine``, ``program`` and ``shell`` are its parts: a launch
-    puts a stand-in between them. ``shell`` is the text before the training command, and from it on.
-    ``env`` holds no secret's value; ``secrets`` names them. ``rank_env`` is by local rank, or empty.
-    """
-
-    host: str
-    role: str
-    via: str
-    ranks: range
-    address: str
-    argv: tuple[str, ...]
-    cwd: str
-    env: FrozenMap
-    secrets: tuple[str, ...] = ()
-    prepend: FrozenMap = attrs.Factory(FrozenMap)
-    unset: tuple[str, ...] = ()
-    activate: str | None = None
-    rank_env: tuple[FrozenMap, ...] = ()
-    engine: tuple[str, ...] = ()
-    program: tuple[str, ...] = ()
-    shell: tuple[str, str] | None = None
-    service: bool = False
-
-    def _to_dict(self) -> PlannedProcess:
-        """As users see it in ``Plan.to_dict()``, and as its agent gets it."""
-        fields = attrs.asdict(self, recurse=False)
-        return cast("PlannedProcess", {name: _plain(value) for name, value in fields.items()})
-
-    def variables_of(self, rank: int) -> dict[str, str]:
-        """What one rank gets on top of ``env``."""
-        local_rank = rank - self.ranks.start
-        own = {} if self.service else {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-        return {**own, **(self.rank_env[local_rank] if self.rank_env else {})}
 
 
 @attrs.frozen(repr=False)
@@ -94,11 +51,7 @@ class Plan:
 
     @classmethod
     def _from_dict(cls, data: Mapping[str, Any]) -> Plan:
-        processes = []
-        for plain in data["processes"]:
-            fields: dict[str, Any] = {name: _frozen(value) for name, value in plain.items()}
-            fields["ranks"] = range(plain["ranks"][0], plain["ranks"][-1] + 1)
-            processes.append(Process(**fields))
+        processes = map(Process._from_dict, data["processes"])
         return cls(tuple(processes), data["backend"], tuple(data["notes"]))
 
     def __str__(self) -> str:
@@ -121,15 +74,3 @@ class Plan:
     def _summary(self) -> str:
         ranks = counted(self.world_size, "rank")
         return f"{ranks} on {fold_names(self.hosts)}, backend {self.backend or 'none'}"
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, tuple | range):
-        return [_plain(item) for item in value]
-    return dict(value) if isinstance(value, FrozenMap) else value
-
-
-def _frozen(value: object) -> object:
-    if isinstance(value, list):
-        return tuple(map(_frozen, value))
-    return FrozenMap(value) if isinstance(value, dict) else value

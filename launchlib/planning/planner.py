@@ -12,7 +12,8 @@ from launchlib.backends import Backend
 from launchlib.errors import SpecError
 from launchlib.planning import engines, needs, network
 from launchlib.planning.network import Route
-from launchlib.planning.plan import Plan, Process
+from launchlib.planning.plan import Plan
+from launchlib.planning.process import Process
 from launchlib.planning.program import Program, named_interpreter, program_for
 from launchlib.planning.request import Request
 from launchlib.spec.env import EnvSpec, matches, to_variables

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from launchlib.planning.plan import Process
+from launchlib.planning.process import Process
 
 WAIT_FOR_ALL = 'failed=0; for pid in $pids; do wait "$pid" || failed=$?; done'
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from launchlib.planning.plan import Process
+from launchlib.planning.process import Process
 from launchlib.planning.request import Request
 from launchlib.spec.command import python_call
 

@@ -20,14 +20,14 @@ import attrs
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
 from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
+from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.records import Record, Taken
 from launchlib.planning.request import Caller, Request
 from launchlib.protocol.codec import Codec
 from launchlib.protocol.message import Fields, frame
 from launchlib.protocol.shapes import CallEnd
 from launchlib.report import Finding, HostReport
-from launchlib.runtime.access import Access
-from launchlib.runtime.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
-from launchlib.runtime.records import Record, Taken
+from launchlib.spec.access import Access
 from launchlib.spec.command import Argv, ShellText, Training
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
@@ -70,13 +70,13 @@ CODEC = Codec(
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}
 
 
-class Message(Fields):
+class ControlMessage(Fields):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         CODEC.add(cls)
 
 
-class Question(Message, Generic[T]):
+class Question(ControlMessage, Generic[T]):
     """From the caller. ``T`` is its answer, which is sent only if the caller waits for it."""
 
     @classmethod
@@ -170,22 +170,22 @@ class Close(Question[None]):
     """Stop all jobs but the detached ones, and exit once none is left."""
 
 
-class Answer(Message):
+class Answer(ControlMessage):
     value: Any = None
     error: LaunchError | None = None
 
 
-class JobEvent(Message):
+class JobEvent(ControlMessage):
     job: str
     event: Event
 
 
-class JobRecord(Message):
+class JobRecord(ControlMessage):
     job: str
     record: Record
 
 
-class RankReply(Message):
+class RankReply(ControlMessage):
     """A function's pickled value or exception. It comes in pieces, and only the last has a ``reply``."""
 
     job: str
@@ -195,7 +195,7 @@ class RankReply(Message):
     data: bytes
 
 
-class JobEnd(Message):
+class JobEnd(ControlMessage):
     """``exceptions`` holds the ranks' pickled exceptions, by role and rank."""
 
     job: str
@@ -209,13 +209,13 @@ def greeting() -> bytes:
     return frame(HELLO, b"%d" % VERSION)
 
 
-def encode(message: Message, number: int | None = None) -> bytes:
+def encode(message: ControlMessage, number: int | None = None) -> bytes:
     """``number`` pairs a question with its answer."""
     data, blob = CODEC.dump(message)
     return frame(json.dumps([number, data]).encode(), blob)
 
 
-def decode(head: bytes, blob: bytes) -> tuple[int | None, Message | LaunchError]:
+def decode(head: bytes, blob: bytes) -> tuple[int | None, ControlMessage | LaunchError]:
     """A message that cannot be understood gives the reason in its place."""
     number, data = json.loads(head)
     try:

@@ -6,7 +6,7 @@ from .message import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .shapes import ProcessSettings, PythonCall
+    from .shapes import ProcessSettings, WarmCall
 
 
 class ToKeeper(Message):
@@ -35,7 +35,7 @@ class Spawn(ToKeeper):
     cwd: str
     fds: dict[int, int]
     inherit: ProcessSettings
-    python: PythonCall | None
+    python: WarmCall | None
     is_rank: bool
 
 

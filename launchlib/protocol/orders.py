@@ -20,9 +20,9 @@ if TYPE_CHECKING:
         Missed,  # noqa: F401
         MpiSetup,
         PlannedProcess,
-        PythonCall,
         Recipe,
         StackRows,  # noqa: F401
+        WarmCall,
         WarmWish,
     )
 
@@ -164,7 +164,7 @@ class Launch(RunOrder[None]):
     mpi: MpiSetup | None
     backend_setup: str
     alone: bool
-    warm_call: PythonCall | None = None
+    warm_call: WarmCall | None = None
 
     @property
     def recipe(self) -> Recipe:

@@ -68,7 +68,7 @@ class MpiSetup(TypedDict):
     remote_shell: list[str]
 
 
-class PythonCall(TypedDict):
+class WarmCall(TypedDict):
     """``store`` is an address and a port to wait for first."""
 
     kind: str

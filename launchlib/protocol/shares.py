@@ -10,7 +10,7 @@ from .message import Message
 VERSION = 1
 
 
-class Entry(TypedDict):
+class RosterEntry(TypedDict):
     slots: int | None
     gpus: int
     address: str | None
@@ -52,7 +52,7 @@ class TurnedAway(BetweenShares, op="refused"):
 
 class Roster(BetweenShares, op="roster"):
     job: str
-    entries: list[Entry]
+    entries: list[RosterEntry]
     problems: dict[str, str]
 
 

@@ -42,7 +42,7 @@ class _Pickler(pickle.Pickler):
         return (pkgutil.resolve_name, (_HOMES[value],)) if is_ours else NotImplemented
 
 
-def encode(message: control.Message, number: int | None = None) -> bytes:
+def encode(message: control.ControlMessage, number: int | None = None) -> bytes:
     if type(message) not in _QUESTIONS:
         raise LaunchError(f"the job is run by launchlib 0.1.0, which lacks {type(message).__name__}")
     head = io.BytesIO()
@@ -50,7 +50,7 @@ def encode(message: control.Message, number: int | None = None) -> bytes:
     return frame(head.getvalue())
 
 
-def decode(head: bytes, blob: bytes) -> tuple[int | None, control.Message | LaunchError]:
+def decode(head: bytes, blob: bytes) -> tuple[int | None, control.ControlMessage | LaunchError]:
     fields = pickle.loads(head)
     number, kind = fields.pop("ask", None), _MESSAGES.get(fields.pop("op"))
     return number, kind(**fields) if kind else LaunchError("only a job's owner needs its ranks' replies")

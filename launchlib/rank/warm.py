@@ -25,7 +25,7 @@ from .ending import Ending
 from .store import hasten_rendezvous, wait_for_store
 
 if TYPE_CHECKING:
-    from ..protocol.shapes import PythonCall
+    from ..protocol.shapes import WarmCall
 
 _READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG")
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     connection = socket.socket(fileno=int(arguments[0]))
     connection.set_inheritable(False)
     try:
-        warmth = Warmth(arguments[1:])
+        warmth = WarmInterpreter(arguments[1:])
         refusal = warmth.why_unsafe
     except BaseException as error:
         refusal = f"importing failed: {type(error).__name__}: {error}"
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
     Keeper(connection, warmth).serve(template=True)
 
 
-class Warmth:
+class WarmInterpreter:
     def __init__(self, modules: list[str]) -> None:
         with open("/proc/self/environ", "rb") as file:  # As it was given, before Python chose a locale.
             self._given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
@@ -145,7 +145,7 @@ def _watched_paths() -> list[str]:
     return [*installed, *filter(None, [site.USER_SITE]), *editable]
 
 
-def _why_not_this_program(call: PythonCall, first_path: str) -> str | None:
+def _why_not_this_program(call: WarmCall, first_path: str) -> str | None:
     if call["kind"] == "script" and not (call["target"].endswith(".py") and os.path.isfile(call["target"])):
         return f"{call['target']} is not a .py file"
     if hook.is_wrapper([call["target"], *call["args"]]):
@@ -168,7 +168,7 @@ def _as_read(word: str) -> str:
     return os.fsdecode(exact(word))
 
 
-def _first_path(call: PythonCall) -> str:
+def _first_path(call: WarmCall) -> str:
     if call["kind"] == "script":
         return str(os.path.dirname(os.path.realpath(call["target"])))
     return os.getcwd() if call["kind"] == "module" else ""
@@ -181,7 +181,7 @@ def _reseed() -> None:
         sys.modules["numpy.random"].seed()
 
 
-def _run_main(call: PythonCall) -> int:
+def _run_main(call: WarmCall) -> int:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = module

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..protocol.message import local_frame
 from ..protocol.rank import AwaitsCalls, MakeCall, Returns
 from ..protocol.wire import Decoder
-from . import hook, shipment, tally
+from . import hook, progress, shipment
 from .store import hasten_rendezvous
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class _Worker:
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
-        tally.watch_messages()
+        progress.watch_messages()
         while self._answer(self._receive()):
             pass
 
@@ -104,7 +104,7 @@ class _Worker:
             "traceback": traceback,
             "is_backend_error": is_backend_error,
             "device_error": _device_error(),
-            "progress": tally.read(),
+            "progress": progress.read(),
         }
         for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
             piece = Returns(reply=reply if end >= len(blob) else None, blob=blob[end - _PIECE_BYTES : end])

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.brackets import MAX_HOSTS
 from launchlib.spec.env import to_variables
 from launchlib.spec.mapping import FrozenMap, names_only
-from launchlib.spec.ranges import MAX_HOSTS
 
 # These strings become arguments of ssh, srun and mpirun, so none may read as an option or as shell text.
 _NAME = re.compile(r"(?![0-9]+$)\w[\w.+-]{0,254}")

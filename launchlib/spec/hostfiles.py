@@ -11,8 +11,9 @@ from itertools import groupby
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.brackets import expand
 from launchlib.spec.host import Host, Tally, is_ipv6
-from launchlib.spec.ranges import expand, fold_patterns
+from launchlib.spec.ranges import fold_patterns
 from launchlib.spec.textfile import read_text
 
 FORMATS = ("openmpi", "mpich", "deepspeed", "horovod", "pbs", "slots", "dgl")

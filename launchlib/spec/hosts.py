@@ -11,7 +11,7 @@ from typing import overload
 
 import attrs
 
-from launchlib import markup
+from launchlib.display import markup
 from launchlib.errors import SpecError
 from launchlib.spec.detect import detect
 from launchlib.spec.host import Host, Share

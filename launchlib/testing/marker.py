@@ -12,6 +12,7 @@ import pytest
 from launchlib.testing import groups
 
 PARAMETER = "_distributed"
+ON_RANK = "launchlib-rank"  # The name of the plugin that only a rank's pytest has.
 AS_LAUNCHER = "(as the launcher)"  # None is taken: it is a backend.
 DECLARATION = (
     "distributed(world_size=2, backend='auto', via='torchrun', timeout=120): run the test on every rank; "

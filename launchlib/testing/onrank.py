@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pytest
 from _pytest.config import _prepareconfig  # pytest.main() would keep the thread until the last test.
 
-from launchlib.testing.plugin import ON_RANK
+from launchlib.testing.marker import ON_RANK
 
 Phase = Literal["setup", "call", "teardown"]
 

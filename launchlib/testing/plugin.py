@@ -9,8 +9,7 @@ import pytest
 
 from launchlib.testing import groups, marker
 from launchlib.testing.groups import mpi_group  # noqa: F401 - pytest finds fixtures among a plugin's names
-
-ON_RANK = "launchlib-rank"  # The name of the plugin that only a rank's pytest has.
+from launchlib.testing.marker import ON_RANK
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

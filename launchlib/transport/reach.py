@@ -14,7 +14,7 @@ from launchlib.transport.process import ProcessStream
 from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
-    from launchlib.transport.ssh import SSHTransport
+    from launchlib.transport.ssh.transport import SSHTransport
 
 
 class Reach:
@@ -56,7 +56,9 @@ class Reach:
     def _ssh_transport(self) -> SSHTransport:
         with self._lock:
             if self._ssh is None:
-                from launchlib.transport.ssh import SSHTransport  # Fabric takes a quarter of a second.
+                from launchlib.transport.ssh.transport import (
+                    SSHTransport,  # Fabric takes a quarter of a second.
+                )
 
                 self._ssh = SSHTransport(self._settings)
             return self._ssh

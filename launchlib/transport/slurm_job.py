@@ -17,7 +17,7 @@ class Unanswered(Exception):
 
 
 @attrs.frozen
-class Node:
+class AllocatedNode:
     """``group`` is its component of a heterogeneous job.
 
     A step inherits the job's request for GPUs, which fits one task on one node only if it is per node. For
@@ -32,7 +32,7 @@ class Node:
 class SlurmJob:
     name: str
     state: str
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, AllocatedNode]
 
     @property
     def is_heterogeneous(self) -> bool:
@@ -74,7 +74,7 @@ def parse(job: str, details: str) -> SlurmJob:
         if must_ask and state == "RUNNING" and not any(gpus.values()):
             raise Unanswered("it lists no GPUs on any node, though the job asked for some")
         for name, count in gpus.items():
-            nodes[name] = Node(int(group) if group else None, count if must_ask else None)
+            nodes[name] = AllocatedNode(int(group) if group else None, count if must_ask else None)
     name = own[0].partition("\n")[0].partition(" JobName=")[2]
     return SlurmJob(name, _field(own[0], "JobState"), nodes)
 

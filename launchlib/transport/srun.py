@@ -12,7 +12,7 @@ from launchlib.spec.hostfiles import parse_hosts
 from launchlib.spec.hosts import HostSet
 from launchlib.spec.schedulers.slurm import IN_OUR_STEP, job_id
 from launchlib.transport import slurm_job
-from launchlib.transport.slurm_job import Node, SlurmJob
+from launchlib.transport.slurm_job import AllocatedNode, SlurmJob
 
 # fmt: off
 # srun takes these as options. They describe the user's tasks, and would give the agent one task's part of the
@@ -75,7 +75,7 @@ class Steps:
     def step(self, node: str, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """The command that runs ``argv`` with all that the job has on ``node``, and its environment."""
         job = self._describe(node)
-        place = job.nodes.get(node, Node())
+        place = job.nodes.get(node, AllocatedNode())
         withheld = {name: value for name, value in self._environ.items() if _is_withheld(name)}
         # Scripts read some of them, such as SLURM_CPUS_PER_TASK and SLURM_NNODES, so the node gets them back.
         restored = {**withheld, **self._variables_of(job), IN_OUR_STEP: self._id}

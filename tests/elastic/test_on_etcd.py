@@ -12,7 +12,7 @@ from support.elastic import Ledger, said
 from support.etcd import EtcdCluster
 
 from launchlib import Elastic, HostError, HostSet, JobFailed, Launcher, Policy, SpecError
-from launchlib.runtime import records
+from launchlib.jobstore import records
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from launchlib.elastic.client import Entry, Snapshot
-from launchlib.elastic.protocol import Node, Record, Report, advance, decode, encode
+from launchlib.elastic.protocol import MemberReport, Node, SharedRecord, advance, decode, encode
 from launchlib.elastic.rules import Rules
 
 GRACE = 10
@@ -18,10 +18,10 @@ def node(name):
 
 
 def test_a_long_history_stays_small():
-    record, nodes = Record(Rules(1, 1, restarts=999)), {"a": node("a")}
+    record, nodes = SharedRecord(Rules(1, 1, restarts=999)), {"a": node("a")}
     for attempt in range(250):
         record, _ = advance(record, nodes, {}, attempt * 99)
-        report = Report(attempt, "failed", "x" * 2000, gone=True)
+        report = MemberReport(attempt, "failed", "x" * 2000, gone=True)
         record, _ = advance(record, nodes, {"a": report}, attempt * 99)
     assert record.state.failures == 250 and len(encode(record)) < 80_000
     assert all(record.state.history[index].cause.endswith("x" * 2000) for index in (0, -1))
@@ -29,16 +29,16 @@ def test_a_long_history_stays_small():
 
 def test_a_crash_caused_by_stopping_to_grow_uses_no_restart():
     nodes = {name: node(name) for name in "ab"}
-    record, _ = advance(Record(Rules(1, 2)), {"a": nodes["a"]}, {}, 0)
+    record, _ = advance(SharedRecord(Rules(1, 2)), {"a": nodes["a"]}, {}, 0)
     record, _ = advance(record, nodes, {}, 1)
-    record, _ = advance(record, nodes, {"a": Report(0, "failed", "peer closed", gone=True)}, 2)
+    record, _ = advance(record, nodes, {"a": MemberReport(0, "failed", "peer closed", gone=True)}, 2)
     assert [(e.cause, e.failed) for e in record.state.history] == [("growing from 1 to 2 nodes", False)]
 
 
 class Folder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.record, self.now = Record(Rules(2, 3, restarts=999, settle=1, gather=True)), 0
+        self.record, self.now = SharedRecord(Rules(2, 3, restarts=999, settle=1, gather=True)), 0
         self.nodes, self.reports = {name: node(name) for name in "abc"}, {}
         self.ranks = {}  # Where ranks really run, and by when a cut-off node has killed them.
         self.crashed = self.departed = False
@@ -58,7 +58,7 @@ class Folder(RuleBasedStateMachine):
     @rule(name=names, outcome=st.sampled_from(["failed", "left"]))
     def report(self, name, outcome):
         if name in self.ranks and name in self.nodes and name not in self.reports:
-            self.reports[name] = Report(self.record.state.attempt, outcome)
+            self.reports[name] = MemberReport(self.record.state.attempt, outcome)
             self.crashed |= outcome == "failed" and not self.record.healthy
             self.departed |= outcome == "left"
 
@@ -66,7 +66,7 @@ class Folder(RuleBasedStateMachine):
     def acknowledge(self, who):
         for name in who:
             if self.record.over and name in self.ranks and name in self.nodes:
-                report = self.reports.get(name, Report(self.record.state.attempt, "stopped"))
+                report = self.reports.get(name, MemberReport(self.record.state.attempt, "stopped"))
                 self.reports[name] = attrs.evolve(report, gone=True)
                 del self.ranks[name]
         self.step(0)

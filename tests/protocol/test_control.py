@@ -34,15 +34,15 @@ from launchlib import (
     SpecError,
     Unavailable,
 )
+from launchlib.controller import main
 from launchlib.elastic.client import EtcdError
+from launchlib.jobstore.records import Taken
 from launchlib.protocol import control
 from launchlib.protocol.message import frame
 from launchlib.protocol.wire import Decoder
-from launchlib.runtime.controller import main
-from launchlib.runtime.records import Taken
 
 LOCAL = Launcher("localhost", via="direct", backend=None, echo=False)
-MESSAGES = [cls for cls in control.CODEC.classes.values() if issubclass(cls, control.Message)]
+MESSAGES = [cls for cls in control.CODEC.classes.values() if issubclass(cls, control.ControlMessage)]
 
 
 def carried(value):

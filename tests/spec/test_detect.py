@@ -6,7 +6,7 @@ import pytest
 
 from launchlib import SSH, Elastic, Launcher, Policy
 from launchlib.errors import SpecError
-from launchlib.runtime.access import Access
+from launchlib.spec.access import Access
 from launchlib.spec.detect import read_sagemaker
 from launchlib.spec.hosts import HostSet, Share
 

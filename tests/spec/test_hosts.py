@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launchlib.errors import SpecError
+from launchlib.spec.brackets import expand
 from launchlib.spec.hostfiles import read_dgl
 from launchlib.spec.hosts import Host, HostSet, Share
-from launchlib.spec.ranges import expand, fold_names, fold_numbers
+from launchlib.spec.ranges import fold_names, fold_numbers
 
 
 def slots(hosts):

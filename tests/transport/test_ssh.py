@@ -17,9 +17,9 @@ from support.hosts import make_key
 from launchlib.errors import HostError, SpecError
 from launchlib.spec.hosts import Host
 from launchlib.spec.ssh import SSH
-from launchlib.transport.ssh import SSHTransport
-from launchlib.transport.ssh_login import ChannelStream
-from launchlib.transport.ssh_program import ProgramStream
+from launchlib.transport.ssh.login import ChannelStream
+from launchlib.transport.ssh.program import ProgramStream
+from launchlib.transport.ssh.transport import SSHTransport
 
 NODE0 = Host("node0")
 EITHER_WAY = pytest.mark.parametrize("way", ["", "ForwardAgent yes"], ids=["fabric", "program"])
@@ -193,7 +193,7 @@ def test_paramiko_logs_nothing(network):
         import logging, socket, sys, threading
         from launchlib.spec.hosts import Host
         from launchlib.spec.ssh import SSH
-        from launchlib.transport.ssh import SSHTransport
+        from launchlib.transport.ssh.transport import SSHTransport
         logging.basicConfig()
         server = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=lambda: server.accept()[0].close()).start()
@@ -293,8 +293,8 @@ def test_without_the_ssh_program_a_configuration_is_not_guessed_at(connect, monk
 
 
 def test_a_plain_login_needs_no_ssh_program(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("launchlib.transport.ssh_config._FILES", ["~/.ssh/config"])
-    monkeypatch.setattr("launchlib.transport.ssh_config._account", lambda: ("root", str(tmp_path)))
+    monkeypatch.setattr("launchlib.transport.ssh.config._FILES", ["~/.ssh/config"])
+    monkeypatch.setattr("launchlib.transport.ssh.config._account", lambda: ("root", str(tmp_path)))
     config = tmp_path / ".ssh/config"
     config.parent.mkdir()
     config.write_text("Host other\nPort 23\n")

@@ -17,10 +17,10 @@ from support import OPENSSH, alive, require, wait_until
 from support.hosts import make_key
 
 from launchlib import SSH, Host, HostError, Launcher
-from launchlib.transport.ssh import SSHTransport
-from launchlib.transport.ssh_attempt import LoginFailed, Refusals, Refused
-from launchlib.transport.ssh_login import ChannelStream
-from launchlib.transport.ssh_program import ProgramStream
+from launchlib.transport.ssh.login import ChannelStream
+from launchlib.transport.ssh.login_try import LoginFailed, Refusals, Refused
+from launchlib.transport.ssh.program import ProgramStream
+from launchlib.transport.ssh.transport import SSHTransport
 
 GO_LIBRARIES = Path("/usr/share/gocode")
 EITHER_WAY = pytest.mark.parametrize("way", ["", "ForwardAgent yes"], ids=["fabric", "program"])
@@ -236,7 +236,7 @@ def test_the_login_to_the_bastion_ends_with_a_killed_caller(guest, nine_hosts):
     script = """if True:
         import signal, sys
         from launchlib import SSH, Host
-        from launchlib.transport.ssh import SSHTransport
+        from launchlib.transport.ssh.transport import SSHTransport
         transport = SSHTransport(SSH(config_file=sys.argv[1]))
         stream = transport.open(Host("inner1"), "cat")
         print(transport._masters.pop().socket, flush=True)
@@ -329,7 +329,7 @@ def test_a_refusal_costs_what_it_costs_ssh_however_often_we_ask(
 @pytest.mark.parametrize("penalty", [5, 10])
 def test_an_hour_of_asking_never_adds_up_to_a_lockout(monkeypatch, penalty):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("launchlib.transport.ssh_attempt.time", clock)
+    monkeypatch.setattr("launchlib.transport.ssh.login_try.time", clock)
     memory, paid_at, asked_at = Refusals(), 0, 0
     for now in range(3600):
         with pytest.raises(LoginFailed, match="wrong key"), memory.minding("server"):
@@ -340,7 +340,7 @@ def test_an_hour_of_asking_never_adds_up_to_a_lockout(monkeypatch, penalty):
 
 
 def test_a_refusal_does_not_stand_for_ever(guest, hosts, monkeypatch):
-    monkeypatch.setattr("launchlib.transport.ssh_attempt._FIRST_REST", 0)
+    monkeypatch.setattr("launchlib.transport.ssh.login_try._FIRST_REST", 0)
     guest.configure(identity=(key := guest.key("mine")))
     transport = guest.transport()
     assert "refused" in complaint(transport, "node0")

@@ -137,7 +137,7 @@ class TorchGroup(_Member):
         self.dist.destroy_process_group(self.native)
 
 
-class MpiGroup(_Member):
+class Mpi4pyGroup(_Member):
     """What torch does with a list of tensors is done with MPI's calls that take a count for each rank."""
 
     def __init__(self, comm: Any = None) -> None:
@@ -230,23 +230,23 @@ class MpiGroup(_Member):
     def synchronize(self) -> None:
         pass
 
-    def subgroup(self, ranks: list[int]) -> MpiGroup | None:
+    def subgroup(self, ranks: list[int]) -> Mpi4pyGroup | None:
         comm = self._comm.Split(0 if self.rank in ranks else self._mpi.UNDEFINED, self.rank)
-        return MpiGroup(comm) if self.rank in ranks else None
+        return Mpi4pyGroup(comm) if self.rank in ranks else None
 
     def close(self) -> None:
         self._comm.Free()
 
 
-Group = TorchGroup | MpiGroup
+Group = TorchGroup | Mpi4pyGroup
 
 
 def world(api: str) -> Group:
-    return MpiGroup() if api == "mpi4py" else TorchGroup()
+    return Mpi4pyGroup() if api == "mpi4py" else TorchGroup()
 
 
 def mpi_has_ucc() -> bool:
-    MpiGroup()  # Starts MPI, which loads its components.
+    Mpi4pyGroup()  # Starts MPI, which loads its components.
     with open("/proc/self/maps", "rb") as maps:
         return b"/libucc." in maps.read()
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from launchlib.errors import SpecError
+from launchlib.spec.brackets import MAX_HOSTS
 from launchlib.spec.host import Host, Share
-from launchlib.spec.ranges import MAX_HOSTS
 
 Environ = Mapping[str, str]
 

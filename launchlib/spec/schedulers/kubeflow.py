@@ -7,9 +7,9 @@ import re
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.brackets import MAX_HOSTS
 from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import parse_hosts, read_hosts
-from launchlib.spec.ranges import MAX_HOSTS
 from launchlib.spec.schedulers.base import (
     Allocation,
     Environ,

@@ -1,0 +1,187 @@
+"""Functions and their arguments on the way to the ranks, and values on the way back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import linecache
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+
+from launchlib.client import sources
+from launchlib.client.result import Result
+from launchlib.errors import LaunchError, SpecError
+from launchlib.protocol.control import RankReply
+from launchlib.rank import reducers
+
+_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class Call:
+    """One call of a function, from its pickle to its values. A job makes one, and a session many."""
+
+    def __init__(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not callable(fn):
+            hint = "; run a command with run()" if isinstance(fn, str | list) else ""
+            raise SpecError(f"call() takes a function, not {type(fn).__name__}{hint}")
+        self._body = io.BytesIO()
+        pickler = _Pickler(self._body)
+        try:
+            pickler.dump((fn, args, kwargs))
+            pickler.dump(pickler.classes_of_main.copy())
+        except Exception as error:
+            raise SpecError(
+                f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
+                "Make it inside the function instead"
+            ) from error
+        self.name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+        self.returned: dict[int, RankReply] = {}
+        self._modules = pickler.modules
+        self._lines = {name: linecache.getlines(name) for name in pickler.files}
+
+    def read_modules(self, also: Iterable[str] = ()) -> dict[str, sources.Source]:
+        """Those of the caller's own that the call refers to."""
+        return sources.collect([*also, *self._modules])
+
+    def payload(self, modules: dict[str, sources.Source] | None) -> bytes:
+        """What a rank needs first, the call, and its classes by name. With None it keeps its modules."""
+        return pickle.dumps((modules, self._lines)) + self._body.getbuffer()
+
+    def take(self, reply: RankReply) -> None:
+        self.returned[reply.rank] = reply
+
+    def values(self, job: Result, ranks: Collection[int]) -> list[Any]:
+        """Those of the job's last attempt. Each pickle is let go as it is loaded."""
+        for rank in ranks:
+            if rank not in self.returned or self.returned[rank].attempt != job._record.attempt:
+                raise LaunchError(
+                    f"rank {rank} exited before {self.name} returned; its output is in {job.log_dir}"
+                )
+        return [_load_value(self.returned.pop(rank).data, rank) for rank in ranks]
+
+
+def _load_value(blob: bytes, rank: int) -> Any:
+    try:
+        return _Unpickler(io.BytesIO(blob)).load()
+    except Exception as error:
+        raise LaunchError(
+            f"the value from rank {rank} cannot be loaded here: {error!r}. Return plainer data"
+        ) from error
+
+
+def load_exception(blob: bytes) -> BaseException | None:
+    """None if it cannot be rebuilt here. Its traceback always comes as text."""
+    try:
+        error = _Unpickler(io.BytesIO(blob)).load()
+    except Exception:
+        return None
+    return error if isinstance(error, BaseException) else None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self.files: set[str] = set()
+        self.classes_of_main: dict[str, type] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, (type, types.FunctionType)):
+            with _by_value_while_importing(getattr(value, "__module__", None)):
+                reduced = super().reducer_override(value)
+        else:
+            reduced = reducers.reduce(value) or super().reducer_override(value)
+        if kind is types.CodeType:
+            self.files.add(value.co_filename)
+        elif issubclass(kind, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif reduced is not NotImplemented:
+            if kind is types.FunctionType:
+                self.modules.update(sources.imported_by(value.__code__, value.__globals__.get("__package__")))
+            elif issubclass(kind, type):
+                _sent_classes.add(value)
+                name, main = value.__qualname__, vars(sys.modules["__main__"])
+                if name in main and main[name] is value:
+                    self.classes_of_main[name] = value
+        elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
+            self.modules.add(module)
+        return reduced
+
+
+@contextlib.contextmanager
+def _by_value_while_importing(name: object) -> Iterator[None]:
+    """A module that launches as it is imported would launch again on each rank that imported it."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    is_importing = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if not is_importing or name in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _load_storage(data: bytes) -> Any:
+    """A rank moves its tensors off the GPU. This covers those that a subclass pickles in its own way."""
+    return sys.modules["torch"].load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("_launchlib."):
+            module = module.removeprefix("_launchlib.") if "cloudpickle" in module else module[1:]
+        found = super().find_class(module, name)
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _load_storage
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            # cloudpickle would replace the methods of the caller's own class with copies from the rank.
+            return lambda cls, state: cls if cls in _sent_classes else found(cls, state)
+        return found
+
+
+def _culprit(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Follows functions to the first thing in them that cannot be pickled."""
+    suspects = {f"argument {number}": value for number, value in enumerate(args, 1)}
+    suspects.update({f"argument {name!r}": value for name, value in kwargs.items()})
+    pending, seen = [*suspects.items(), ("the function", fn)], {}
+    culprit = "the function"
+    while pending:
+        what, value = pending.pop(0)
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        try:
+            _Pickler(io.BytesIO()).dump(value)
+        except Exception:
+            culprit, parts = what, _parts(value)
+            if not parts:
+                break
+            pending[:0] = parts
+    return culprit
+
+
+def _parts(value: object) -> list[tuple[str, object]]:
+    if isinstance(value, functools.partial):
+        given = [*value.args, *value.keywords.values()]
+        return [("the function", value.func), *(("an argument of the partial", part) for part in given)]
+    if isinstance(value, types.MethodType):
+        owner = f"the {type(value.__self__).__name__} that {value.__name__} belongs to"
+        return [("the function", value.__func__), (owner, value.__self__)]
+    if not isinstance(value, types.FunctionType):
+        return []
+    names = (step.argval for step in sources.instructions(value.__code__) if step.opname == "LOAD_GLOBAL")
+    used = {name: value.__globals__[name] for name in names if name in value.__globals__}
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            used[name] = cell.cell_contents
+    return [(f"{name!r}, which {value.__name__} uses,", part) for name, part in used.items()]

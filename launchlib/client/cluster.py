@@ -1,0 +1,96 @@
+"""Hosts that stay connected between jobs."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from launchlib.client.connection import Connection
+from launchlib.client.job import Job
+from launchlib.client.result import Result
+from launchlib.client.session import Session
+from launchlib.client.starter import Describer, Hold, Starter, access_for, send_when_dropped
+from launchlib.elastic.fit import fitted
+from launchlib.errors import SpecError
+from launchlib.protocol import control
+from launchlib.spec.role import Work
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Cluster:
+    """Hosts that stay connected, and warm interpreters that stay loaded. Each job gets fresh ranks."""
+
+    def __init__(self, launcher: Describer) -> None:
+        request = fitted(launcher._request(["true"]), os.uname().nodename)
+        self._launcher, self._access, self._owns_connection = launcher, access_for(request), True
+        self._connection = Connection.to_new_controller(self._access)
+        self._hold = Hold()
+        self._when_dropped = send_when_dropped(self._hold, self._connection, control.Close())
+        self._starter = Starter(launcher, self._connection, self._hold)
+        try:
+            if request.elastic is None:  # An elastic job finds out for itself which hosts it can reach.
+                self._connection.ask(control.ConnectHosts())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, command: Work, *, check: bool = True) -> Result:
+        """As ``Launcher.run``."""
+        return self._starter.run(command, check=check)
+
+    def start(self, command: Work, *, detach: bool = False) -> Job:
+        """As ``Launcher.start``. A detached job connects by itself, since it outlives the cluster."""
+        return self._starter.start(command, detach=detach)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """As ``Launcher.call``."""
+        return self._starter.call(fn, *args, **kwargs)
+
+    def session(self) -> Session:
+        """As ``Launcher.session``."""
+        self._hold.require_open()
+        session = Session(self._launcher, self._connection)
+        weakref.finalize(session, lambda hold: None, self._hold)
+        return session
+
+    def replace(self, **changes: Any) -> Cluster:
+        """The same connections and warm interpreters, with some of the launcher's arguments changed.
+
+        The hosts may be fewer, or have other slots. Closing the copy does nothing.
+        """
+        launcher = self._launcher.replace(**changes)
+        request, access = fitted(launcher._request(["true"]), os.uname().nodename), self._access
+        logins = {(host.name, host.user, host.port) for host in access.hosts}
+        if strangers := [
+            host.name for host in request.hosts if (host.name, host.user, host.port) not in logins
+        ]:
+            raise SpecError(f"the cluster has no host {strangers[0]}, only {access.hosts}; connect anew")
+        if request.ssh != access.ssh or request.policy.lease != access.policy.lease:
+            raise SpecError(
+                "ssh and Policy.lease belong to a cluster's connections; to change them, connect anew"
+            )
+        view = copy.copy(self)
+        view._launcher, view._owns_connection = launcher, False
+        view._starter = Starter(launcher, self._connection, self._hold)
+        return view
+
+    def close(self) -> None:
+        """Stop the jobs that still run, and leave the hosts."""
+        if self._owns_connection:
+            self._hold.is_closed = True
+            self._when_dropped.detach()
+            self._connection.close()
+
+    def __repr__(self) -> str:
+        return f"<Cluster on {self._access.hosts}: {'closed' if self._hold.is_closed else 'open'}>"
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

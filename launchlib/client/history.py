@@ -1,0 +1,105 @@
+"""This user's jobs: listing them, and removing what they left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from launchlib.client.connection import Connection, has_controller
+from launchlib.client.result import Result
+from launchlib.errors import LaunchError, SpecError
+from launchlib.jobstore import records
+from launchlib.jobstore.events import ENDED, State
+from launchlib.jobstore.records import Record
+from launchlib.protocol import control
+from launchlib.spec.access import Access
+from launchlib.spec.ranges import fold_names
+
+
+@attrs.frozen(kw_only=True)
+class JobInfo:
+    """A job as its record has it. Times are seconds since the epoch, and ``hosts`` is folded text.
+
+    The state is ``"unknown"`` if the job's controller died before the job ended; ``Job.attach`` finds out.
+    ``has_copies`` says that hosts still hold the folder that ``EnvSpec(sync=...)`` shipped.
+    """
+
+    id: str
+    state: State | Literal["unknown"]
+    command: str
+    hosts: str
+    created: float
+    ended: float | None
+    returncode: int | None
+    detached: bool
+    has_copies: bool
+    log_dir: Path
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ENDED
+
+    @classmethod
+    def find(cls, job: str | os.PathLike[str]) -> JobInfo:
+        """By a job's folder, its id, or the start or end of its id. No host is touched."""
+        return _describe(records.find_folder(job))
+
+    @classmethod
+    def all(cls) -> list[JobInfo]:
+        """Oldest first. A record that cannot be read is left out; ``find`` says why."""
+        found = []
+        for folder in records.all_folders():
+            with contextlib.suppress(LaunchError):
+                found.append(_describe(folder))
+        return sorted(found, key=lambda job: job.created)
+
+    def remove_copies(self) -> None:
+        """Remove the shipped folder from the hosts, with all that the job wrote in it."""
+        record = self._ended_record()
+        if not record.synced:
+            return
+        access = Access.from_dict(record.access)
+        share = access.hosts.share
+        names = [access.hosts.names[share.node_rank]] if share else [*access.hosts.names, *record.agents]
+        with contextlib.closing(Connection.to_new_controller(access)) as connection:
+            connection.ask(control.DiscardCopies(job=record.id, names=list(dict.fromkeys(names))))
+        records.mark_copies_as_removed(record, self.log_dir)
+
+    def remove_logs(self) -> None:
+        """Remove the job's logs and its record, which alone knows where its copies are."""
+        if self._ended_record().id != self.log_dir.name:
+            raise SpecError(f"{self.log_dir} is not the folder that launchlib made; remove it yourself")
+        records.remove_folder(self.log_dir)
+        if self.log_dir.exists():
+            raise LaunchError(f"could not remove all of {self.log_dir}; check its permissions")
+
+    def _ended_record(self) -> Record:
+        record = Record.read(self.log_dir)
+        if record.state not in ENDED:
+            raise SpecError(f"job {record.id} has not ended; stop it first, with `launchlib stop`")
+        return record
+
+
+def _describe(folder: Path) -> JobInfo:
+    record, is_orphan = Record.read(folder), False
+    is_run_here = record.state not in ENDED and record.controller_host == os.uname().nodename
+    if is_run_here and not has_controller(folder):
+        record = Record.read(folder)  # It may have ended just now.
+        is_orphan = record.state not in ENDED
+    result = Result(record, folder)
+    return JobInfo(
+        id=record.id,
+        state="unknown" if is_orphan else record.state,
+        command=record.command,
+        hosts=fold_names(result.plan.hosts or [host["name"] for host in record.access["hosts"]]),
+        created=record.created,
+        ended=record.ended,
+        returncode=result.returncode if record.state in ENDED else None,
+        detached=record.detach,
+        has_copies=record.synced,
+        log_dir=folder,
+    )

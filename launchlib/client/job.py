@@ -1,0 +1,185 @@
+"""The handle of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal as signals
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launchlib.client.result import Result
+from launchlib.client.tracker import Tracker, track
+from launchlib.errors import LaunchError, SpecError
+from launchlib.jobstore import records
+from launchlib.jobstore.events import ENDED, Event, State, StateChanged
+from launchlib.jobstore.logs import JournalReader
+from launchlib.planning.plan import Plan
+from launchlib.protocol import control
+from launchlib.spec.hosts import HostSet, HostsLike
+from launchlib.stacks import Stacks
+
+T = TypeVar("T")
+
+
+class Job:
+    """A running or finished job. Leaving its ``with`` block stops it, unless it is detached."""
+
+    def __init__(self, tracker: Tracker, owns_job: bool) -> None:
+        self._tracker, self._owns_job = tracker, owns_job
+        self._was_stopped_here = False
+
+    @classmethod
+    def attach(cls, job: str | os.PathLike[str]) -> Job:
+        """A handle for a job of this user, by its id or folder, running or not."""
+        folder = records.find_folder(job)
+        with contextlib.suppress(records.Taken):
+            return cls(track(folder), owns_job=False)
+        return cls(track(folder), owns_job=False)
+
+    @property
+    def id(self) -> str:
+        return self._tracker.record.id
+
+    @property
+    def state(self) -> State:
+        return self._tracker.record.state
+
+    @property
+    def log_dir(self) -> Path:
+        return self._tracker.folder
+
+    @property
+    def plan(self) -> Plan:
+        """What the hosts are running, with all that they told. Empty while an elastic job waits for them."""
+        return self._tracker.result.plan
+
+    def wait(self, timeout: float | None = None, check: bool = True) -> Result:
+        """Raises TimeoutError after ``timeout`` seconds, which leaves the job running.
+
+        With ``check``, raises JobFailed unless the job succeeded or this handle stopped it.
+        """
+        tracker = self._tracker
+        with tracker.changed:
+            if not tracker.changed.wait_for(lambda: tracker.is_done, timeout):
+                raise TimeoutError(f"job {self.id} is still {self.state} after {timeout:g} s")
+        self._require_connected()
+        if tracker.connection and (tracker.is_sole or not self._owns_job):
+            tracker.connection.join()
+        result = self._tracker.result
+        if check and not result.ok and not (self._was_stopped_here and result.state == "stopped"):
+            error = result._error(_load_exceptions(tracker.exceptions))
+            assert error
+            raise error
+        return result
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        self._tracker.when_done(wake)
+        yield from done.wait().__await__()
+        return self.wait()
+
+    def stop(self) -> Result:
+        """Send SIGTERM to the ranks, and SIGKILL after ``Policy.grace``. Returns when all is gone."""
+        self._was_stopped_here = True
+        if self._tracker.connection and not self._tracker.is_done:
+            self._tracker.connection.send(control.StopJob(job=self.id))
+        return self.wait(check=False)
+
+    def signal(self, sig: int | str, ranks: Iterable[int] | None = None) -> list[int]:
+        """Send a signal to each rank once.
+
+        SIGUSR1 and SIGUSR2 are withheld from a rank that has no handler yet, since they would kill it.
+        Returns the ranks that did not get the signal.
+        """
+        try:
+            number = signals.Signals[sig.upper()] if isinstance(sig, str) else signals.Signals(sig)
+        except (KeyError, ValueError):
+            raise SpecError(f"{sig!r} is not a signal; pass one such as signal.SIGUSR1") from None
+        chosen = None if ranks is None else [*ranks]
+        return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen)) or []
+
+    def stacks(self) -> Stacks:
+        """Where each rank is now; for a job that has ended, where they were when it was stopped."""
+        stacks = self._ask(control.GetStacks(job=self.id))
+        return self._tracker.result.stacks if stacks is None else stacks
+
+    def events(self, follow: bool = True) -> Iterator[Event]:
+        """All of the job's events from its start, and with ``follow`` on to its end."""
+        tracker, journal, last = self._tracker, JournalReader(self._tracker.folder), None
+        while True:
+            is_last_round = tracker.is_done or not follow
+            for event in journal.read():
+                last = event.state if isinstance(event, StateChanged) else last
+                yield event
+            if is_last_round:
+                break
+            with tracker.changed:
+                tracker.changed.wait_for(lambda: tracker.is_done, 0.05)
+        if tracker.is_done and self.state in ENDED and last != self.state:
+            yield StateChanged(tracker.record.attempt, self.state)  # The journal's disk was full.
+
+    def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
+        """Bring back the files that match ``pattern`` in the job's folder on each host."""
+        return self._tracker.result.download(pattern, to)
+
+    def add_hosts(self, hosts: HostsLike) -> None:
+        """Let an elastic job use these hosts too."""
+        self._ask(control.ChangeHosts(job=self.id, change="add", hosts=tuple(HostSet.parse(hosts))))
+
+    def remove_hosts(self, hosts: HostsLike) -> None:
+        """Have an elastic job leave these hosts."""
+        self._ask(control.ChangeHosts(job=self.id, change="remove", hosts=tuple(HostSet.parse(hosts))))
+
+    def close(self) -> None:
+        """Stop the job; or, if it is detached or was attached, let go of it."""
+        tracker = self._tracker
+        if self._owns_job and not tracker.record.detach:
+            self.stop()
+        elif tracker.connection and tracker.is_done:
+            tracker.connection.join()
+        elif tracker.connection:
+            tracker.is_abandoned = True
+            tracker.connection.abandon()
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self.state}>"
+
+    def _require_connected(self) -> None:
+        if self._tracker.is_abandoned and self.state not in ENDED:
+            raise LaunchError(f"this handle is closed; Job.attach({self.id!r}) gives a new one")
+
+    def _ask(self, question: control.Question[T]) -> T | None:
+        """None if the job has ended."""
+        tracker = self._tracker
+        self._require_connected()
+        if tracker.connection is None or self.state in ENDED:
+            return None
+        try:
+            return tracker.connection.ask(question)
+        except LaunchError:
+            if self.state in ENDED:
+                return None
+            raise
+
+
+def _load_exceptions(pickles: dict[tuple[str, int], bytes]) -> dict[tuple[str, int], BaseException]:
+    if not any(pickles.values()):
+        return {}
+    from launchlib.client.calls import load_exception
+
+    return {key: error for key, blob in pickles.items() if (error := load_exception(blob))}

@@ -1,0 +1,171 @@
+"""How a job ended, and its logs."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from launchlib.client.connection import Connection
+from launchlib.display import markup
+from launchlib.errors import LaunchError, SpecError
+from launchlib.failure import Failure
+from launchlib.jobstore.events import State
+from launchlib.jobstore.logs import output_path
+from launchlib.jobstore.records import Record
+from launchlib.planning.plan import Plan
+from launchlib.protocol import control
+from launchlib.spec.access import Access
+from launchlib.spec.ranges import counted, fold_names
+from launchlib.stacks import Stack, Stacks
+
+_TIMEOUT_CODE = 124  # As timeout(1) has it.
+
+
+@attrs.frozen(repr=False)
+class Result:
+    _record: Record
+    log_dir: Path
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    @property
+    def state(self) -> State:
+        return self._record.state
+
+    @property
+    def ok(self) -> bool:
+        return self.state == "succeeded"
+
+    @property
+    def returncode(self) -> int:
+        """The cause's exit code, or 128 plus its signal; 124 for a timeout, 143 if stopped, else 1."""
+        if self.ok or self._record.timed_out:
+            return 0 if self.ok else _TIMEOUT_CODE
+        cause = self.failures[0] if self.failures else Failure(reason="")
+        number = signal.SIGTERM if self.state == "stopped" else cause.signal
+        return 128 + number if number else cause.exit_code or 1
+
+    @property
+    def plan(self) -> Plan:
+        """The last attempt's; empty if the job never got as far as one."""
+        return Plan._from_dict(self._record.plan) if self._record.plan else Plan((), None)
+
+    @property
+    def attempts(self) -> int:
+        return self._record.attempt + 1 if self._record.plan else 0
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        """The cause first."""
+        return tuple(map(Failure._from_dict, self._record.failures))
+
+    @property
+    def stacks(self) -> Stacks:
+        """Where the remaining ranks were when a failure or a timeout stopped them."""
+        return Stacks(tuple(Stack(**stack) for stack in self._record.stacks))
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What launchlib itself had to say."""
+        return tuple(self._record.notices)
+
+    def stdout(self, rank: int | str = 0, *, role: str | None = None, attempt: int | None = None) -> str:
+        """One rank's whole output. A host's name gives that of the shell text around its ranks."""
+        return self._read("stdout", rank, role, attempt)
+
+    def stderr(self, rank: int | str = 0, *, role: str | None = None, attempt: int | None = None) -> str:
+        return self._read("stderr", rank, role, attempt)
+
+    def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
+        """Bring back the files that match ``pattern`` in the job's folder on each host."""
+        folders = {p.host: p.cwd for p in self.plan.processes if p.host in self._record.agents}
+        ask = control.DownloadFiles(
+            folders=folders, pattern=pattern, to=os.path.abspath(os.path.expanduser(to))
+        )
+        with closing(Connection.to_new_controller(Access.from_dict(self._record.access))) as connection:
+            return connection.ask(ask)
+
+    def error(self) -> JobFailed | None:
+        """What ``check=True`` raises for this result."""
+        return self._error({})
+
+    def _own_ranks(self) -> dict[int, str]:
+        """With their hosts. Where every host runs the caller's program, the other ranks are theirs."""
+        return {
+            rank: p.host for p in self.plan.processes if p.host in self._record.agents for rank in p.ranks
+        }
+
+    def _error(self, exceptions: Mapping[Any, BaseException]) -> JobFailed | None:
+        """The exceptions are by role and rank."""
+        if not self.failures:
+            return None
+        cause, *others = (attrs.evolve(f, exception=exceptions.get((f.role, f.rank))) for f in self.failures)
+        kind = JobTimeout if self._record.timed_out else JobFailed
+        return kind(self._record.message, cause, others, self.stacks, self)
+
+    def _read(self, stream: str, rank: int | str, role: str | None, attempt: int | None) -> str:
+        processes = self.plan.processes
+        role = role or next((process.role for process in processes if not process.service), "")
+        own = [process for process in processes if process.role == role]
+        last = self._record.attempt
+        if attempt is not None and attempt not in range(last + 1):
+            raise SpecError(f"there is no attempt {attempt!r}; the last is {last}")
+        if attempt in (None, last) and not any(rank == p.host or rank in p.ranks for p in own):
+            have = f"ranks 0 to {own[-1].ranks[-1]}" if own else "no such role"
+            raise SpecError(f"there is no output of {rank!r} in role {role!r}; the job has {have}")
+        number, host = (None, rank) if isinstance(rank, str) else (rank, "")
+        path = output_path(self.log_dir, last if attempt is None else attempt, role, number, host, stream)
+        return path.read_bytes().decode(errors="replace") if path.exists() else ""
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.id}: {self._summary()}>"
+
+    def _summary(self) -> str:
+        record, plan = self._record, self.plan
+        ranks = counted(plan.world_size, "rank")
+        seconds = f" after {record.ended - record.created:.1f} s" if record.ended else ""
+        return f"{self.state}{seconds}, {ranks} on {fold_names(plan.hosts) or 'no host'}"
+
+    def _repr_html_(self) -> str:
+        detail = (
+            markup.pre(self._record.message) if self._record.message else markup.note(f"Logs: {self.log_dir}")
+        )
+        tone = {"succeeded": "good", "failed": "bad"}.get(self.state, "plain")
+        return markup.panel(f"Job {self._summary()}", detail, tone=tone)
+
+
+class JobFailed(LaunchError):
+    """The job ran and failed.
+
+    ``cause`` is what failed first, and ``others`` what failed besides. ``stacks`` shows where the remaining
+    ranks were before they were stopped. ``result`` has the logs.
+    """
+
+    __module__ = "launchlib.errors"  # Where pickles and tracebacks have it; old_pickles puts it there.
+
+    def __init__(
+        self, message: str, cause: Failure, others: Sequence[Failure], stacks: Stacks, result: Result
+    ) -> None:
+        super().__init__(message)
+        self.cause, self.others, self.stacks, self.result = cause, tuple(others), stacks, result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.cause, self.others, self.stacks, self.result)
+
+    def _repr_html_(self) -> str:
+        headline, _, rest = str(self).partition("\n")
+        return markup.panel(headline, markup.pre(rest), tone="bad")
+
+
+class JobTimeout(JobFailed):
+    """``Policy.timeout`` or ``Policy.stall_timeout`` ran out. ``stacks`` shows where each rank was."""
+
+    __module__ = "launchlib.errors"

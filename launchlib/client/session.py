@@ -1,0 +1,217 @@
+"""Ranks that stay alive between calls."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import attrs
+
+from launchlib.client import sources
+from launchlib.client.connection import Connection
+from launchlib.client.result import JobFailed
+from launchlib.client.session_ranks import RESTART, SessionRanks, Watch
+from launchlib.client.starter import Describer, access_for, function_request, send_when_dropped
+from launchlib.display import jupyter
+from launchlib.display.echo import watcher_for_call
+from launchlib.errors import LaunchError, SessionBroken, SpecError
+from launchlib.jobstore.events import Output
+from launchlib.planning.plan import Plan
+from launchlib.protocol import control
+from launchlib.rank import cells
+from launchlib.spec.ranges import counted
+from launchlib.stacks import Stacks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Session:
+    """One call at a time. The policy's timeouts apply to each call, and nothing restarts by itself.
+
+    A ``connection`` is a cluster's, and stays open.
+    """
+
+    def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
+        request = function_request(launcher, "session")
+        self._launcher, self._policy = launcher, request.policy
+        self._owns_connection = connection is None
+        self._connection = connection or Connection.to_new_controller(access_for(request))
+        self._lock = threading.RLock()
+        self._live: SessionRanks | None = None
+        self._is_closed = False
+        self._cells: collections.Counter[str | None] = collections.Counter()
+        self._on_collection: Any = None
+        try:
+            self.restart()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def world_size(self) -> int:
+        return self._plan.world_size
+
+    @property
+    def is_usable(self) -> bool:
+        """False if ``restart()`` is needed, or while a rank is still busy with an interrupted call."""
+        with self._lock:
+            live = self._live
+            return live is not None and not live.is_in_call and live.why_unusable() is None
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a function on every rank, and return its values by rank."""
+        return self._call(fn, args, kwargs)
+
+    def execute(
+        self,
+        source: str,
+        ranks: Iterable[int] | None = None,
+        *,
+        timeout: float | None = None,
+        on_output: Callable[[Output], object] | None = None,
+        render: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        """Run source text on the ranks, all by default, and return its last expression's value on each.
+
+        ``timeout`` stands in for the policy's. ``on_output`` takes the output in place of the echo.
+        ``render`` runs on each rank, and turns the value into what comes back.
+        """
+        if not isinstance(source, str):
+            raise SpecError(
+                f"execute() takes source text, not {type(source).__name__}; for a function, call()"
+            )
+        attrs.evolve(self._policy, timeout=timeout)  # Refuses a bad one.
+        arguments = (source, self._name_a_cell(), render)
+        return self._call(
+            cells.execute, arguments, {}, ranks, sources.imported_in(source), on_output, timeout
+        )
+
+    def show(self, source: str, ranks: Iterable[int] | None = None) -> None:
+        """Run source text as ``%%ranks`` does: show its output, value and figures, equal ones once."""
+        from launchlib.display.cellview import CellOutput, show_values
+        from launchlib.rank import rich_output
+
+        def show_figures() -> None:
+            figures = self.call(rich_output.figures)
+            for index in range(max(len(own) for own in figures)):
+                show_values(dict(own[index] for own in figures if index < len(own)))
+
+        try:
+            with contextlib.closing(CellOutput()) as output:
+                values = self.execute(source, ranks, on_output=output.take, render=rich_output.value)
+        except JobFailed:
+            with contextlib.suppress(LaunchError):
+                show_figures()  # Or they would turn up under the next cell.
+            raise
+        show_values(dict(filter(None, values)))
+        show_figures()
+
+    def push(self, /, **variables: Any) -> None:
+        """Set variables on every rank."""
+        self._call(cells.assign, (), variables)
+
+    def pull(self, name: str, ranks: Iterable[int] | None = None) -> list[Any]:
+        """A variable's value on each rank."""
+        return self._call(cells.look_up, (name,), {}, ranks)
+
+    def stacks(self) -> Stacks:
+        """Where each rank is. Another thread may ask during a call."""
+        live = self._live
+        return live.job.stacks() if live else Stacks()
+
+    def restart(self) -> None:
+        """Replace the ranks with fresh ones."""
+        self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
+        from launchlib.client.calls import Call
+
+        with self._lock:
+            self._require_open()
+            self._dismiss()
+            request = function_request(self._launcher, "session")
+            live = self._live = SessionRanks(self._launcher, request, self._connection)
+            self._plan = live.plan
+            farewell = control.Close() if self._owns_connection else control.StopJob(job=live.job.id)
+            self._on_collection = send_when_dropped(self, self._connection, farewell)
+            # It is answered once the process group is ready.
+            live.run(Call(int, (), {}), Watch(watcher_for_call(self._launcher.echo)), list(live.hosts))
+
+    def close(self) -> None:
+        self._is_closed = True
+        try:
+            self._dismiss()
+        finally:
+            if self._owns_connection:
+                self._connection.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a session cannot be pickled")
+
+    def __repr__(self) -> str:
+        return "<Session, closed>" if self._is_closed else f"<Session of {counted(self.world_size, 'rank')}>"
+
+    def _dismiss(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            self._on_collection.detach()
+            live.stop()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise SessionBroken("The session is closed. Start another with launcher.session().")
+
+    def _name_a_cell(self) -> str:
+        """Named here, so that the ranks agree even if some have run fewer."""
+        cell = jupyter.running_cell()
+        self._cells[cell] += 1
+        number = self._cells[cell]
+        return f"<cell {number}>" if cell is None else cell if number == 1 else f"{cell}#{number}"
+
+    def _call(
+        self,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        ranks: Iterable[int] | None = None,
+        imports: Iterable[str] = (),
+        on_output: Callable[[Output], object] | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        from launchlib.client.calls import Call
+
+        call = Call(fn, args, kwargs)
+        with self._lock:
+            self._require_open()
+            live = self._live
+            if live is None:
+                raise SessionBroken(f"The session has no ranks, since its last restart failed. {RESTART}")
+            if live.is_in_call:
+                raise SpecError("a session cannot be used during one of its calls, as from on_output")
+            if why := live.why_unusable():
+                raise SessionBroken(why)
+            chosen = _choose(ranks, list(live.hosts))
+            limits = timeout or self._policy.timeout, self._policy.stall_timeout
+            live.run(call, Watch(watcher_for_call(self._launcher.echo), on_output, *limits), chosen, imports)
+        return call.values(live.tracker.result, chosen)
+
+
+def _choose(ranks: Iterable[int] | None, everyone: list[int]) -> list[int]:
+    if ranks is None:
+        return everyone
+    chosen = list(ranks) if isinstance(ranks, Iterable) else []
+    if not chosen or not all(rank in everyone for rank in chosen):
+        raise SpecError(f"ranks must list some of {everyone[0]} to {everyone[-1]}, not {chosen or ranks!r}")
+    return list(dict.fromkeys(map(int, chosen)))

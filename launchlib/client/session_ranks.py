@@ -1,0 +1,273 @@
+"""One set of a session's ranks: hands them a call, and sees it to its end whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from launchlib import failure
+from launchlib.client.connection import TICK_SECONDS, Connection
+from launchlib.client.job import Job
+from launchlib.client.lockstep import SessionStep
+from launchlib.client.result import JobFailed, JobTimeout
+from launchlib.client.starter import Describer, Starter
+from launchlib.display.echo import Echo, Silence, Watcher
+from launchlib.errors import SessionBroken
+from launchlib.failure import Failure, causes
+from launchlib.failure.wordings import Meaning
+from launchlib.jobstore.events import Event, Notice, Output, RankExited
+from launchlib.planning.request import Request
+from launchlib.protocol import control
+from launchlib.spec.role import DEFAULT_ROLE
+from launchlib.stacks import Stacks, name_ranks
+
+if TYPE_CHECKING:
+    from launchlib.client.calls import Call
+    from launchlib.client.sources import Source
+
+RESTART = "Call restart() on the session; the ranks' state is lost."
+_FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
+# A rank heeds one interrupt a call, and none while the call is still on its way to it.
+_INTERRUPTS, _INTERRUPT_SECONDS = 3, 0.5
+_MOST_WAITING = 256
+
+
+@attrs.define
+class Watch:
+    """One call's limits in seconds, where its output goes, and how it has failed so far."""
+
+    watcher: Watcher
+    on_output: Callable[[Output], object] | None = None
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    failures: list[Failure] = attrs.Factory(list)
+    _began: float = attrs.Factory(time.monotonic)
+    _last_output: float = attrs.Factory(time.monotonic)
+
+    def show(self, event: Event, is_echoed: bool) -> None:
+        self._last_output = time.monotonic()
+        if self.on_output and isinstance(event, Output):
+            self.on_output(event)
+        elif is_echoed:
+            self.watcher.show(event)
+            self.watcher.tick()
+
+    def why_overdue(self) -> str | None:
+        if self.timeout and time.monotonic() - self._began > self.timeout:
+            return f"the call did not end within its timeout of {self.timeout:g} s"
+        if self.stall_timeout and time.monotonic() - self._last_output > self.stall_timeout:
+            return f"no rank printed anything for {self.stall_timeout:g} s (Policy.stall_timeout)"
+        return None
+
+
+class _Inbox:
+    """Hands what arrives to the thread that is in a call, so that output lands in that call's cell."""
+
+    def __init__(self, idle: Watcher) -> None:
+        self.items: queue.SimpleQueue[Event | control.RankReply | None] = queue.SimpleQueue()
+        self._idle = idle
+        self.exited: set[int] = set()
+        self.is_in_call = False
+        # Holding the connection's thread back is only safe while the calling thread asks it nothing.
+        self.may_hold_back = False
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, RankExited):
+            if event.exit_code == 0:  # Any other end fails the job, which then gives its own verdict.
+                self.exited.add(event.rank)
+        elif not self.is_in_call:
+            self._idle.show(event)
+        else:
+            self.hand_over(event)
+
+    def hand_over(self, event: Event) -> None:
+        if self.is_in_call and isinstance(event, Output | Notice):
+            while self.items.qsize() > _MOST_WAITING and self.may_hold_back:
+                time.sleep(0.005)  # The controller spools meanwhile.
+            self.items.put(event)
+
+    def tick(self) -> None:
+        self._idle.tick()
+
+    def close(self) -> None:
+        self._idle.close()
+        self.items.put(None)
+
+
+class SessionRanks:
+    """``hosts`` gives each rank's host. Only ``stop`` and ``job`` are for other threads during a call."""
+
+    def __init__(self, launcher: Describer, request: Request, connection: Connection) -> None:
+        self._connection, self._mask, self._grace = connection, request.mask, request.policy.grace
+        inbox = self._inbox = _Inbox(Echo() if launcher.echo else Silence())
+        policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
+        self.tracker = Starter(launcher, connection).launch(
+            attrs.evolve(request, policy=policy, elastic=None),
+            "session",
+            on_reply=inbox.items.put,
+            watcher=inbox,
+        )
+        self.tracker.unechoed = inbox.hand_over  # `on_output` and the stall timeout hear every rank.
+        self.job = Job(self.tracker, owns_job=True)
+        self.plan = self.job.plan
+        self.hosts = self.tracker.result._own_ranks()
+        self._busy: set[int] = set()
+        self._lockstep = SessionStep()
+        self._call: Call | None = None
+        self._modules: set[str] = set()
+        self._delivered: dict[int, dict[str, Source]] = {}
+
+    def run(self, call: Call, watch: Watch, ranks: Sequence[int], imports: Iterable[str] = ()) -> None:
+        """Returns once the call has its values. Ask ``why_unusable`` first."""
+        # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
+        modules = call.read_modules([*self._modules, *imports])
+        self._modules.update(modules)
+        is_known = all(self._delivered.get(rank) == modules for rank in ranks)
+        payload = call.payload(None if is_known else modules)
+        # After a call that went wrong, some rank may have been stopped before it took them in.
+        delivered, self._delivered = self._delivered, {}
+        self._inbox.is_in_call, self._call = True, call
+        try:
+            self._busy = set(ranks)
+            self._connection.send(control.CallRanks(job=self.job.id, ranks=ranks, payload=payload))
+            overdue = self._follow(watch)
+            if self._busy or watch.failures:
+                raise self._wind_up(watch, overdue)
+        except (JobFailed, SessionBroken):
+            raise
+        except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
+            watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
+            self._interrupt(watch)
+            if why := self.why_unusable():
+                Echo().show(Notice(why))
+            raise
+        finally:
+            self._inbox.is_in_call, self._call = False, None
+            watch.watcher.close()
+        if why := self.why_unusable():
+            raise SessionBroken(why)
+        self._delivered = delivered | dict.fromkeys(ranks, modules)
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._inbox.is_in_call
+
+    def why_unusable(self) -> str | None:
+        if self._busy:  # An interrupted call may have ended since.
+            self._receive_for(Watch(Silence()), 0)
+        if self._has_ended:
+            headline = self.tracker.record.message.partition("\n")[0] or "one of them failed"
+            return f"The session's ranks have ended: {headline}\n{RESTART}"
+        if exited := set(self._inbox.exited):
+            return f"The session must be restarted: {name_ranks(DEFAULT_ROLE, exited)} exited. {RESTART}"
+        if self._busy:
+            stuck = name_ranks(DEFAULT_ROLE, self._busy)
+            return f"The session must be restarted: {stuck} did not come back. {RESTART}"
+        self._lockstep.compare()
+        why = self._lockstep.why_lost
+        return why and f"The session must be restarted. {why} {RESTART}"
+
+    def stop(self) -> None:
+        try:
+            if not self._busy and not self._lockstep.why_lost:
+                self._connection.send(control.CallRanks(job=self.job.id))  # Lets them run their exit hooks.
+                with contextlib.suppress(TimeoutError):
+                    self.job.wait(self._grace, check=False)
+        finally:
+            self.job.stop()
+
+    @property
+    def _has_ended(self) -> bool:
+        return self.tracker.is_done or self.tracker.record.state != "running"
+
+    def _follow(self, watch: Watch) -> str | None:
+        """Until all have answered or something is amiss. Gives the reason if time ran out."""
+        self._inbox.may_hold_back = True
+        try:
+            while self._busy and not (watch.failures or self._has_ended or self._inbox.exited):
+                if overdue := watch.why_overdue():
+                    return overdue
+                self._receive(watch, TICK_SECONDS)
+        finally:
+            self._inbox.may_hold_back = False
+        return None
+
+    def _wind_up(self, watch: Watch, overdue: str | None) -> JobFailed | SessionBroken:
+        self._receive_for(watch, 0 if overdue else _FINISH_SECONDS)
+        if self._has_ended:  # A rank died, and the job's own verdict is the true one.
+            result = self.job.wait(check=False)
+            self._receive_for(watch, 0)
+            if result.state == "failed" and (error := result.error()):
+                return JobFailed(f"{error}\n{RESTART}", error.cause, error.others, error.stacks, result)
+            return SessionBroken(f"The session's ranks ended during the call. {RESTART}")
+        left = [
+            Failure(
+                reason="exited with code 0", rank=rank, host=self.hosts[rank], role=DEFAULT_ROLE, exit_code=0
+            )
+            for rank in sorted(set(self._inbox.exited))
+        ]
+        late = [Failure(reason=overdue)] if overdue else []
+        returned = [
+            Failure(reason="had returned", rank=rank, host=self.hosts[rank], role=DEFAULT_ROLE)
+            for rank in sorted(self._call.returned if self._call else ())
+        ]
+        self._busy -= set(self._inbox.exited)
+        stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
+        failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
+        self._interrupt(watch)
+        message = (
+            f"{failure.explain(failures, stacks)}\n{self.why_unusable() or 'The session is still usable.'}"
+        )
+        result = self.tracker.result
+        return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
+
+    def _interrupt(self, watch: Watch) -> None:
+        for _ in range(_INTERRUPTS):
+            if self._busy and not self._has_ended:
+                self.job.signal(signal.SIGINT, self._busy)
+                self._receive_for(watch, _INTERRUPT_SECONDS)
+
+    def _receive_for(self, watch: Watch, seconds: float) -> None:
+        """Or until no rank is busy. What has arrived by then is taken in any case."""
+        deadline = time.monotonic() + seconds
+        while self._busy and not self.tracker.is_done and (left := deadline - time.monotonic()) > 0:
+            self._receive(watch, min(left, TICK_SECONDS))
+        for _ in range(self._inbox.items.qsize()):
+            self._receive(watch, 0)
+
+    def _receive(self, watch: Watch, seconds: float) -> None:
+        try:
+            item = self._inbox.items.get(timeout=seconds)
+        except queue.Empty:
+            watch.watcher.tick()
+            return
+        if isinstance(item, control.RankReply):
+            self._take_reply(watch, item)
+        elif item is not None:
+            watch.show(item, self.tracker.is_echoed(item))
+
+    def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:
+        rank, reply = whole.rank, whole.reply
+        assert reply is not None
+        self._lockstep.record(rank, reply["progress"], reply["traceback"])
+        if reply["device_error"]:
+            self._lockstep.device_failed(rank, reply["device_error"])
+        if reply["traceback"] is None:
+            if self._call:  # Not one that was given up.
+                self._call.take(whole)
+        else:
+            found = failure.raised(self.hosts[rank], DEFAULT_ROLE, rank, self._mask(reply["traceback"]))
+            if failure.meaning_of(found) is Meaning.BROKE_THE_DEVICE:
+                self._lockstep.device_failed(rank, found.reason.removeprefix("raised "))
+            if found.is_consequence or reply["is_backend_error"]:
+                self._lockstep.collective_failed(rank)
+            from launchlib.client.calls import load_exception
+
+            watch.failures.append(attrs.evolve(found, exit_code=None, exception=load_exception(whole.data)))
+        self._busy.discard(rank)

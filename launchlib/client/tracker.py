@@ -1,0 +1,150 @@
+"""What the caller knows of one job, and how it finds that out for a job that it did not start."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from launchlib.client.connection import Connection
+from launchlib.client.result import Result
+from launchlib.display.echo import Silence, Watcher
+from launchlib.errors import LaunchError
+from launchlib.jobstore import records
+from launchlib.jobstore.events import ENDED, Event, Output
+from launchlib.jobstore.records import Record
+from launchlib.planning.engines import unechoed_ranks
+from launchlib.protocol import control
+from launchlib.spec.access import Access
+
+Replied = Callable[[control.RankReply], object]
+
+
+class Tracker:
+    """Keeps what the controller says about one job. ``is_sole``: the connection serves no other.
+
+    ``replied`` gets each reply of a rank once it is whole, and ``unechoed`` the output that the watcher
+    is spared.
+    """
+
+    def __init__(
+        self, record: Record, folder: Path, connection: Connection | None, is_sole: bool, watcher: Watcher
+    ) -> None:
+        self.record, self.folder, self.connection = record, folder, connection
+        self.is_sole, self.watcher = is_sole, watcher
+        self.replied: Replied = lambda reply: None
+        self.unechoed: Callable[[Event], object] = lambda event: None
+        self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.is_done = connection is None
+        self.is_abandoned = False
+        self.changed = threading.Condition()
+        self._pieces = collections.defaultdict[tuple[int, int], io.BytesIO](io.BytesIO)
+        self._filter: tuple[Record | None, set[tuple[str, int | None]]] = None, set()
+        self._callbacks: list[Callable[[], object]] = []
+        if connection:
+            connection.listeners[record.id] = self
+
+    @property
+    def result(self) -> Result:
+        """As things stand."""
+        return Result(self.record, self.folder)
+
+    def is_echoed(self, event: Event) -> bool:
+        if not isinstance(event, Output):
+            return True
+        if self._filter[0] is not self.record:
+            self._filter = self.record, unechoed_ranks(self.result.plan.processes)
+        return (event.role, event.rank) not in self._filter[1]
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        with self.changed:
+            if not self.is_done:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def hear(self, news: control.News) -> None:
+        if isinstance(news, control.RankReply):
+            self._take_piece(news)
+            return
+        if isinstance(news, control.JobEvent):
+            (self.watcher.show if self.is_echoed(news.event) else self.unechoed)(news.event)
+        elif isinstance(news, control.JobRecord):
+            self.record = news.record
+        else:
+            self.exceptions = news.exceptions
+            if not self.is_sole:
+                self.finish()
+        with self.changed:
+            self.changed.notify_all()
+
+    def tick(self) -> None:
+        self.watcher.tick()
+
+    def disconnected(self, why: str) -> None:
+        if self.record.state not in ENDED and not self.is_abandoned:
+            with contextlib.suppress(LaunchError):
+                self.record = Record.read(self.folder)
+            if self.record.state not in ENDED:
+                self.record = records.mark_as_orphaned(self.record, self.folder, why, time.time())
+        self.finish()
+
+    def finish(self) -> None:
+        self.watcher.close()
+        if self.connection:
+            self.connection.listeners.pop(self.record.id, None)
+        with self.changed:
+            self.is_done = True
+            self.changed.notify_all()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+    def _take_piece(self, piece: control.RankReply) -> None:
+        """A large reply comes in pieces, so that nothing on the way holds it whole."""
+        job, attempt, rank = piece.job, piece.attempt, piece.rank
+        self._pieces[attempt, rank].write(piece.data)
+        if piece.reply is not None:
+            data = self._pieces.pop((attempt, rank)).getvalue()
+            self.replied(control.RankReply(job=job, attempt=attempt, rank=rank, reply=piece.reply, data=data))
+
+
+def track(folder: Path) -> Tracker:
+    record = Record.read(folder)
+    connection = None if record.state in ENDED else Connection.to_running_job(folder)
+    if connection:
+        tracker = Tracker(record, folder, connection, False, Silence())
+        tracker.when_done(connection.abandon)
+        with contextlib.suppress(LaunchError):  # The controller was on its way out.
+            connection.ask(control.FollowJob(job=record.id))
+            return tracker
+        connection.abandon()
+    record = Record.read(folder)  # It may have ended just now.
+    if record.state not in ENDED and record.controller_host != os.uname().nodename:
+        raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
+    if record.outlives_controller:
+        return _adopt(record, folder)
+    if record.state not in ENDED:
+        last_seen = max(record.created, records.last_written(folder))
+        record = records.mark_as_orphaned(
+            record, folder, "launchlib's controller process was killed", last_seen
+        )
+    return Tracker(record, folder, None, False, Silence())
+
+
+def _adopt(record: Record, folder: Path) -> Tracker:
+    connection = Connection.to_new_controller(
+        Access.from_dict(record.access), serves_one_job=True, journal=True
+    )
+    tracker = Tracker(record, folder, connection, True, Silence())
+    try:
+        connection.ask(control.AdoptJob(folder=folder))
+    except BaseException:
+        tracker.is_abandoned = True
+        connection.abandon()
+        raise
+    return tracker

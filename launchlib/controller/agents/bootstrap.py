@@ -1,0 +1,160 @@
+"""Gets an agent running at the far end of a stream, whatever the login shell is and prints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import marshal
+import os
+import shlex
+import sys
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+
+from launchlib.transport.stream import Stream
+
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
+
+_PACKAGE = Path(__file__).parents[2]
+_MOST_NOISE = 1 << 20
+_PROTOCOL = ("__init__", "files", "keeper", "message", "orders", "rank", "reports", "spool", "wire")
+_HOOK = ("__init__", "hook", "handlers", "watcher", "site/sitecustomize")
+AGENT_PATHS = {
+    *_PACKAGE.glob("agent/*.py"),
+    *(_PACKAGE / "protocol" / f"{name}.py" for name in _PROTOCOL),
+    *(_PACKAGE / "rank" / f"{name}.py" for name in _HOOK),
+}
+# For the output of python -V, which answers without starting up: that is a tenth of a host's work.
+_IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
+_UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
+
+
+class BootFailed(Exception):
+    pass
+
+
+@attrs.frozen
+class Interpreters:
+    """Where to look for a Python that can run the agent, besides ``python3`` on PATH."""
+
+    caller: str
+    named: str | None = None
+    activate: str | None = None
+
+
+@attrs.frozen
+class Booted:
+    """``folder`` is empty if the agent that was sought is gone."""
+
+    version: int
+    folder: str
+
+
+class Bootstrap:
+    def __init__(self) -> None:
+        self._token = os.urandom(8).hex()
+
+    @property
+    def command(self) -> str:
+        """It means the same to sh, csh and fish, and a shell that echoes it does not print the mark."""
+        return f"""/bin/sh -c 'echo launchlib""-{self._token}; read -r line; eval "$line"'"""
+
+    def run(self, stream: Stream, interpreters: Interpreters, options: BootOptions) -> tuple[Booted, bytes]:
+        """Blocks. Also gives the agent's first bytes."""
+        # Speak second: a start-up file that reads its input would swallow whatever came earlier.
+        _skip_to(stream, f"launchlib-{self._token}".encode())
+        marker = f"agent-{self._token}:"
+        files = b"" if options["folder"] else _agent_files()
+        payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
+        with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
+            stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
+        rest = _skip_to(stream, marker.encode())
+        while b"\n" not in rest and (more := stream.read()):
+            rest += more
+        line, _, rest = rest.partition(b"\n")
+        version, _, folder = os.fsdecode(line).partition(" ")
+        return Booted(int(version or 0), folder), rest
+
+
+def _skip_to(stream: Stream, marker: bytes) -> bytes:
+    seen = b""
+    while marker not in seen:
+        data = stream.read() if len(seen) < _MOST_NOISE else b""
+        if not data:
+            said = (seen[-2000:].decode(errors="replace") + "\n" + stream.errors()).strip()
+            last_lines = "\n".join(filter(None, said.splitlines()[-8:]))
+            raise BootFailed(f"the agent did not start. The host said: {last_lines or 'nothing'}")
+        seen += data
+    return seen.partition(marker)[2]
+
+
+def _shell_line(interpreters: Interpreters, size: int) -> str:
+    code = (
+        f"import marshal, zlib; s, o, m, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
+        "g = {}; exec(s, g); g['boot'](o, m, marshal.loads(zlib.decompress(f)) if f else {})"
+    )
+    named = interpreters.named or "python3"
+    others = [
+        '"$HOME"' + _one_line(named[1:]) if named.startswith("~/") else _one_line(named),
+        "python3",
+        "python",
+    ]
+    steps = [
+        f'run() {{ exec "$1" -I -S -X utf8 -c {shlex.quote(code)}; }}',
+        f'try() {{ case $("$1" -V </dev/null 2>/dev/null) in {_IS_RECENT}) run "$1";; esac; }}',
+        f'p={_one_line(interpreters.caller)}; [ -x "$p" ] && try "$p"',
+        *(f"try {python}" for python in dict.fromkeys(others)),
+    ]
+    if interpreters.activate:
+        find = _one_line(f"{{ {interpreters.activate}\n}} >/dev/null 2>&1; command -v python3")
+        steps.append(f'try "$(bash -c {find} </dev/null)"')
+    steps.append("echo 'found no Python 3.8 or newer; install one, or set EnvSpec(python=...)' >&2")
+    return "nl=$(printf '\\n.'); nl=${nl%.}; " + "; ".join(steps) + "\n"
+
+
+def _one_line(text: str) -> str:
+    return '"$nl"'.join(map(shlex.quote, text.split("\n")))
+
+
+@functools.cache
+def _boot_source() -> str:
+    return (_PACKAGE / "agent" / "boot.py").read_text()
+
+
+@functools.cache
+def _agent_files() -> bytes:
+    return _pack({"_launchlib/__init__.py": b"", **_with_bytecode(_PACKAGE, AGENT_PATHS, "_launchlib")})
+
+
+@functools.cache
+def rank_files() -> bytes:
+    """What only functions, warm starts and some backends need. The hosts need not have cloudpickle."""
+    import cloudpickle
+
+    theirs = Path(cloudpickle.__file__).parent
+    ours = set(_PACKAGE.glob("rank/**/*.py")) - AGENT_PATHS
+    files = _with_bytecode(_PACKAGE, ours, "_launchlib")
+    return _pack({**files, **_with_bytecode(theirs, theirs.glob("*.py"), "_launchlib/cloudpickle")})
+
+
+def _with_bytecode(root: Path, paths: Iterable[Path], prefix: str) -> dict[str, bytes]:
+    """Compiling would take a host with our Python longer than all the rest of the agent's start."""
+    files = {}
+    for path in paths:
+        name = Path(prefix, path.relative_to(root))
+        code = importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem)
+        cached = name.parent / "__pycache__" / f"{name.stem}.{sys.implementation.cache_tag}.pyc"
+        files[str(name)] = path.read_bytes()
+        files[str(cached)] = _UNCHECKED_BYTECODE + marshal.dumps(code)
+    return files
+
+
+def _pack(files: dict[str, bytes]) -> bytes:
+    return zlib.compress(marshal.dumps(files, 4), 1)

@@ -1,0 +1,130 @@
+"""One stream to a host, made usable from the controller's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+
+from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
+from launchlib.errors import HostError
+from launchlib.spec.hosts import Host
+from launchlib.spec.policy import Policy
+from launchlib.transport.reach import Reach
+from launchlib.transport.stream import Stream
+
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
+
+_logins = threading.BoundedSemaphore(64)
+
+
+@attrs.frozen
+class LinkSettings:
+    reach: Reach
+    interpreters: Interpreters
+    policy: Policy
+    boot_seconds: float
+    journal: bool
+
+
+class Line:
+    """One stream to the host. Streams block, so it has a thread to read and one to write."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: LinkSettings,
+        options: BootOptions,
+        timeout: float | None,
+        receive: Callable[[Line, bytes, float], None],
+    ) -> None:
+        self._host, self._settings, self._receive = host, settings, receive
+        self._loop = asyncio.get_running_loop()
+        self.opened: asyncio.Future[Booted] = self._loop.create_future()
+        self.finished: asyncio.Future[None] = self._loop.create_future()
+        self._stream: Stream | None = None
+        self._outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._may_read = threading.Event()
+        self._is_closed = False
+        _start_thread(lambda: self._read(options, timeout))
+
+    def begin_reading(self) -> None:
+        self._may_read.set()
+        _start_thread(self._write)
+
+    def write(self, data: bytes) -> None:
+        self._outgoing.put(data)
+
+    def errors(self) -> str:
+        return self._stream.errors() if self._stream else ""
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._outgoing.put(b"")
+            self._may_read.set()
+            _start_thread(self._close_stream)
+
+    def _close_stream(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._post(self.finished.set_result, None)
+
+    def _read(self, options: BootOptions, timeout: float | None) -> None:
+        try:
+            stream, booted, data = self._open(options, timeout)
+        except Exception as error:
+            is_plain = isinstance(error, BootFailed | OSError)
+            self._post(self._settle, HostError({self._host.name: str(error)}) if is_plain else error)
+            return
+        self._post(self._settle, booted)
+        self._may_read.wait()
+        while data := data or stream.read():
+            self._post(self._receive, self, data, time.monotonic())
+            data = b""
+        self._post(self._receive, self, b"", time.monotonic())
+
+    def _open(self, options: BootOptions, timeout: float | None) -> tuple[Stream, Booted, bytes]:
+        bootstrap = Bootstrap()
+        with _logins:
+            stream = self._stream = self._settings.reach.open(self._host, bootstrap.command, timeout)
+        if self._is_closed:
+            stream.close()
+        self._post(self._loop.call_later, self._settings.boot_seconds, self._give_up)
+        return stream, *bootstrap.run(stream, self._settings.interpreters, options)
+
+    def _give_up(self) -> None:
+        why = (
+            f"the login worked, but the agent did not start within {self._settings.boot_seconds:g} s. "
+            "Does a shell start-up file wait for input? Else raise SSH(connect_timeout=...)"
+        )
+        self._settle(HostError({self._host.name: why}))
+
+    def _settle(self, outcome: Booted | Exception) -> None:
+        if self.opened.done():
+            return
+        if isinstance(outcome, Booted):
+            self.opened.set_result(outcome)
+        else:
+            self.opened.set_exception(outcome)
+
+    def _write(self) -> None:
+        assert self._stream
+        with contextlib.suppress(OSError):  # The reading side reports the end.
+            while data := self._outgoing.get():
+                self._stream.write(data)
+
+    def _post(self, function: Callable[..., object], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The controller is exiting.
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+
+def _start_thread(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()

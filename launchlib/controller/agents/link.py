@@ -1,0 +1,240 @@
+"""The controller's connection to one host's agent."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from launchlib.controller.agents.bootstrap import rank_files
+from launchlib.controller.agents.contact import Contact, Decision, Dial, Lose, Miss
+from launchlib.controller.agents.line import Line, LinkSettings
+from launchlib.controller.waiting import within
+from launchlib.errors import HostError
+from launchlib.protocol import orders
+from launchlib.protocol.reports import Answered, HostNews, LinkLost, LinkSilent, RunNews
+from launchlib.protocol.spool import Spool
+from launchlib.protocol.wire import Channel, WireError
+from launchlib.spec.hosts import Host
+
+if TYPE_CHECKING:
+    from launchlib.protocol.shapes import BootOptions
+
+T = TypeVar("T")
+Listener = Callable[["Link", HostNews], None]
+
+_REDIAL_SECONDS = 4.0
+_ANSWER_SECONDS = 300.0
+# Answers to an earlier controller's questions are replayed to one that adopts its job.
+_questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
+
+
+class Link:
+    """``listeners`` get what the agent says about an attempt, by its id, and ``LinkLost`` at the end."""
+
+    def __init__(self, host: Host, settings: LinkSettings, folder: str = "") -> None:
+        self.host, self.folder = host, folder
+        self.is_local = settings.reach.is_local(host)
+        self.contact = Contact(settings.policy, settings.reach.is_ssh(host), time.monotonic())
+        self.keeps_journal = settings.journal
+        self.listeners: dict[str, Listener] = {}
+        self.cache: dict[str, Any] = {}
+        self._settings, self._version = settings, orders.VERSION
+        self._loop = asyncio.get_running_loop()
+        self._channel = Channel(Spool())
+        self._line: Line | None = None
+        self._dialling: Line | None = None
+        # Closed only once the agent speaks on a newer line: until then it would take that for our death.
+        self._retired: list[Line] = []
+        self._redial: asyncio.Task[None] | None = None
+        self._answers: dict[str, asyncio.Future[Answered]] = {}
+        self._offsets: collections.deque[float] = collections.deque(maxlen=64)
+        self._gone = asyncio.Event()
+        self._was_reached = self._has_begun = self._has_rank_files = False
+
+    @property
+    def lost(self) -> str | None:
+        return self.contact.lost
+
+    @property
+    def is_silent(self) -> bool:
+        return self.contact.is_silent(time.monotonic())
+
+    async def connect(self) -> None:
+        """Start an agent, or with a ``folder`` adopt the one that an earlier controller started."""
+        await self._dial(None)
+
+    def begin(self) -> None:
+        """Start to listen."""
+        self._has_begun = True
+        if self._line:
+            self.contact.heard(time.monotonic())
+            self._line.begin_reading()
+        self._watch()
+
+    def send(self, order: orders.Order[Any]) -> None:
+        if not self.lost and self.knows(order):
+            self._channel.send(*order.taken_apart())
+            self._flush()
+
+    def knows(self, order: orders.Order[Any]) -> bool:
+        """An agent of version 1 would die of an order that it does not know. Later ones refuse it."""
+        return self._version > 1 or order.is_in_version_1
+
+    async def ask(self, order: orders.Order[T], seconds: float = _ANSWER_SECONDS) -> T:
+        if self.lost or not self.knows(order):
+            raise self._error(self.lost or f"its agent is from launchlib 0.1.0, which lacks {order.op}")
+        number = next(_questions)
+        future = self._answers[number] = self._loop.create_future()
+        self.send(order.asked(number))
+        try:
+            await asyncio.wait([future], timeout=seconds)
+        finally:
+            del self._answers[number]
+        if not future.done():
+            raise self._error(f"the agent gave no answer within {seconds:g} s")
+        answered = future.result()
+        if answered.error is not None:
+            raise self._error(answered.error)
+        answer: T = answered.value
+        return answer
+
+    def install_rank_files(self) -> None:
+        if not self._has_rank_files:
+            self._has_rank_files = True
+            self.send(orders.InstallRankFiles(blob=rank_files()))
+
+    def to_our_clock(self, moment: float) -> float:
+        """The packet that took the least time says best how far apart the two clocks are."""
+        return moment + min(self._offsets, default=0.0)
+
+    async def close(self) -> None:
+        """Have the agent clean up and exit."""
+        if self._has_begun and self._line and not self.lost and not self.is_silent:
+            self.contact.is_leaving = True
+            self.send(orders.Leave())
+            await within(self._gone.wait(), self._settings.policy.grace + 15)
+        lines = self._lines()
+        self.lose("the connection was closed")
+        await asyncio.gather(*(line.finished for line in lines))
+
+    def lose(self, why: str) -> None:
+        self._carry_out(Lose(why))
+
+    def _carry_out(self, decision: Decision) -> None:
+        if self.lost:
+            return
+        if isinstance(decision, Dial):
+            self._redial = asyncio.ensure_future(self._resume())
+        elif isinstance(decision, Miss):
+            self._dispatch(LinkSilent())
+        elif isinstance(decision, Lose):
+            self.contact.lose(decision, time.monotonic())
+            self._wind_up(decision.why)
+
+    def _wind_up(self, why: str) -> None:
+        for line in self._lines():
+            line.close()
+        self._channel.outbox.close()
+        self._gone.set()
+        for number in self._answers:
+            self._dispatch(Answered(ask=number, error=why))
+        self._dispatch(LinkLost(why=why, since=self.contact.last_heard))
+
+    def _lines(self) -> list[Line]:
+        return list(filter(None, [self._line, self._dialling, *self._retired]))
+
+    def _error(self, why: str) -> HostError:
+        return HostError({self.host.name: why})
+
+    async def _dial(self, timeout: float | None) -> None:
+        settings, policy, contact = self._settings, self._settings.policy, self.contact
+        options: BootOptions = {
+            "version": orders.VERSION,
+            "folder": self.folder,
+            "purpose": "resume" if self._was_reached else "adopt",
+            "journal": settings.journal,
+            "delivered": self._channel.outbox.end - self._channel.backlog,
+            "lease": policy.lease,
+            "allowance": contact.allowance,
+            "grace": policy.grace,
+            "beat": contact.beat,
+        }
+        line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
+        try:
+            booted = await line.opened
+        except BaseException:
+            line.close()
+            raise
+        finally:
+            self._dialling = None
+        if not booted.folder or self.lost:
+            line.close()
+            self._carry_out(contact.found_no_agent())
+            return
+        if self._line:
+            self._retired.append(self._line)
+        self._line, self.folder, self._version = line, booted.folder, booted.version
+        contact.connected(time.monotonic())
+        self._channel.reconnected()
+        self._was_reached = True
+        if self._has_begun:
+            line.begin_reading()
+        self._flush(even_if_empty=True)
+
+    def _watch(self) -> None:
+        if not self.lost:
+            self._carry_out(self.contact.tick(time.monotonic()))
+            self._loop.call_later(self.contact.beat / 2, self._watch)
+
+    async def _resume(self) -> None:
+        try:
+            await self._dial(_REDIAL_SECONDS)
+        except HostError as error:
+            self._carry_out(self.contact.dial_failed(error.hosts[self.host.name]))
+
+    def _receive(self, line: Line, data: bytes, arrived: float) -> None:
+        if line is not self._line or self.lost:
+            return
+        if not data:
+            last_words = "\n".join(line.errors().strip().splitlines()[-6:])
+            line.close()
+            self._line = None
+            self._carry_out(self.contact.hung_up(last_words))
+            return
+        last_clock = self._channel.peer_clock
+        try:
+            messages = self._channel.feed(data)
+        except WireError as error:
+            self._retired.append(line)
+            self._line = None
+            self._carry_out(self.contact.damaged(str(error)))
+            return
+        self.contact.heard(arrived, whole_message=bool(messages))
+        while self._retired and self._channel.peer_clock != last_clock:
+            self._retired.pop().close()
+        if self._channel.peer_clock is not None:
+            self._offsets.append(arrived - self._channel.peer_clock)
+        for parts in messages:
+            self._dispatch(HostNews.from_parts(*parts))
+        self._flush(even_if_empty=self.contact.owes_heartbeat(arrived))
+
+    def _dispatch(self, news: HostNews) -> None:
+        if isinstance(news, Answered):
+            future = self._answers.get(news.ask)
+            if future and not future.done():
+                future.set_result(news)
+            return
+        for run, listener in list(self.listeners.items()):
+            if not isinstance(news, RunNews) or news.run == run:
+                listener(self, news)
+
+    def _flush(self, even_if_empty: bool = False) -> None:
+        while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):
+            self._line.write(packet)
+            self.contact.spoke(time.monotonic())
+            even_if_empty = False

@@ -1,0 +1,72 @@
+"""The controller's hosts: connected in parallel, and kept for the next job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from launchlib.controller.agents.line import LinkSettings
+from launchlib.controller.agents.link import Link
+from launchlib.controller.waiting import on_all
+from launchlib.errors import HostError
+from launchlib.spec.hosts import Host
+
+
+class LinkSet:
+    def __init__(self, settings: LinkSettings) -> None:
+        self.settings = settings
+        self.cache: dict[object, Any] = {}
+        self.jobs = 0
+        self._leaving: set[asyncio.Task[None]] = set()
+        self._links: dict[tuple[object, ...], tuple[Link, asyncio.Task[None]]] = {}
+
+    async def link(self, host: Host) -> Link:
+        """The host's link, connected anew if it was lost."""
+        link, connecting = self._links.get(_login(host), (None, None))
+        if link is None or connecting is None or link.lost:
+            link = Link(host, self.settings)
+            connecting = asyncio.ensure_future(_connect(link))
+            self._links[_login(host)] = link, connecting
+        try:
+            await asyncio.shield(connecting)
+        except HostError:
+            link.lose("it could not be reached")
+            raise
+        return link
+
+    def release(self, link: Link) -> None:
+        """A job has no more use for this host. Leave it, unless another job may have."""
+        if self.jobs <= 1 and self._links.get(_login(link.host), [None])[0] is link:
+            del self._links[_login(link.host)]
+            task = asyncio.ensure_future(link.close())
+            self._leaving.add(task)
+            task.add_done_callback(self._leaving.discard)
+
+    async def adopt_all(self, links: Iterable[Link]) -> dict[str, str]:
+        """Reach agents that are running already. Gives why some cannot be reached, or raises if none can."""
+        adopted = {_login(link.host): (link, asyncio.ensure_future(link.connect())) for link in links}
+        self._links.update(adopted)
+        try:
+            await on_all(connecting for _, connecting in adopted.values())
+        except HostError as error:
+            if len(error.hosts) == len(adopted):
+                raise
+            return dict(error.hosts)
+        return {}
+
+    async def close(self) -> None:
+        for _, connecting in self._links.values():
+            connecting.cancel()
+        await asyncio.gather(*(task for _, task in self._links.values()), return_exceptions=True)
+        await asyncio.gather(*self._leaving, *(link.close() for link, _ in self._links.values()))
+        await asyncio.to_thread(self.settings.reach.close)
+
+
+async def _connect(link: Link) -> None:
+    await link.connect()
+    link.begin()
+
+
+def _login(host: Host) -> tuple[object, ...]:
+    return host.name, host.user, host.port

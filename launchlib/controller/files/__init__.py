@@ -1,0 +1,1 @@
+"""Ships a project to the hosts, and brings outputs back."""

@@ -1,0 +1,330 @@
+"""The controller's entry point: serves its caller, and whoever attaches to one of its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from launchlib.controller.agents.bootstrap import Interpreters
+from launchlib.controller.agents.line import LinkSettings
+from launchlib.controller.agents.link_set import LinkSet
+from launchlib.controller.attempt import Attempt
+from launchlib.controller.caller import CallerEnd
+from launchlib.controller.modes import one_caller
+from launchlib.controller.preparing.preparer import Preparer
+from launchlib.controller.reporter import Reporter
+from launchlib.controller.supervisor import AttemptEnd, Supervisor
+from launchlib.controller.waiting import on_all
+from launchlib.errors import HostError, LaunchError
+from launchlib.jobstore import records
+from launchlib.jobstore.records import Record
+from launchlib.protocol import control
+from launchlib.report import HostReport
+from launchlib.spec.access import Access
+from launchlib.spec.hosts import Host
+from launchlib.stacks import Stacks
+from launchlib.transport.reach import Reach
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+def main() -> None:
+    incoming, outgoing = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    asyncio.run(Controller().serve(incoming, outgoing))
+
+
+class Controller:
+    def __init__(self) -> None:
+        self._link_set: LinkSet
+        self._access: Access
+        self._owner: CallerEnd
+        self._clients: set[CallerEnd] = set()
+        self._jobs: dict[str, Supervisor] = {}
+        self._surveyors: list[Preparer] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._serves_one_job = False
+        self._is_released = False
+        self._changed = asyncio.Event()
+
+    async def serve(self, incoming: int, outgoing: int) -> None:
+        loop, parent = asyncio.get_running_loop(), os.getppid()
+        self._owner = self._welcome(incoming, outgoing)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self._release, f"by {number.name} to its controller", True)
+
+        def check_parent() -> None:
+            # A child that the caller forked may hold its end of our pipe open.
+            if os.getppid() != parent:
+                self._owner.close()
+            else:
+                loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
+
+        check_parent()
+        while self._jobs or not self._is_released:
+            await self._changed.wait()
+            self._changed.clear()
+        for preparer in self._surveyors:
+            await _take_back(preparer)
+        if hasattr(self, "_link_set"):
+            await self._link_set.close()
+        await asyncio.gather(*(caller.drain() for caller in self._clients))
+        os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
+
+    @control.Configure.handler
+    async def _configure(self, caller: CallerEnd, ask: control.Configure) -> None:
+        access = ask.access
+        if len(access.hosts) > 100:
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        reach = Reach(access.hosts, access.ssh)
+        interpreters = Interpreters(sys.executable, access.python, access.activate)
+        self._link_set = LinkSet(
+            LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, ask.journal)
+        )
+        self._access, self._serves_one_job = access, ask.serves_one_job
+
+    @control.ConnectHosts.handler
+    async def _connect(self, caller: CallerEnd, ask: control.ConnectHosts) -> None:
+        hosts = self._access.hosts
+        await on_all(map(self._link_set.link, [hosts[hosts.share.node_rank]] if hosts.share else hosts))
+
+    @control.StartJob.handler
+    async def _start(self, caller: CallerEnd, ask: control.StartJob) -> None:
+        request = ask.request
+        reporter = Reporter(ask.record, ask.folder, request.mask)
+        reporter.followers[caller] = ask.wants_output
+        supervisor = Supervisor(self._link_set, reporter, request.policy, ask.payload)
+        preparer = Preparer(request, self._link_set, reporter.notice)
+        reporter.set_state("starting")
+        strategy = supervisor.strategy = one_caller.choose(supervisor, request, preparer)
+
+        async def run() -> AttemptEnd:
+            if preparer.shipper:  # A folder that cannot be shipped is no host's fault.
+                await supervisor.unless_ended(preparer.shipper.snapshot())
+            return await strategy.run()
+
+        try:
+            await self._supervise(supervisor, run, preparer)
+        except HostError as error:
+            raise type(error)({name: request.mask(why) for name, why in error.hosts.items()}) from None
+
+    @control.AdoptJob.handler
+    async def _adopt(self, caller: CallerEnd, ask: control.AdoptJob) -> None:
+        folder = ask.folder
+        reporter = Reporter(Record.read(folder), folder)
+        reporter.followers[caller] = False
+        supervisor = Supervisor(self._link_set, reporter, self._access.policy)
+
+        async def run() -> AttemptEnd:
+            if not records.is_left_running(folder):  # Only now is the lock held.
+                raise records.Taken(f"another process has just seen {folder.name} to its end; try again")
+            return await supervisor.adopt(self._access.hosts)
+
+        await self._supervise(supervisor, run)
+
+    @control.FollowJob.handler
+    async def _follow(self, caller: CallerEnd, ask: control.FollowJob) -> None:
+        job = ask.job
+        if job in self._jobs and self._jobs[job].reporter.record.outlives_controller:
+            await self._jobs[job].has_begun.wait()  # Until it is adopted, it would seem to have no ranks.
+        if job in self._jobs:
+            self._jobs[job].reporter.followers[caller] = False
+            caller.send(control.JobRecord(job=job, record=self._jobs[job].reporter.record))
+        else:
+            caller.close()
+
+    @control.StopJob.handler
+    async def _stop(self, caller: CallerEnd, ask: control.StopJob) -> None:
+        if ask.job in self._jobs:
+            self._jobs[ask.job].stop("on request" if caller is self._owner else "from another process")
+
+    @control.GetStacks.handler
+    async def _stacks(self, caller: CallerEnd, ask: control.GetStacks) -> Stacks:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.stacks() if attempt else Stacks()
+
+    @control.SignalRanks.handler
+    async def _signal(self, caller: CallerEnd, ask: control.SignalRanks) -> list[int]:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.signal(ask.number, ask.ranks) if attempt else []
+
+    @control.CallRanks.handler
+    async def _call(self, caller: CallerEnd, ask: control.CallRanks) -> None:
+        if attempt := self._attempt_of(ask.job):
+            attempt.call(ask.payload, ask.ranks)
+
+    @control.ChangeHosts.handler
+    async def _change_hosts(self, caller: CallerEnd, ask: control.ChangeHosts) -> None:
+        if ask.job in self._jobs:
+            one_caller.change_hosts(self._jobs[ask.job].strategy, ask.change, ask.hosts)
+
+    @control.SurveyHosts.handler
+    async def _survey(self, caller: CallerEnd, ask: control.SurveyHosts) -> list[HostReport]:
+        from launchlib.controller.preparing.survey import Survey
+
+        preparer = Preparer(ask.request, self._link_set, lambda notice: None)
+        self._surveyors.append(preparer)
+        return await Survey(ask.request, self._link_set, preparer, ask.timeout).run()
+
+    @control.DownloadFiles.handler
+    async def _download(self, caller: CallerEnd, ask: control.DownloadFiles) -> list[Path]:
+        from launchlib.controller.files import on_hosts
+
+        hosts = self._named(ask.folders)
+        return await on_hosts.download_from(self._link_set, hosts, ask.folders, ask.pattern, ask.to)
+
+    @control.DiscardCopies.handler
+    async def _discard(self, caller: CallerEnd, ask: control.DiscardCopies) -> None:
+        from launchlib.controller.files import on_hosts
+
+        await on_hosts.discard_on(self._link_set, self._named(ask.names), ask.job)
+
+    @control.Close.handler
+    async def _close(self, caller: CallerEnd, ask: control.Close) -> None:
+        self._release("because its connection was closed", False)
+
+    def _attempt_of(self, job: str) -> Attempt | None:
+        return self._jobs[job].current if job in self._jobs else None
+
+    def _named(self, names: Iterable[str]) -> list[Host]:
+        """An elastic job may have run on hosts that its launcher never had."""
+        known = {host.name: host for host in self._access.hosts}
+        return [known.get(name) or Host(name) for name in names]
+
+    async def _supervise(
+        self,
+        supervisor: Supervisor,
+        run: Callable[[], Awaitable[AttemptEnd]],
+        preparer: Preparer | None = None,
+    ) -> None:
+        """Returns once the job has begun, and leaves it running."""
+        reporter, job = supervisor.reporter, supervisor.reporter.record.id
+
+        async def see_through() -> None:
+            try:
+                with self._listening(reporter.folder):
+                    await supervisor.see_through(run)
+                if self._serves_one_job:
+                    await self._link_set.close()  # Whoever hears of the end may rely on clean hosts.
+                reporter.tell(control.JobEnd(job=job, exceptions=supervisor.exceptions))
+                self._is_released |= self._serves_one_job
+            except Exception:
+                if preparer and not supervisor.has_begun.is_set():
+                    await _take_back(preparer)
+                raise
+            finally:
+                if preparer:
+                    preparer.close()
+                reporter.logs.close()
+                del self._jobs[job]
+                self._changed.set()
+
+        self._jobs[job] = supervisor
+        task, begun = self._spawn(see_through()), asyncio.ensure_future(supervisor.has_begun.wait())
+        await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
+        begun.cancel()
+        if task.done():
+            task.result()
+
+    @contextlib.contextmanager
+    def _listening(self, folder: Path) -> Iterator[None]:
+        """Let other processes attach. The lock keeps two of them from adopting one job."""
+        loop = asyncio.get_running_loop()
+
+        def accept() -> None:
+            descriptor = server.accept()[0].detach()
+            self._welcome(descriptor, os.dup(descriptor))
+
+        with contextlib.ExitStack() as undo:
+            server = undo.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                lock = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+                undo.callback(os.close, lock)
+                _lock(lock, folder)
+                for name in ("control", "lock"):
+                    undo.callback((folder / name).unlink, missing_ok=True)
+                (folder / "control").unlink(missing_ok=True)
+                with records.socket_path(folder) as path:
+                    server.bind(path)
+                server.listen()
+                loop.add_reader(server, accept)
+                undo.callback(loop.remove_reader, server)
+            except OSError:
+                pass  # A full disk, or one without sockets, costs only the attaching.
+            yield
+
+    def _welcome(self, incoming: int, outgoing: int) -> CallerEnd:
+        caller = CallerEnd(
+            incoming, outgoing, lambda *heard: self._spawn(self._answer(*heard)), self._let_go, self._farewell
+        )
+        self._clients.add(caller)
+        return caller
+
+    async def _answer(
+        self, caller: CallerEnd, number: int | None, ask: control.ControlMessage | LaunchError
+    ) -> None:
+        try:
+            if isinstance(ask, LaunchError):
+                raise ask
+            answer = control.Answer(value=await control.HANDLERS[type(ask)](self, caller, ask))
+        except LaunchError as error:
+            answer = control.Answer(error=error)
+        except Exception:
+            answer = control.Answer(
+                error=LaunchError(f"launchlib's controller failed:\n{traceback.format_exc()}")
+            )
+        if number is not None:
+            caller.send(answer, number)
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task: asyncio.Task[Any] = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _farewell(self, caller: CallerEnd) -> None:
+        self._clients.discard(caller)
+        for supervisor in self._jobs.values():
+            supervisor.reporter.followers.pop(caller, None)
+        self._let_go(caller)
+
+    def _let_go(self, caller: CallerEnd) -> None:
+        if caller is self._owner:
+            self._release("because the process that started it ended", False)
+
+    def _release(self, reason: str, detached_too: bool) -> None:
+        if detached_too and any(each.reporter.record.outlives_controller for each in self._jobs.values()):
+            os._exit(0)  # This machine is shutting down. The job runs on, and Job.attach takes it up again.
+        for supervisor in self._jobs.values():
+            record = supervisor.reporter.record
+            if detached_too or not record.detach or record.state == "starting":
+                supervisor.stop(reason)
+        self._is_released = True
+        self._changed.set()
+
+
+async def _take_back(preparer: Preparer) -> None:
+    if preparer.shipper:
+        await preparer.shipper.take_back()
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise records.Taken(f"another process is attaching to {folder.name}; try again") from None
+    except OSError:
+        pass  # Some network file systems have no locks.

@@ -1,0 +1,1 @@
+"""Which attempts a job makes: from one caller, in shares, or on etcd."""

@@ -1,0 +1,259 @@
+"""Asks the hosts, makes the plan, and has every host ready before any rank starts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from launchlib import backends
+from launchlib.controller.agents.link import Link
+from launchlib.controller.agents.link_set import LinkSet
+from launchlib.controller.preparing import comparison, routes
+from launchlib.controller.preparing.member import Member
+from launchlib.controller.waiting import on_all
+from launchlib.errors import HostError, Unavailable
+from launchlib.jobstore.events import Notice
+from launchlib.planning import choices, devices, engines, needs, network, planner, warmth
+from launchlib.planning.network import Route
+from launchlib.planning.plan import Plan
+from launchlib.planning.planner import Site
+from launchlib.planning.process import Process
+from launchlib.planning.request import Request
+from launchlib.protocol import orders
+from launchlib.spec.command import python_call
+from launchlib.spec.facts import HostFacts
+from launchlib.spec.hosts import Host, Share
+
+if TYPE_CHECKING:
+    from launchlib.controller.files.sync import Shipper
+    from launchlib.protocol.shapes import MpiSetup, WarmWish
+
+_IMPORT_SECONDS = 700.0
+
+
+@attrs.frozen
+class Prepared:
+    """``launches`` are the plan's processes that are ours to start. ``notices`` go before them."""
+
+    plan: Plan
+    links: dict[str, Link]
+    launches: list[orders.Launch]
+    notices: Sequence[Notice] = ()
+
+
+class Preparer:
+    """Serves all the attempts of one job."""
+
+    def __init__(self, request: Request, link_set: LinkSet, notice: Callable[[str], None]) -> None:
+        self._request, self._link_set, self._notice = request, link_set, notice
+        self._backend_asked = request.backend
+        self._lead = request.lead_role
+        self.shipper: Shipper | None = None
+        if folder := request.sync_folder:
+            from launchlib.controller.files import sync
+
+            self.shipper = sync.Shipper(folder, request.job_id, notice)
+        self._told: set[str] = set()
+        self._announced: Sequence[Notice] = ()
+
+    async def examine(self, host: Host) -> Member:
+        """Connect, ship the project, and learn the host's facts. Raises HostError."""
+        request = self._request
+        if self.shipper:
+            await self.shipper.snapshot()  # A folder that cannot be shipped is refused before any login.
+        link = await self._link_set.link(host)
+        shipped = await self.shipper.ship_to(host.name, link.ask) if self.shipper else None
+        facts = {}
+        for role in request.roles:
+            question = needs.question(request, role, host, link.is_local, shipped)
+            key = json.dumps(vars(question))
+            facts[role.name] = link.cache.get(key) or HostFacts._from_report(await link.ask(question))
+            own = facts[role.name]
+            if not (own.driver.failure or needs.problem(request, role, None, host, own, own)):
+                link.cache[key] = own
+        return Member(host, link, facts)
+
+    def problems(self, members: Sequence[Member]) -> dict[str, str]:
+        """Why some of these hosts cannot run the job together."""
+        found: dict[str, str] = {}
+        for role in self._request.roles:
+            facts = [member.facts[role.name] for member in members]
+            backend = needs.choose_backend(self._request, role, facts)
+            for member, own in zip(members, facts, strict=True):
+                if why := needs.problem(self._request, role, backend, member.host, own, facts[0]):
+                    found.setdefault(member.host.name, why)
+                    member.link.cache.clear()  # The user is about to change the host.
+        return found
+
+    async def examine_all(self, hosts: Sequence[Host]) -> list[Member]:
+        """Raises one HostError for all that is wrong, be it a login or a missing package."""
+        members: dict[str, Member] = {}
+
+        async def examine(host: Host) -> None:
+            members[host.name] = await self.examine(host)
+
+        reasons: dict[str, str] = {}
+        try:
+            await on_all(map(examine, hosts))
+        except HostError as error:
+            reasons = error.hosts
+        found = [members[host.name] for host in hosts if host.name in members]
+        reasons.update(self.problems(found))
+        if reasons:
+            kind = Unavailable if all(isinstance(why, needs.Lack) for why in reasons.values()) else HostError
+            raise kind({host.name: reasons[host.name] for host in hosts if host.name in reasons})
+        return found
+
+    async def count_gpus(self, host: Host) -> int:
+        """Those that ``"auto"`` can use. Raises HostError if the host cannot run the job."""
+        facts = (await self.examine_all([host]))[0].facts[self._lead.name]
+        return 0 if self._backend_asked == "auto" and devices.is_cpu_build(facts) else facts.gpus
+
+    def fall_in(self, job_id: str, gpus: Sequence[int]) -> None:
+        """Plan as the other hosts do, each of which runs the program and has so many GPUs."""
+        is_mixed = self._backend_asked == "auto" and any(gpus) and not all(gpus)
+        backend = backends.get("gloo") if is_mixed else self._backend_asked
+        self._request = attrs.evolve(self._request, job_id=job_id, backend=backend)
+
+    async def prepare(self, run: str, attempt: int, hosts: Sequence[Host], share: Share | None) -> Prepared:
+        """Open ``run`` on the hosts; with a ``share``, on this one alone. Whoever calls this closes it."""
+        members = await self.examine_all([hosts[share.node_rank]] if share else hosts)
+        links = {member.host.name: member.link for member in members}
+        try:
+            sites = await (
+                self._shared_sites(hosts, share, members[0]) if share else self._sites(run, members)
+            )
+            differences = await comparison.compare(self._request, members)
+            plan = planner.make_plan(self._request, sites, attempt)
+            by_name = {member.host.name: member for member in members}
+            ours = [process for process in plan.processes if process.host in by_name]
+            launches = [self._launch(run, process, by_name[process.host], bool(share)) for process in ours]
+            first = {p.host: (p, launch) for p, launch in reversed([*zip(ours, launches, strict=True)])}
+            await on_all(self._open(member, *first[member.host.name]) for member in members)
+        except BaseException:
+            for link in links.values():
+                link.send(orders.CloseRun(run=run))
+                link.send(orders.LetGo(token=run))
+            raise
+        warnings = [*self._request.warnings, *differences]
+        return Prepared(plan, links, launches, self._notices(plan, members, warnings))
+
+    def news(self, prepared: Prepared) -> Sequence[Notice]:
+        """What to say as this attempt starts: nothing, if the last one was alike."""
+        last, self._announced = self._announced, prepared.notices
+        return () if last == prepared.notices else prepared.notices
+
+    async def find_routes(self, members: Sequence[Member]) -> list[Route]:
+        request, hosts = self._request, [member.host for member in members]
+        named = network.named_interfaces(
+            request.env_of(self._lead, hosts[0])._resolve(request.caller.environ)
+        )
+        key = (tuple((member.link, member.host) for member in members), tuple(named))
+        if key not in self._link_set.cache:
+            facts = [member.facts[self._lead.name] for member in members]
+            self._link_set.cache[key] = await routes.find_routes(
+                hosts, [m.link for m in members], facts, named
+            )
+        found: list[Route] = self._link_set.cache[key]
+        return found
+
+    def close(self) -> None:
+        if self.shipper:
+            self.shipper.close()
+
+    def _notices(self, plan: Plan, members: Sequence[Member], differences: Iterable[str]) -> list[Notice]:
+        seen = {member.host.name: member.facts[self._lead.name] for member in members}
+        asked = attrs.evolve(self._request, backend=self._backend_asked)
+        idle = choices.warnings(asked, seen, is_mixed=asked.backend != self._request.backend)
+        warnings = [Notice(text, warning=True) for text in (*idle, *differences)]
+        return [Notice(choices.summary(self._request, plan, seen)), *warnings]
+
+    async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
+        request = self._request
+        try:
+            found = await self.find_routes(members)
+        except HostError as error:
+            if request.needs_network:
+                raise
+            self._tell_once(f"MASTER_ADDR may not work: {str(error).splitlines()[0]}")
+            found = [Route(member.host.address or member.host.name) for member in members]
+        if len(found) > 1 and request.uses_mpirun:
+            addresses = {m.host.name: route.address for m, route in zip(members, found, strict=True)}
+            if reasons := network.unfit_for_mpirun(addresses):
+                raise HostError(reasons)
+        ports = await on_all(self._reserve(run, member, member is members[0]) for member in members)
+        return [
+            Site(m.host, m.facts, route, own) for m, route, own in zip(members, found, ports, strict=True)
+        ]
+
+    async def _reserve(self, run: str, member: Member, is_first: bool) -> dict[str, list[int]]:
+        """Only a store's port stays held: a role's own program may bind without SO_REUSEADDR."""
+        link, briefly = member.link, f"{run}-roles"
+        ports: dict[str, list[int]] = {role.name: [] for role in self._request.roles}
+        for role in self._request.roles:
+            own = planner.ports_needed(role, member.host, member.facts[role.name], False)
+            for token, count in ((run, int(is_first)), (briefly, own)):
+                if count:
+                    ports[role.name] += await link.ask(orders.ReservePorts(token=token, count=count))
+        if any(role.ports for role in self._request.roles):
+            link.send(orders.LetGo(token=briefly))
+        return ports
+
+    async def _shared_sites(self, hosts: Sequence[Host], share: Share, own: Member) -> list[Site]:
+        """The other hosts are taken to be like this one, and ports are counted up from the agreed one."""
+        if len(hosts) == 1:
+            found = await self.find_routes([own])
+        else:
+            found = await routes.own_route(hosts, share.node_rank, own.link, own.facts[self._lead.name])
+        return planner.alike_sites(self._request, hosts, own.facts, found, share.master_port)
+
+    def _launch(self, run: str, process: Process, member: Member, is_alone: bool) -> orders.Launch:
+        request, facts = self._request, member.facts[process.role]
+        role = next(role for role in request.roles if role.name == process.role)
+        backend = next(
+            (b for b in request.backends_of(role) if b.process_group == process.env["LAUNCHLIB_BACKEND"]),
+            None,
+        )
+        mpi: MpiSetup | None = None
+        if facts.mpi:
+            variable, option = (
+                engines.RANK_VARIABLES[facts.mpi.flavor],
+                engines.remote_shell_option(facts.mpi),
+            )
+            mpi = {"mpirun": facts.mpi.path, "rank_variable": variable, "remote_shell": option}
+        return orders.Launch(
+            run=run,
+            process=process._to_dict(),
+            rank_variables=[engines.added_variables(process, rank) for rank in process.ranks],
+            inherited=needs.inherited(request, member.link.is_local),
+            secrets=request.secrets_of(role, member.host),
+            python=facts.python,
+            mpi=mpi,
+            backend_setup=backend.setup if backend else "",
+            alone=is_alone,
+        )
+
+    async def _open(self, member: Member, process: Process, launch: orders.Launch) -> None:
+        request, link, grace = self._request, member.link, self._request.policy.grace
+        warm = warmth.decide(request, process, "torch" in member.facts[process.role].modules)
+        wish: WarmWish | None = None
+        if argv := warm.interpreter:
+            wish = {"argv": argv, "modules": warm.modules, "environment": launch.recipe, "cwd": process.cwd}
+        has_setup = any(backend.setup for role in request.roles for backend in request.backends_of(role))
+        if wish or has_setup or request.mode != "command":
+            link.install_rank_files()
+        may_move = bool(request.elastic or request.policy.restarts)
+        order = orders.OpenRun(run=launch.run, warm=wish, grace=grace, orphan_grace=0 if may_move else grace)
+        refusal = await link.ask(order, _IMPORT_SECONDS)
+        if why_cold := warm.why_cold or refusal:
+            self._tell_once(f"starting cold: {why_cold}")
+        elif wish and (call := python_call(process.program)):
+            launch.warm_call = {"kind": call.kind, "target": call.target, "args": call.args, "store": None}
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._notice(text)

@@ -1,0 +1,302 @@
+"""One job, from its first attempt to its verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
+
+import attrs
+
+from launchlib import failure
+from launchlib.controller.agents.link import Link
+from launchlib.controller.agents.link_set import LinkSet
+from launchlib.controller.attempt import Attempt
+from launchlib.controller.preparing.preparer import Prepared, Preparer
+from launchlib.controller.reporter import Reporter
+from launchlib.controller.waiting import in_background, within
+from launchlib.elastic.rules import GiveUp
+from launchlib.errors import HostError, LaunchError
+from launchlib.failure import Failure
+from launchlib.jobstore.events import Event, Notice, State
+from launchlib.planning.plan import Plan
+from launchlib.planning.request import Request
+from launchlib.protocol import control, orders, reports
+from launchlib.spec.hosts import Host, Share
+from launchlib.spec.policy import Policy
+from launchlib.stacks import Stacks, name_ranks
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class AttemptEnd:
+    """How an attempt ended. With neither success nor failures, it was stopped in good health.
+
+    ``lost`` holds the hosts that were lost or sent away, each with the time from which its ranks are gone.
+    """
+
+    has_succeeded: bool = False
+    failures: Sequence[Failure] = ()
+    stacks: Stacks = attrs.Factory(Stacks)
+    lost: dict[str, float] = attrs.Factory(dict)
+    remarks: Sequence[str] = ()
+
+    def giving_up(self, verdict: GiveUp) -> AttemptEnd:
+        """The job's outcome, when this attempt was its last."""
+        if verdict.short:
+            history = [f"  {ended}" for ended in verdict.history]
+            return AttemptEnd(failures=[Failure(reason=verdict.reason)], remarks=history)
+        return attrs.evolve(self, remarks=[*self.remarks, str(verdict)])
+
+
+class JobOver(Exception):
+    """The job as a whole was stopped or ran out of time."""
+
+
+class Strategy(Protocol):
+    """Decides which attempts a job makes, through ``Supervisor.attempt``."""
+
+    async def run(self) -> AttemptEnd: ...
+
+
+def new_run() -> str:
+    return os.urandom(4).hex()
+
+
+class Supervisor:
+    def __init__(self, link_set: LinkSet, reporter: Reporter, policy: Policy, payload: bytes = b"") -> None:
+        self.link_set, self.reporter, self.policy = link_set, reporter, policy
+        self.current: Attempt | None = None
+        self.strategy: Strategy | None = None  # An adopted job has none.
+        self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
+        self.is_stopping = asyncio.Event()
+        self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.timed_out = False
+        self._ended: float | None = None  # If that was before this controller came.
+        self._payload = payload
+        self._replies = 0
+        self._stop_reason = self._last_told = ""
+        self._last = AttemptEnd()
+        self._deadline = (
+            time.monotonic() + (policy.timeout or math.inf) - (time.time() - reporter.record.created)
+        )
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+        self.is_stopping.set()
+
+    async def see_through(self, run: Callable[[], Awaitable[AttemptEnd]]) -> None:
+        """Run the job and record its verdict. Raises only if no user code ran."""
+        self.link_set.jobs += 1
+        try:
+            outcome = await run()
+        except JobOver:
+            outcome = self._last
+        except Exception as error:
+            if not self.has_begun.is_set():
+                raise
+            bug = None if isinstance(error, LaunchError) else traceback.format_exc()
+            outcome = AttemptEnd(failures=[Failure(reason=str(error), traceback=bug)])
+        finally:
+            self.link_set.jobs -= 1
+        self._conclude(outcome)
+
+    def tell(self, line: str) -> None:
+        """Say how the job stands, unless that has just been said."""
+        if line and line != self._last_told:
+            self._last_told = line
+            self.reporter.notice(line)
+
+    def waiting(self, reason: str) -> None:
+        self.tell(reason)
+        self.timed_out = False
+        if self.reporter.record.state != "waiting":
+            self.reporter.set_state("waiting")
+
+    async def unless_ended(
+        self, work: Awaitable[T], seconds: float = math.inf, *unless: asyncio.Event
+    ) -> T | None:
+        """As ``within``, but raises JobOver if the job is stopped or runs out of time first."""
+        result = await within(
+            work, min(seconds, self._deadline - time.monotonic()), self.is_stopping, *unless
+        )
+        if result is None and (self.is_stopping.is_set() or time.monotonic() >= self._deadline):
+            self._last = AttemptEnd()
+            raise JobOver
+        return result
+
+    async def attempt(
+        self,
+        request: Request,
+        preparer: Preparer,
+        number: int,
+        hosts: Sequence[Host],
+        share: Share | None = None,
+        *,
+        has_restart: bool = False,
+        called_off: asyncio.Event | None = None,
+        on_cause: Callable[[Failure], object] | None = None,
+    ) -> AttemptEnd:
+        """Make one attempt. Raises HostError if it cannot start.
+
+        ``has_restart`` says that a failure will not be the last word, and needs no stacks. ``called_off``
+        ends the attempt early. ``on_cause`` hears of a failure that began here, before the ranks are stopped.
+        """
+        run, called_off = new_run(), called_off or asyncio.Event()
+        prepared = await self.unless_ended(preparer.prepare(run, number, hosts, share), math.inf, called_off)
+        if prepared is None:
+            return AttemptEnd()
+        attempt = self._begin(number, run, prepared.plan, prepared.links)
+        for notice in preparer.news(prepared):
+            self.reporter.publish(notice)
+
+        async def end_when_called_off() -> None:
+            await called_off.wait()
+            attempt.is_over.set()
+
+        with in_background(end_when_called_off()):
+            if not called_off.is_set():
+                await self._launch(request, attempt, prepared)
+            return await self._follow(attempt, has_restart, on_cause)
+
+    async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared) -> None:
+        await attempt.launch(prepared.launches)
+        if request.mode == "call":
+            attempt.call(self._payload)
+        self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
+        if self.reporter.record.outlives_controller:
+            await asyncio.gather(*map(_detach, prepared.links.values()))
+        self.has_begun.set()
+
+    async def adopt(self, hosts: Sequence[Host]) -> AttemptEnd:
+        """Follow an attempt whose controller is gone. Its agents replay all that they have said."""
+        record = self.reporter.record
+        assert record.plan
+        by_name = {host.name: host for host in hosts}
+        links = {
+            name: Link(by_name[name], self.link_set.settings, folder)
+            for name, folder in record.agents.items()
+        }
+        # Nothing is touched until the hosts answer: the caller may simply be off the network.
+        missed = await self.link_set.adopt_all(links.values())
+        self.reporter.logs.rewind(record.attempt)
+        attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
+        for link in links.values():
+            link.contact.outlasts_silence = True
+            link.begin()
+        # Each host answers after its replay.
+        await asyncio.gather(*(_detach(link) for name, link in links.items() if name not in missed))
+        for name, why in missed.items():
+            if attempt.evidence.has_failure:
+                links[name].lose(why)
+            else:
+                links[name].send(orders.Detach())
+                self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
+        self.has_begun.set()
+        outcome = await self._follow(attempt)
+        if attempt.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
+            self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - attempt.ended_at))
+        return outcome
+
+    def publish(self, event: Event) -> None:
+        self.reporter.publish(event)
+
+    def replied(self, attempt: Attempt, news: reports.Replied) -> None:
+        job, reply = self.reporter.record.id, news.reply
+        self.reporter.tell(
+            control.RankReply(job=job, attempt=attempt.number, rank=news.rank, reply=reply, data=news.blob)
+        )
+        if reply is None:  # Only a piece of one.
+            return
+        self._replies += 1
+        if self._payload and self._replies == attempt.rank_count:
+            attempt.call(b"")  # Only now may the ranks exit: one that left early could break its peers.
+
+    def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
+        self.reporter.set_attempt(number, run, plan)
+        self.reporter.set_agents({name: link.folder for name, link in links.items()})
+        self._replies = 0
+        self.current = Attempt(number, run, plan, links, self.policy, self)
+        return self.current
+
+    async def _follow(
+        self, attempt: Attempt, has_restart: bool = False, on_cause: Callable[[Failure], object] | None = None
+    ) -> AttemptEnd:
+        stall, is_ended = self.policy.stall_timeout or math.inf, False
+        try:
+            while not attempt.is_over.is_set() and not self._has_stalled(attempt):
+                await self.unless_ended(
+                    attempt.is_over.wait(), attempt.last_output + stall - time.monotonic()
+                )
+        except JobOver:
+            is_ended = True
+        evidence = attempt.evidence
+        self.timed_out = not attempt.is_over.is_set() and not self.is_stopping.is_set()
+        if self.timed_out:
+            evidence.add(time.monotonic(), self._timeout(is_ended))
+        was_healthy = not evidence.has_failure
+        if on_cause and evidence.has_cause and not (is_ended or evidence.lost_hosts):
+            on_cause(evidence.failures(self.reporter.mask)[0])
+        if not attempt.has_succeeded:
+            self.reporter.set_state("stopping")
+        has_succeeded = attempt.has_succeeded
+        stacks = await attempt.end(take_stacks=not was_healthy and (is_ended or not has_restart))
+        self.current, self.exceptions = None, evidence.exceptions
+        early = evidence.left_early()
+        remarks = (
+            [f"{name_ranks(early[0][0], (r for _, r in early))} had exited with code 0, too early."]
+            if early
+            else []
+        )
+        lost = {
+            name: link.contact.fenced_from
+            for name, link in attempt.links.items()
+            if link.lost or name in evidence.lost_hosts
+        }
+        failures = [] if was_healthy else evidence.failures(self.reporter.mask)
+        self._last = AttemptEnd(has_succeeded, failures, stacks, lost, remarks)
+        if is_ended:
+            raise JobOver
+        return self._last
+
+    def _has_stalled(self, attempt: Attempt) -> bool:
+        if any(link.is_silent and not link.lost for link in attempt.links.values()):
+            # A host that cannot be heard may be printing; the lease decides about that host.
+            attempt.last_output = time.monotonic()
+        return time.monotonic() - attempt.last_output >= (self.policy.stall_timeout or math.inf)
+
+    def _timeout(self, is_whole_job: bool) -> Failure:
+        if is_whole_job:
+            return Failure(reason=f"the job did not end within {self.policy.timeout:g} s (Policy.timeout)")
+        return Failure(
+            reason=f"no rank printed anything for {self.policy.stall_timeout:g} s (Policy.stall_timeout)"
+        )
+
+    def _conclude(self, outcome: AttemptEnd) -> None:
+        reporter, failures = self.reporter, outcome.failures
+        if outcome.has_succeeded:
+            reporter.conclude("succeeded", "", (), Stacks(), False, self._ended)
+            return
+        is_stopped = self.is_stopping.is_set() and not failures
+        if not failures:
+            self.timed_out = not is_stopped
+            failures = [
+                Failure(reason=f"the job was stopped {self._stop_reason}")
+                if is_stopped
+                else self._timeout(True)
+            ]
+        lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
+        state: State = "stopped" if is_stopped else "failed"
+        reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)
+
+
+async def _detach(link: Link) -> None:
+    with contextlib.suppress(HostError):
+        await link.ask(orders.Detach())
+    link.contact.outlasts_silence = True

@@ -1,0 +1,1 @@
+"""What is stored of a job: its record, its logs and its events."""

@@ -1,0 +1,151 @@
+"""A job's log files, and the journal of its events.
+
+Output goes to one file per rank and stream. The journal is one JSON object per line; for output it
+says where in those files the bytes lie. The job record's version covers both.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+
+_JOURNAL = "events.jsonl"
+_MOST_OPEN_FILES = 128
+_KINDS = {
+    "state": StateChanged,
+    "output": Output,
+    "started": RankStarted,
+    "exited": RankExited,
+    "notice": Notice,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+def output_path(folder: Path, attempt: int, role: str, rank: int | None, host: str, stream: str) -> Path:
+    """``worker-0.stdout`` is a rank's, ``worker@host.stdout`` shell text's, ``.engine`` an engine's."""
+    return (
+        folder
+        / f"attempt-{attempt}"
+        / (f"{role}@{host}.{stream}" if rank is None else f"{role}-{rank}.{stream}")
+    )
+
+
+class LogWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[object, int] = {}
+        self._known_bytes: dict[Path, int] = {}
+        self._known_ranks: set[object] = set()
+
+    def write(self, event: Event) -> None:
+        """Raises OSError if the disk refuses."""
+        entry = {"kind": _NAMES[type(event)], **attrs.asdict(event, recurse=False)}
+        if isinstance(event, Output):
+            place = (event.attempt, event.role, event.rank, event.host, event.stream)
+            data = entry.pop("data")
+            if self._known_bytes:
+                path = output_path(self._folder, *place)
+                known = self._known_bytes.pop(path, 0)
+                if known > len(data):
+                    self._known_bytes[path] = known - len(data)
+                if not (data := data[known:]):
+                    return
+            end = self._append(place, data)
+            if event.stream == "engine":
+                return
+            entry.update(start=end - len(data), end=end)
+        elif isinstance(event, RankStarted | RankExited):
+            if (type(event), event.attempt, event.role, event.rank) in self._known_ranks:
+                return
+            if isinstance(event, RankExited):
+                entry["signal"] = event.signal and event.signal.name
+        self._append(None, json.dumps(entry).encode() + b"\n")
+
+    def rewind(self, attempt: int) -> None:
+        """An attempt's hosts are about to tell all of it again: skip what is here already."""
+        for event in _entries_of(self._folder, attempt):
+            if event["kind"] == "output":
+                place = (attempt, event["role"], event["rank"], event["host"], event["stream"])
+                self._known_bytes[output_path(self._folder, *place)] = event["end"]
+            else:
+                self._known_ranks.add((_KINDS[event["kind"]], attempt, event.get("role"), event.get("rank")))
+        for path in (self._folder / f"attempt-{attempt}").glob("*"):
+            if path.suffix == ".engine":
+                self._known_bytes[path] = path.stat().st_size
+            else:  # The last controller may have died between a piece of output and its entry.
+                os.truncate(path, self._known_bytes.get(path, 0))
+
+    def skip_nothing(self, places: Iterable[tuple[int, str, int | None, str]]) -> None:
+        """Undo ``rewind`` for the ranks of a host that cannot tell their output again."""
+        for place, stream in itertools.product(places, ("stdout", "stderr", "engine")):
+            self._known_bytes.pop(output_path(self._folder, *place, stream), None)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _append(self, place: tuple[int, str, int | None, str, str] | None, data: bytes) -> int:
+        if place not in self._files:
+            if len(self._files) >= _MOST_OPEN_FILES:
+                os.close(self._files.pop(next(iter(self._files))))
+            path = output_path(self._folder, *place) if place else self._folder / _JOURNAL
+            path.parent.mkdir(0o700, exist_ok=True)
+            self._files[place] = _private(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        descriptor, rest = self._files[place], memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+        return os.lseek(descriptor, 0, os.SEEK_CUR)
+
+
+class JournalReader:
+    """Each call of ``read`` gives the events written since the last."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._position = folder, 0
+
+    def read(self) -> Iterator[Event]:
+        for self._position, entry in _entries(self._folder, self._position):  # noqa: B020
+            kind = _KINDS[entry.pop("kind")]
+            if kind is Output:
+                start, end = entry.pop("start"), entry.pop("end")
+                try:
+                    with open(output_path(self._folder, **entry), "rb") as file:
+                        entry["data"] = os.pread(file.fileno(), end - start, start)
+                except FileNotFoundError:
+                    continue  # The user has deleted that log.
+            elif kind is RankExited:
+                entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
+            yield kind(**entry)
+
+
+def _entries_of(folder: Path, attempt: int) -> Iterator[dict[str, Any]]:
+    return (entry for _, entry in _entries(folder, 0) if entry.get("attempt") == attempt)
+
+
+def _entries(folder: Path, position: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    if not (folder / _JOURNAL).exists():
+        return
+    with open(folder / _JOURNAL, "rb") as journal:
+        journal.seek(position)
+        for line in journal:
+            if not line.endswith(b"\n"):
+                return  # Still being written.
+            position += len(line)
+            try:  # A full disk or a crash can leave half an entry, also in front of a whole one.
+                entry = json.loads(line[max(0, line.rfind(b'{"kind": ')) :])
+            except ValueError:
+                continue
+            yield position, entry
+
+
+def _private(path: str | Path, flags: int) -> int:
+    return os.open(path, flags, 0o600)

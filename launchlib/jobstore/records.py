@@ -1,0 +1,198 @@
+"""A job's folder and its record, ``job.json``: private to the user, written atomically, free of secrets.
+
+A controller's ``Reporter`` changes the record. Once there is none, only the functions here do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import attrs
+
+from launchlib.errors import LaunchError, SpecError
+from launchlib.failure import Failure
+from launchlib.jobstore.events import State
+from launchlib.planning.plan import Plan
+from launchlib.spec.access import Access
+from launchlib.stacks import Stack
+
+VERSION = 1
+_RECORD = "job.json"
+
+
+class Taken(LaunchError):
+    """Another process was first to give a job a new controller."""
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again."""
+
+    id: str
+    command: str
+    created: float
+    access: dict[str, Any]
+    detach: bool = False
+    may_restart: bool = False
+    synced: bool = False
+    controller_host: str = ""
+    state: State = "starting"
+    ended: float | None = None
+    attempt: int = 0
+    plan: dict[str, Any] | None = None
+    run: str = ""
+    agents: dict[str, str] = attrs.Factory(dict)
+    notices: list[str] = attrs.Factory(list)
+    message: str = ""
+    timed_out: bool = False
+    failures: list[dict[str, Any]] = attrs.Factory(list)
+    stacks: list[dict[str, Any]] = attrs.Factory(list)
+
+    @property
+    def outlives_controller(self) -> bool:
+        """Hosts that may be replaced keep their lease: it is what tells a later attempt that they stopped."""
+        return self.detach and not self.may_restart and self.state in ("running", "stopping")
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f"{_RECORD}.new"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(json.dumps({"version": VERSION, **attrs.asdict(self, recurse=False)}))
+        draft.replace(folder / _RECORD)
+
+    @classmethod
+    def read(cls, folder: Path) -> Record:
+        path = folder / _RECORD
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields.pop("version")
+            if version > VERSION:
+                raise LaunchError(f"{path} has format {version}, which needs a newer launchlib; upgrade it")
+            record = cls(**fields)
+            record._check()
+            return record
+        except OSError as error:
+            raise LaunchError(f"cannot read the job record {path}: {error.strerror}") from None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise LaunchError(f"the job record {path} is damaged ({why}); the logs lie beside it") from None
+
+    def _check(self) -> None:
+        """Unpack all that readers will, so that damage shows here and not in the middle of their work."""
+        if self.state not in get_args(State):
+            raise ValueError(f"{self.state!r} is not a state")
+        if not (isinstance(self.created, int | float) and isinstance(self.attempt, int)):
+            raise ValueError("its time or its attempt is not a number")
+        Access.from_dict(self.access)
+        if self.plan:
+            Plan._from_dict(self.plan)
+        for failure in self.failures:
+            Failure._from_dict(failure)
+        for stack in self.stacks:
+            Stack(**stack)
+
+
+def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> Record:
+    """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
+    can_adopt = record.outlives_controller
+    sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
+    message, failures = f"{why}\nWithout it, {sequel}.\nLogs: {folder}", [Failure(reason=why).to_dict()]
+    record = attrs.evolve(record, state="failed", ended=ended, message=message, failures=failures)
+    if not can_adopt:
+        with contextlib.suppress(OSError):
+            record.write(folder)
+    return record
+
+
+def mark_copies_as_removed(record: Record, folder: Path) -> None:
+    with contextlib.suppress(OSError):  # At worst the hosts are asked once more.
+        attrs.evolve(record, synced=False).write(folder)
+
+
+def new_job_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def jobs_folder() -> Path:
+    """Holds each job's folder, or a link to it."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "launchlib", "jobs")
+
+
+def create_folder(job_id: str, log_dir: str | None) -> Path:
+    folder = Path(log_dir or jobs_folder(), job_id)
+    try:
+        folder.parent.mkdir(0o777 if log_dir else 0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk is reported, and stops nothing.
+            raise SpecError(f"cannot make the log folder {folder}: {error.strerror}; set log_dir") from None
+    if folder.parent != jobs_folder():
+        with contextlib.suppress(OSError):  # Without the link, the job can still be attached by its path.
+            jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
+            (jobs_folder() / job_id).symlink_to(folder)
+    return folder
+
+
+def remove_folder(folder: Path) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (jobs_folder() / folder.name).unlink()
+
+
+def last_written(folder: Path) -> float:
+    """When the job's record or its journal last changed."""
+    with contextlib.suppress(OSError, ValueError):
+        return max(path.stat().st_mtime for path in folder.iterdir())
+    return time.time()
+
+
+def is_left_running(folder: Path) -> bool:
+    with contextlib.suppress(LaunchError):
+        return Record.read(folder).outlives_controller
+    return False
+
+
+def all_folders() -> list[Path]:
+    """Oldest first."""
+    return [path.parent.resolve() for path in sorted(jobs_folder().glob(f"*/{_RECORD}"))]
+
+
+def find_folder(job: str | os.PathLike[str]) -> Path:
+    """From a job's folder, its id, or the start or end of its id."""
+    name = os.fspath(job)
+    is_id = re.fullmatch(r"[\w-]+", name)
+    folders = all_folders() if is_id else []
+    found = [path for path in folders if path.name.startswith(name) or path.name.endswith(name)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise SpecError(f"{name!r} fits {len(found)} jobs; give more of the id")
+    if Path(name, _RECORD).exists():
+        return Path(name).resolve()
+    if not is_id:
+        raise SpecError(f"{name!r} is neither a job id nor a job's folder")
+    raise SpecError(f"there is no job {name!r} in {jobs_folder()}; `launchlib ls` lists them")
+
+
+@contextlib.contextmanager
+def socket_path(folder: Path) -> Iterator[str]:
+    """Where a running job's controller listens. A socket's path holds only about 100 bytes."""
+    path = str(folder / "control")
+    if len(os.fsencode(path)) < 100:
+        yield path
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/control"
+    finally:
+        os.close(descriptor)

@@ -1,1 +1,0 @@
-"""The ``%%ranks`` cell magic, which ``%load_ext launchlib`` adds."""

@@ -1,0 +1,1 @@
+"""Byte streams over SSH, through Fabric or the ssh program."""
