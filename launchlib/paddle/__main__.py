@@ -13,6 +13,7 @@ from launchlib.paddle.settings import launcher_from_environ
 
 _FLAGS = {
     "--ips": ("PADDLE_TRAINERS", "a static job's nodes, joined by commas"),
+    "--start_port": ("PADDLE_START_PORT", "the port of each node's first worker"),
     "--master": ("PADDLE_MASTER", "in place of --ips: the first node's address:port"),
     "--nnodes": ("PADDLE_NNODES", "with --master: the number of nodes"),
     "--rank": ("PADDLE_RANK", "with --master: this node's place, from 0"),

@@ -9,7 +9,8 @@ import attrs
 
 from launchlib import Backend, Launcher, Place, Result, Role, SpecError
 from launchlib.paddle.logs import ROLE, Folder, make_folder, write_worker_logs
-from launchlib.paddle.settings import launcher_from_environ
+from launchlib.paddle.ports import Ports
+from launchlib.paddle.settings import ENDPOINTS, START_PORT, launcher_from_environ
 
 Command = str | Sequence[str]
 BACKENDS = ("auto", "gloo", "nccl")
@@ -18,17 +19,19 @@ BACKENDS = ("auto", "gloo", "nccl")
 @attrs.frozen
 class _Variables:
     backend: str
+    ports: Ports | None
 
     def __call__(self, place: Place) -> dict[str, str | int]:
         if unusable := next((address for address in place.addresses if ":" in address), None):
             raise SpecError(f"Paddle cannot use the IPv6 address {unusable}; set an IPv4 Host(address=...)")
         backend = ("nccl" if place.has_gpus else "gloo") if self.backend == "auto" else self.backend
-        endpoints = ",".join(place.endpoints[ROLE])
+        everyone = self.ports.endpoints(place.endpoints[ROLE]) if self.ports else place.endpoints[ROLE]
+        endpoints = ",".join(everyone)
         return {
             "PADDLE_TRAINER_ID": place.rank,
             "PADDLE_TRAINERS_NUM": place.world_size,
             "PADDLE_TRAINERS": ",".join(place.addresses),
-            "PADDLE_CURRENT_ENDPOINT": place.endpoints[ROLE][place.rank],
+            "PADDLE_CURRENT_ENDPOINT": everyone[place.rank],
             "PADDLE_TRAINER_ENDPOINTS": endpoints,
             "DISTRIBUTED_TRAINER_ENDPOINTS": endpoints,
             "PADDLE_MASTER": place.master,
@@ -44,12 +47,16 @@ class _Variables:
         }
 
 
-def role(command: Command, *, backend: str = "auto") -> Role:
-    """Paddle workers, for a launcher with ``backend=None``. ``auto`` is nccl where every host has GPUs."""
+def role(command: Command, *, backend: str = "auto", ports: int | str | None = None) -> Role:
+    """Paddle workers, for a launcher with ``backend=None``. ``auto`` is nccl where every host has GPUs.
+
+    ``ports`` is the first worker's port on every node, or ``address:port,...``. By default launchlib chooses.
+    """
     if backend not in BACKENDS:
         raise SpecError(f"Paddle's backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    variables = _Variables(backend, None if ports is None else Ports.read("ports", str(ports)))
     # No engine: Paddle's rank 0 listens on the master port itself, where torchrun would be in its way.
-    return Role(ROLE, command, via="direct", ports=True, rank_env=_Variables(backend))
+    return Role(ROLE, command, via="direct", ports=True, rank_env=variables)
 
 
 def run(
@@ -59,9 +66,9 @@ def run(
     launcher = launcher_from_environ() if launcher is None else launcher
     if not isinstance(launcher, Launcher):
         raise SpecError(f"launcher must be a Launcher, not {type(launcher).__name__}")
-    workers = role(
-        command, backend=launcher.backend.name if isinstance(launcher.backend, Backend) else "auto"
-    )
+    backend = launcher.backend.name if isinstance(launcher.backend, Backend) else "auto"
+    given = launcher.env.vars
+    workers = role(command, backend=backend, ports=given.get(ENDPOINTS) or given.get(START_PORT))
     is_one_node = bool(launcher.hosts.share or (launcher.elastic and launcher.elastic.etcd))
     folder = make_folder(worker_logs)
     # In a thread, so that what the workers print after Ctrl-C is written too.

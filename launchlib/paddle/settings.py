@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-import socket
 from collections.abc import Mapping
 
-from launchlib import Elastic, Host, HostSet, Launcher, Policy, Share, SpecError
+from launchlib import Elastic, EnvSpec, HostSet, Launcher, Policy, SpecError
+from launchlib.paddle.ports import Ports
 
-_FIRST_PORT = 6170
+ENDPOINTS, START_PORT = "DISTRIBUTED_TRAINER_ENDPOINTS", "PADDLE_START_PORT"
+_NODE_LISTS = {"PADDLE_TRAINERS", "PADDLE_IPS"}
+_PROXIES = ("http_proxy", "https_proxy")
 
 
 def launcher_from_environ(environ: Mapping[str, str] | None = None) -> Launcher:
     """This node's part of the job that Paddle's variables describe.
 
-    The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static on ``PADDLE_TRAINERS`` or around
+    The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static on a list of nodes or endpoints or around
     ``PADDLE_MASTER``, else it runs on ``HostSet.detect()``.
     """
     environ = os.environ if environ is None else environ
@@ -26,7 +28,9 @@ def launcher_from_environ(environ: Mapping[str, str] | None = None) -> Launcher:
     slots = _number(given, "PADDLE_NPROC_PER_NODE", least=1) or len(devices)
     return Launcher(
         hosts.with_slots(slots) if slots else hosts,
-        env={"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else None,
+        env=_without_proxies(given)
+        | _ports(given)
+        | ({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}),
         backend=None,
         via="direct",
         elastic=elastic,
@@ -35,6 +39,23 @@ def launcher_from_environ(environ: Mapping[str, str] | None = None) -> Launcher:
             restarts=_number(given, "PADDLE_MAX_RESTART") or 0,
         ),
     )
+
+
+def _without_proxies(given: Mapping[str, str]) -> EnvSpec:
+    """As Paddle does, which also keeps them under other names. They may hold passwords."""
+    kept = {f"{name}_original": given[name] for name in _PROXIES if name in given}
+    return EnvSpec(kept, secrets=list(kept), unset=_PROXIES)
+
+
+def _ports(given: Mapping[str, str]) -> dict[str, str]:
+    """The workers' ports, in the one of two variables that ``run`` reads."""
+    # Without a list of nodes, PADDLE_PORT may be Kubernetes' word for a service named paddle.
+    in_cloud = ["PADDLE_PORT"] if "PADDLE_TRAINERS" in given else []
+    for name in (ENDPOINTS, START_PORT, *in_cloud, "FLAGS_START_PORT"):
+        if name in given:
+            Ports.read(name, given[name])
+            return {ENDPOINTS if name == ENDPOINTS else START_PORT: given[name]}
+    return {}
 
 
 def _elastic(given: Mapping[str, str]) -> Elastic | None:
@@ -78,64 +99,20 @@ def _static_hosts(given: Mapping[str, str]) -> HostSet:
             "for an elastic job, give --np, --elastic_server and --job_id, not --nnodes and --master"
         )
     count = _number(given, "PADDLE_NNODES", least=1)
-    if "PADDLE_TRAINERS" in given:
-        hosts = _trainers(given)
-    elif count and count > 1 and "PADDLE_MASTER" in given:
-        hosts = _around_master(given, count)
-    else:
-        hosts = HostSet.detect(given)
+    own = {k: v for k, v in given.items() if k.startswith("PADDLE_") or k in ("POD_IP", "HOSTNAME")}
+    for name, text in _ports(given).items():
+        ports = Ports.read(name, text)
+        own["PADDLE_PORT"] = str(ports.first)  # The nodes meet there too, so no other needs to be open.
+        if name == ENDPOINTS and not own.keys() & {*_NODE_LISTS, "PADDLE_MASTER"}:
+            own["PADDLE_TRAINERS"] = ",".join(ports.addresses)
+    is_described = own.keys() & _NODE_LISTS or (count and count > 1 and "PADDLE_MASTER" in own)
+    hosts = HostSet.detect(own if is_described else given)
     if count not in (None, len(hosts)):
         raise SpecError(
             f"PADDLE_NNODES is {count}, but the job has {len(hosts)} node(s): {hosts}. "
             "List them all in --ips, or give --master and --rank"
         )
     return hosts
-
-
-def _around_master(given: Mapping[str, str], count: int) -> HostSet:
-    """As on Kubeflow, a node is told only where the first one is."""
-    found = re.fullmatch(r"(?:http://)?([^:/]+):([0-9]{1,5})", given["PADDLE_MASTER"])
-    if not found:
-        raise SpecError(
-            f"PADDLE_MASTER must be the first node's address:port; got {given['PADDLE_MASTER']!r}"
-        )
-    if given.get("PADDLE_RANK", "-1") == "-1":
-        raise SpecError("with --master, give each node its own --rank or PADDLE_RANK: 0 on the master itself")
-    hosts = HostSet(Host(found[1])) + f"node-[1-{count - 1}].invalid"
-    return HostSet(hosts, share=Share(_number(given, "PADDLE_RANK") or 0, int(found[2])))
-
-
-def _trainers(given: Mapping[str, str]) -> HostSet:
-    addresses = given["PADDLE_TRAINERS"].replace(",", " ").split()
-    if not addresses or len(set(addresses)) < len(addresses):
-        raise SpecError(
-            f"PADDLE_TRAINERS must list each node's address once; got {given['PADDLE_TRAINERS']!r}"
-        )
-    if given.get("POD_IP") in addresses:
-        node_rank = addresses.index(given["POD_IP"])
-    elif len(addresses) == 1:
-        node_rank = 0
-    elif len(own := [address for address in addresses if _is_own(address)]) == 1:
-        node_rank = addresses.index(own[0])
-    elif (stated := _number(given, "PADDLE_TRAINER_ID")) is not None and stated < len(addresses):
-        node_rank = stated
-    else:
-        raise SpecError(
-            f"cannot tell which of PADDLE_TRAINERS ({', '.join(addresses)}) this node is; "
-            "set POD_IP to one of them, or PADDLE_TRAINER_ID to its place in the list"
-        )
-    port = _number(given, "PADDLE_PORT", least=1) or _number(given, "FLAGS_START_PORT", least=1)
-    return HostSet(map(Host, addresses), share=Share(node_rank, port or _FIRST_PORT))
-
-
-def _is_own(address: str) -> bool:
-    try:
-        socket.inet_aton(address)  # A name would need a look-up, which may hang.
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.bind((address, 0))
-    except (OSError, ValueError):
-        return False
-    return True
 
 
 def _number(given: Mapping[str, str], name: str, least: int = 0) -> int | None:

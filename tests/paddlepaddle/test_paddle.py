@@ -36,10 +36,10 @@ ELASTIC = {"PADDLE_ELASTIC_SERVER": "127.0.0.1:2379", "PADDLE_ELASTIC_JOB_ID": "
 
 
 @pytest.fixture
-def worker(tmp_path):
+def worker(shared):
     """The script and its argument: a file whose presence ends it."""
-    (tmp_path / "worker.py").write_text(WORKER)
-    return [tmp_path / "worker.py", tmp_path / "finish"]
+    (shared / "worker.py").write_text(WORKER)
+    return [shared / "worker.py", shared / "finish"]
 
 
 def attempts_in(text):
@@ -51,7 +51,8 @@ def assert_one_world(workers, addresses):
     workers = sorted(workers, key=lambda worker: int(worker["PADDLE_TRAINER_ID"]))
     endpoints = [worker["PADDLE_CURRENT_ENDPOINT"] for worker in workers]
     assert [endpoint.split(":")[0] for endpoint in endpoints] == addresses
-    assert len({*endpoints, *(worker["PADDLE_MASTER"] for worker in workers)}) == len(addresses) + 1
+    [master] = {worker["PADDLE_MASTER"] for worker in workers}
+    assert len(set(endpoints)) == len(addresses) and master not in endpoints[1:]
     for rank, worker in enumerate(workers):
         assert worker["PADDLE_TRAINER_ID"] == str(rank)
         assert worker["PADDLE_TRAINERS_NUM"] == str(len(addresses))
@@ -97,10 +98,10 @@ def test_output_that_overtakes_its_workers_start_goes_to_the_right_log():
 
 
 @pytest.mark.parametrize("is_listed", [True, False], ids=["ips", "master"])
-def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, worker, is_listed):
+def test_each_node_of_a_static_job_starts_its_own_workers(network, worker, is_listed):
     worker[1].touch()
     first, second = network.hosts[:2]
-    variables = {"POD_IP": ""}  # Each node finds its own address.
+    variables = {"POD_IP": "", "http_proxy": "http://127.0.0.1:9"}  # Each node finds its own address.
     if is_listed:
         variables.update(PADDLE_TRAINERS=f"{first.address},{second.address}", PADDLE_NPROC_PER_NODE=5)
         flags = ["--nproc_per_node", "2"]
@@ -108,13 +109,14 @@ def test_each_node_of_a_static_job_starts_its_own_workers(network, tmp_path, wor
         flags = ["--master", f"{first.address}:8090", "--nnodes", "2", "--gpus", "2,3", "--job_id", "j"]
     arguments = [*flags, "--log_dir", "out", *worker]
     with (
-        PaddleNode(first, tmp_path, arguments, variables | {"PADDLE_RANK": 0}) as one,
-        PaddleNode(second, tmp_path, arguments, variables | {"PADDLE_RANK": 1}) as two,
+        PaddleNode(first, arguments, variables | {"PADDLE_RANK": 0}) as one,
+        PaddleNode(second, arguments, variables | {"PADDLE_RANK": 1}) as two,
     ):
         assert [one.process.wait(60), two.process.wait(60)] == [0, 0]
     workers = [json.loads(node.read(f"out/workerlog.{index}")) for node in (one, two) for index in (0, 1)]
     assert_one_world(workers, [first.address] * 2 + [second.address] * 2)
     assert workers[3].get("CUDA_VISIBLE_DEVICES") == (None if is_listed else "2,3")
+    assert "http_proxy" not in workers[3] and workers[3]["http_proxy_original"] == "http://127.0.0.1:9"
 
 
 def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
@@ -122,16 +124,20 @@ def test_an_elastic_job_definition_carries_over(network, tmp_path, worker):
         etcd = stack.enter_context(EtcdCluster(tmp_path, address=network.controller_address))
         # The lists that Paddle wants from outside are out of date here, and must not reach the workers.
         stale = {"PADDLE_TRAINERS": "127.0.0.8", "PADDLE_TRAINER_ID": 7, "PADDLE_MASTER": "127.0.0.8:1"}
-        variables = {**paddle_elastic_variables(etcd, 2), **stale}
+        listed = ",".join(f"{host.address}:8001" for host in network.hosts[:2])
+        variables = {**paddle_elastic_variables(etcd, 2), **stale, "DISTRIBUTED_TRAINER_ENDPOINTS": listed}
 
         def join(index):
-            return stack.enter_context(PaddleNode(network.hosts[index], tmp_path, worker, variables))
+            return stack.enter_context(PaddleNode(network.hosts[index], worker, variables))
 
         def assert_ready(old, new, attempts):
             addresses = [old.host.address, new.host.address]
             new.expect(f"ready with hosts {addresses}", "console")
             wait_until(lambda: [len(attempts_in(node.read())) for node in (old, new)] == [attempts, 1], 60)
             assert_one_world([attempts_in(node.read())[-1] for node in (old, new)], addresses)
+            assert attempts_in(new.read())[-1]["PADDLE_TRAINER_ENDPOINTS"] == "{}:8001,{}:8001".format(
+                *addresses
+            )
 
         first = join(0)
         first.expect("not ready", "console")
@@ -164,6 +170,31 @@ def test_one_caller_gives_each_attempt_its_own_lists(network, tmp_path, worker):
         assert job.wait().attempts == 2
     workers = [attempts_in((tmp_path / f"workerlog.{rank}").read_text())[-1] for rank in range(3)]
     assert_one_world(workers, [network.hosts[index].address for index in (1, 2, 2)])
+
+
+@pytest.mark.parametrize(
+    ("environ", "meeting", "endpoints"),
+    [
+        ({"PADDLE_IPS": "a,b", "PADDLE_START_PORT": "7000"}, 7000, "a:7000,a:7001,b:7000,b:7001"),
+        ({"PADDLE_TRAINERS": "a,b", "PADDLE_PORT": "7000"}, 7000, "a:7000,a:7001,b:7000,b:7001"),
+        ({"PADDLE_TRAINERS": "a,b", "FLAGS_START_PORT": "7000"}, 7000, "a:7000,a:7001,b:7000,b:7001"),
+        ({"DISTRIBUTED_TRAINER_ENDPOINTS": "a:81,a:91,a:99, b:72,b:62"}, 81, "a:81,a:91,b:72,b:62"),
+        ({"DISTRIBUTED_TRAINER_ENDPOINTS": "a:81,b:72", "PADDLE_PORT": "5"}, 81, "a:81,a:82,b:72,b:73"),
+        ({"DISTRIBUTED_TRAINER_ENDPOINTS": "b:72,a:81", "PADDLE_IPS": "a,b"}, 72, "a:81,a:82,b:72,b:73"),
+    ],
+)
+def test_workers_keep_the_ports_of_the_job_definition(environ, meeting, endpoints):
+    launcher = paddle.launcher_from_environ({**environ, "POD_IP": "b", "PADDLE_NPROC_PER_NODE": "2"})
+    assert launcher.hosts == HostSet("a:2,b:2", share=Share(1, meeting))
+    [ports] = launcher.env.vars.values()
+    own = launcher.plan(paddle.role("python t.py", ports=ports)).processes[1].rank_env[1]
+    assert own["PADDLE_TRAINER_ENDPOINTS"] == own["DISTRIBUTED_TRAINER_ENDPOINTS"] == endpoints
+    assert own["PADDLE_CURRENT_ENDPOINT"] == endpoints.split(",")[3]
+
+
+def test_a_proxys_password_stays_out_of_the_plan():
+    launcher = paddle.launcher_from_environ({"https_proxy": "http://me:hunter2@127.0.0.1:9"})
+    assert "hunter2" not in str(launcher.plan(paddle.role("python t.py")))
 
 
 def test_gpu_workers_get_one_device_each():
@@ -206,6 +237,8 @@ def test_other_ways_to_describe_a_job():
         ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a", "PADDLE_RANK": "0"}, "address:port"),
         ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a:8090"}, "its own --rank"),
         ({"PADDLE_NNODES": "2", "PADDLE_MASTER": "a:8090", "PADDLE_RANK": "2"}, "there are 2 hosts"),
+        ({"PADDLE_START_PORT": "70000"}, "PADDLE_START_PORT must be a port"),
+        ({"DISTRIBUTED_TRAINER_ENDPOINTS": "a:1,b"}, "list of address:port; got 'b'"),
         ({"PADDLE_NPROC_PER_NODE": "two"}, "PADDLE_NPROC_PER_NODE must be"),
     ],
 )
@@ -219,5 +252,7 @@ def test_what_paddle_cannot_do_is_refused(tmp_path):
         paddle.run("python t.py", Launcher("localhost", backend="ucc"), worker_logs=tmp_path)
     with pytest.raises(SpecError, match="cannot use the IPv6 address"):
         Launcher([Host("a", address="fd00::1"), "b"], backend=None).plan(paddle.role("python t.py"))
+    with pytest.raises(SpecError, match="ports past 65535"):
+        Launcher("a:2", backend=None).plan(paddle.role("python t.py", ports=65535))
     with pytest.raises(SpecError, match="cannot make the folder"):
         paddle.run("python t.py", Launcher("localhost"), worker_logs="/dev/null/log")

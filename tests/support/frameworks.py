@@ -43,16 +43,15 @@ def dgl_command_line(network, workspace, *flags):
 
 
 class PaddleNode:
-    """``python -m launchlib.paddle`` on one host, in a folder of its own, as a pod would run it."""
+    """``python -m launchlib.paddle`` on one host, in its home, as a pod would run it."""
 
-    def __init__(self, host, parent, arguments, variables):
-        self.host, self.folder = host, parent / host.name
-        self.folder.mkdir()
+    def __init__(self, host, arguments, variables):
+        self.host, self.folder = host, host.disk(host.home)
+        host.install_launchlib()
         with open(self.folder / "console", "wb") as console:
             self.process = host.popen(
-                [sys.executable, "-m", "launchlib.paddle", *arguments],
+                [host.python, "-m", "launchlib.paddle", *arguments],
                 env={"POD_IP": host.address, **variables},
-                cwd=self.folder,
                 stdout=console,
                 stderr=subprocess.STDOUT,
             )
