@@ -6,6 +6,7 @@ name. Bytes lie in the blob. Objects of other classes are the user's own, and li
 
 from __future__ import annotations
 
+import functools
 import pickle
 import signal
 from collections.abc import Callable
@@ -49,57 +50,58 @@ class Codec:
         """Gives data for ``json.dumps``, and the blob."""
         pieces: list[bytes] = []
         foreign: list[object] = []
-
-        def place(data: bytes) -> list[int]:
-            start = sum(map(len, pieces))
-            pieces.append(data)
-            return [start, start + len(data)]
-
-        def plain(value: Any) -> Any:
-            cls = type(value)
-            if cls in _SCALARS:
-                return value
-            if cls is list:
-                return [plain(item) for item in value]
-            if cls is bytes:
-                return {"bytes": place(value)}
-            if cls in _PLAIN:
-                return {cls.__name__: plain(_PLAIN[cls](value))}
-            if isinstance(value, LaunchError) and cls.__module__.startswith("launchlib."):
-                argument = value.hosts if isinstance(value, HostError) else str(value)
-                return {next(filter(self.knows, cls.__mro__)).__name__: plain(argument)}
-            if self.knows(cls):
-                fields = attrs.asdict(value, recurse=False) if attrs.has(cls) else vars(value)
-                return {cls.__name__: {name: plain(field) for name, field in fields.items()}}
-            foreign.append(value)
-            return {"foreign": len(foreign) - 1}
-
-        data = [plain(value), place(_pickle(foreign)) if foreign else None]
+        data = [self._plain(value, pieces, foreign), _place(_pickle(foreign), pieces) if foreign else None]
         return data, b"".join(pieces)
 
     def load(self, data: Any, blob: bytes) -> Any:
         body, pickled = data
-        foreign = _unpickle(blob[slice(*pickled)]) if pickled else []
+        return self._build(body, blob, _unpickle(blob[slice(*pickled)]) if pickled else [])
 
-        def build(data: Any) -> Any:
-            if type(data) is list:
-                return [build(item) for item in data]
-            if type(data) is not dict:
-                return data
-            [(tag, body)] = data.items()
-            if tag == "bytes":
-                return blob[slice(*body)]
-            if tag == "foreign":
-                return foreign[body]
-            if (cls := self.classes.get(tag)) is None:
-                raise LaunchError(f"the job is run by another version of launchlib, which lacks {tag}")
-            if cls in _PLAIN or issubclass(cls, LaunchError):
-                return cls(build(body))
-            value, fields = object.__new__(cls), {name: build(field) for name, field in body.items()}
-            restore(value, fields) if attrs.has(cls) else vars(value).update(fields)
+    # Methods, because a closure that calls itself would hold the bytes until the garbage collector runs.
+    def _plain(self, value: Any, pieces: list[bytes], foreign: list[object]) -> Any:
+        cls = type(value)
+        if cls in _SCALARS:
             return value
+        plain = functools.partial(self._plain, pieces=pieces, foreign=foreign)
+        if cls is list:
+            return [plain(item) for item in value]
+        if cls is bytes:
+            return {"bytes": _place(value, pieces)}
+        if cls in _PLAIN:
+            return {cls.__name__: plain(_PLAIN[cls](value))}
+        if isinstance(value, LaunchError) and cls.__module__.startswith("launchlib."):
+            argument = value.hosts if isinstance(value, HostError) else str(value)
+            return {next(filter(self.knows, cls.__mro__)).__name__: plain(argument)}
+        if self.knows(cls):
+            fields = attrs.asdict(value, recurse=False) if attrs.has(cls) else vars(value)
+            return {cls.__name__: {name: plain(field) for name, field in fields.items()}}
+        foreign.append(value)
+        return {"foreign": len(foreign) - 1}
 
-        return build(body)
+    def _build(self, data: Any, blob: bytes, foreign: list[object]) -> Any:
+        if type(data) is list:
+            return [self._build(item, blob, foreign) for item in data]
+        if type(data) is not dict:
+            return data
+        [(tag, body)] = data.items()
+        if tag == "bytes":
+            return blob[slice(*body)]
+        if tag == "foreign":
+            return foreign[body]
+        if (cls := self.classes.get(tag)) is None:
+            raise LaunchError(f"the job is run by another version of launchlib, which lacks {tag}")
+        if cls in _PLAIN or issubclass(cls, LaunchError):
+            return cls(self._build(body, blob, foreign))
+        value = object.__new__(cls)
+        fields = {name: self._build(field, blob, foreign) for name, field in body.items()}
+        restore(value, fields) if attrs.has(cls) else vars(value).update(fields)
+        return value
+
+
+def _place(data: bytes, pieces: list[bytes]) -> list[int]:
+    start = sum(map(len, pieces))
+    pieces.append(data)
+    return [start, start + len(data)]
 
 
 def _pickle(objects: list[object]) -> bytes:
