@@ -20,10 +20,11 @@ from launchlib.controller.agents.line import LinkSettings
 from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
 from launchlib.controller.caller import CallerEnd
+from launchlib.controller.course import AttemptEnd
 from launchlib.controller.modes import one_caller
 from launchlib.controller.preparing.preparer import Preparer
 from launchlib.controller.reporter import Reporter
-from launchlib.controller.supervisor import AttemptEnd, Supervisor
+from launchlib.controller.supervisor import Supervisor
 from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError, LaunchError
 from launchlib.jobstore import records

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import os
 import time
@@ -11,17 +10,15 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
-import attrs
-
 from launchlib import failure
 from launchlib.controller.agents.link import Link
 from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
+from launchlib.controller.course import AttemptEnd, out_of_time
 from launchlib.controller.preparing.preparer import Prepared, Preparer
 from launchlib.controller.reporter import Reporter
 from launchlib.controller.waiting import in_background, within
-from launchlib.elastic.rules import GiveUp
-from launchlib.errors import HostError, LaunchError
+from launchlib.errors import LaunchError
 from launchlib.failure import Failure
 from launchlib.jobstore.events import Event, Notice, State
 from launchlib.planning.plan import Plan
@@ -29,30 +26,9 @@ from launchlib.planning.request import Request
 from launchlib.protocol import control, orders, reports
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
-from launchlib.stacks import Stacks, name_ranks
+from launchlib.stacks import Stacks
 
 T = TypeVar("T")
-
-
-@attrs.frozen
-class AttemptEnd:
-    """How an attempt ended. With neither success nor failures, it was stopped in good health.
-
-    ``lost`` holds the hosts that were lost or sent away, each with the time from which its ranks are gone.
-    """
-
-    has_succeeded: bool = False
-    failures: Sequence[Failure] = ()
-    stacks: Stacks = attrs.Factory(Stacks)
-    lost: dict[str, float] = attrs.Factory(dict)
-    remarks: Sequence[str] = ()
-
-    def giving_up(self, verdict: GiveUp) -> AttemptEnd:
-        """The job's outcome, when this attempt was its last."""
-        if verdict.short:
-            history = [f"  {ended}" for ended in verdict.history]
-            return AttemptEnd(failures=[Failure(reason=verdict.reason)], remarks=history)
-        return attrs.evolve(self, remarks=[*self.remarks, str(verdict)])
 
 
 class JobOver(Exception):
@@ -90,6 +66,8 @@ class Supervisor:
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
         self.is_stopping.set()
+        if self.current:
+            self.current.stop_job()
 
     async def see_through(self, run: Callable[[], Awaitable[AttemptEnd]]) -> None:
         """Run the job and record its verdict. Raises only if no user code ran."""
@@ -158,7 +136,7 @@ class Supervisor:
 
         async def end_when_called_off() -> None:
             await called_off.wait()
-            attempt.is_over.set()
+            attempt.call_off()
 
         with in_background(end_when_called_off()):
             if not called_off.is_set():
@@ -166,12 +144,12 @@ class Supervisor:
             return await self._follow(attempt, has_restart, on_cause)
 
     async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared) -> None:
-        await attempt.launch(prepared.launches)
+        await attempt.go_through(attempt.course.launch(prepared.launches, request.detach))
         if request.mode == "call":
             attempt.call(self._payload)
         self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
         if self.reporter.record.outlives_controller:
-            await asyncio.gather(*map(_detach, prepared.links.values()))
+            await attempt.go_through(attempt.course.detach(prepared.links))
         self.has_begun.set()
 
     async def adopt(self, hosts: Sequence[Host]) -> AttemptEnd:
@@ -190,18 +168,18 @@ class Supervisor:
         for link in links.values():
             link.contact.outlasts_silence = True
             link.begin()
-        # Each host answers after its replay.
-        await asyncio.gather(*(_detach(link) for name, link in links.items() if name not in missed))
+        course = attempt.course
+        await attempt.go_through(course.detach(links.keys() - missed.keys()))
         for name, why in missed.items():
-            if attempt.evidence.has_failure:
+            if course.evidence.has_failure:
                 links[name].lose(why)
             else:
                 links[name].send(orders.Detach())
                 self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
         self.has_begun.set()
         outcome = await self._follow(attempt)
-        if attempt.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
-            self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - attempt.ended_at))
+        if course.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
+            self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - course.ended_at))
         return outcome
 
     def publish(self, event: Event) -> None:
@@ -222,61 +200,28 @@ class Supervisor:
         self.reporter.set_attempt(number, run, plan)
         self.reporter.set_agents({name: link.folder for name, link in links.items()})
         self._replies = 0
-        self.current = Attempt(number, run, plan, links, self.policy, self)
+        self.current = Attempt(number, run, plan, links, self.policy, self._deadline, self)
+        if self.is_stopping.is_set():
+            self.current.stop_job()
         return self.current
 
     async def _follow(
         self, attempt: Attempt, has_restart: bool = False, on_cause: Callable[[Failure], object] | None = None
     ) -> AttemptEnd:
-        stall, is_ended = self.policy.stall_timeout or math.inf, False
-        try:
-            while not attempt.is_over.is_set() and not self._has_stalled(attempt):
-                await self.unless_ended(
-                    attempt.is_over.wait(), attempt.last_output + stall - time.monotonic()
-                )
-        except JobOver:
-            is_ended = True
-        evidence = attempt.evidence
-        self.timed_out = not attempt.is_over.is_set() and not self.is_stopping.is_set()
-        if self.timed_out:
-            evidence.add(time.monotonic(), self._timeout(is_ended))
-        was_healthy = not evidence.has_failure
-        if on_cause and evidence.has_cause and not (is_ended or evidence.lost_hosts):
+        course, evidence = attempt.course, attempt.course.evidence
+        await attempt.go_through(course.follow())
+        self.timed_out = course.timed_out
+        if on_cause and evidence.has_cause and not (course.ends_the_job or evidence.lost_hosts):
             on_cause(evidence.failures(self.reporter.mask)[0])
-        if not attempt.has_succeeded:
+        if not course.has_succeeded:
             self.reporter.set_state("stopping")
-        has_succeeded = attempt.has_succeeded
-        stacks = await attempt.end(take_stacks=not was_healthy and (is_ended or not has_restart))
+        await attempt.go_through(course.end(has_restart))
+        attempt.close()
         self.current, self.exceptions = None, evidence.exceptions
-        early = evidence.left_early()
-        remarks = (
-            [f"{name_ranks(early[0][0], (r for _, r in early))} had exited with code 0, too early."]
-            if early
-            else []
-        )
-        lost = {
-            name: link.contact.fenced_from
-            for name, link in attempt.links.items()
-            if link.lost or name in evidence.lost_hosts
-        }
-        failures = [] if was_healthy else evidence.failures(self.reporter.mask)
-        self._last = AttemptEnd(has_succeeded, failures, stacks, lost, remarks)
-        if is_ended:
+        self._last = course.outcome(self.reporter.mask)
+        if course.ends_the_job:
             raise JobOver
         return self._last
-
-    def _has_stalled(self, attempt: Attempt) -> bool:
-        if any(link.is_silent and not link.lost for link in attempt.links.values()):
-            # A host that cannot be heard may be printing; the lease decides about that host.
-            attempt.last_output = time.monotonic()
-        return time.monotonic() - attempt.last_output >= (self.policy.stall_timeout or math.inf)
-
-    def _timeout(self, is_whole_job: bool) -> Failure:
-        if is_whole_job:
-            return Failure(reason=f"the job did not end within {self.policy.timeout:g} s (Policy.timeout)")
-        return Failure(
-            reason=f"no rank printed anything for {self.policy.stall_timeout:g} s (Policy.stall_timeout)"
-        )
 
     def _conclude(self, outcome: AttemptEnd) -> None:
         reporter, failures = self.reporter, outcome.failures
@@ -289,14 +234,8 @@ class Supervisor:
             failures = [
                 Failure(reason=f"the job was stopped {self._stop_reason}")
                 if is_stopped
-                else self._timeout(True)
+                else out_of_time(self.policy)
             ]
         lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
         state: State = "stopped" if is_stopped else "failed"
         reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)
-
-
-async def _detach(link: Link) -> None:
-    with contextlib.suppress(HostError):
-        await link.ask(orders.Detach())
-    link.contact.outlasts_silence = True

@@ -205,9 +205,9 @@ def test_a_controller_that_dies_as_it_detaches_the_hosts(tmp_path):
         """The controller calls this."""
         from launchlib.controller.agents.link import Link
 
-        async def ask(link, op, *arguments, **fields):
-            answer, _ = await link.ask_for_blob(op, *arguments, **fields)
-            return os.kill(os.getpid(), signal.SIGKILL) if op == "detach" else answer
+        async def ask(link, order, *seconds, really_ask=Link.ask):
+            answer = await really_ask(link, order, *seconds)
+            return os.kill(os.getpid(), signal.SIGKILL) if order.op == "detach" else answer
 
         Link.ask = ask
         return {}

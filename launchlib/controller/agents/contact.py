@@ -14,6 +14,7 @@ The agent's side of the same bargain is ``agent/lease.py``.
 
 from __future__ import annotations
 
+import collections
 import re
 
 import attrs
@@ -66,6 +67,7 @@ class Contact:
         self._is_dialling = self._is_missed = False
         self._damage = 0
         self._last_words = ""
+        self._offsets: collections.deque[float] = collections.deque(maxlen=64)
 
     def is_silent(self, now: float) -> bool:
         return now - self.last_heard > SILENT_BEATS * self.beat
@@ -73,6 +75,13 @@ class Contact:
     def owes_heartbeat(self, now: float) -> bool:
         """Asked only when the agent has spoken, so a host that we cannot hear stops hearing us, too."""
         return now - self._last_spoke > self.beat / 2
+
+    def to_our_clock(self, moment: float) -> float:
+        """The packet that took the least time says best how far apart the two clocks are."""
+        return moment + min(self._offsets, default=0.0)
+
+    def read_clock(self, theirs: float, now: float) -> None:
+        self._offsets.append(now - theirs)
 
     def connected(self, now: float) -> None:
         self.is_connected, self._is_dialling, self.last_heard = True, False, now

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import itertools
 import os
 import time
@@ -52,7 +51,6 @@ class Link:
         self._retired: list[Line] = []
         self._redial: asyncio.Task[None] | None = None
         self._answers: dict[str, asyncio.Future[Answered]] = {}
-        self._offsets: collections.deque[float] = collections.deque(maxlen=64)
         self._gone = asyncio.Event()
         self._was_reached = self._has_begun = self._has_rank_files = False
 
@@ -107,10 +105,6 @@ class Link:
         if not self._has_rank_files:
             self._has_rank_files = True
             self.send(orders.InstallRankFiles(blob=rank_files()))
-
-    def to_our_clock(self, moment: float) -> float:
-        """The packet that took the least time says best how far apart the two clocks are."""
-        return moment + min(self._offsets, default=0.0)
 
     async def close(self) -> None:
         """Have the agent clean up and exit."""
@@ -218,7 +212,7 @@ class Link:
         while self._retired and self._channel.peer_clock != last_clock:
             self._retired.pop().close()
         if self._channel.peer_clock is not None:
-            self._offsets.append(arrived - self._channel.peer_clock)
+            self.contact.read_clock(self._channel.peer_clock, arrived)
         for parts in messages:
             self._dispatch(HostNews.from_parts(*parts))
         self._flush(even_if_empty=self.contact.owes_heartbeat(arrived))

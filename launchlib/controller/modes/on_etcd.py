@@ -10,9 +10,10 @@ from typing import TypeVar
 
 import attrs
 
+from launchlib.controller.course import AttemptEnd
 from launchlib.controller.modes.candidates import rehearse
 from launchlib.controller.preparing.preparer import Preparer
-from launchlib.controller.supervisor import AttemptEnd, Supervisor
+from launchlib.controller.supervisor import Supervisor
 from launchlib.controller.waiting import in_background
 from launchlib.elastic.membership import Membership
 from launchlib.elastic.protocol import Round, shorten

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import attrs
 
+from launchlib.controller.course import AttemptEnd
 from launchlib.controller.modes import shares
 from launchlib.controller.modes.candidates import Candidates
 from launchlib.controller.preparing.preparer import Preparer
-from launchlib.controller.supervisor import AttemptEnd, Strategy, Supervisor
+from launchlib.controller.supervisor import Strategy, Supervisor
 from launchlib.controller.waiting import in_background, within
 from launchlib.elastic.rules import Decision, GiveUp, Rules, Start, State, Stop, Wait
 from launchlib.errors import HostError, SpecError
@@ -217,18 +218,8 @@ class ChangingHosts:
 def _after(
     supervisor: Supervisor, rules: Rules, state: State, outcome: AttemptEnd, why_stopped: str = ""
 ) -> State:
-    """Account for an attempt that did not succeed."""
-    for name, moment in outcome.lost.items():
-        state = state.fence(name, moment)
+    state = outcome.accounted(rules, state, time.monotonic(), why_stopped)
     cause = next(iter(outcome.failures), None)
-    state = rules.ended(
-        state,
-        time.monotonic(),
-        str(cause or why_stopped),
-        failed=cause is not None,
-        blame=cause.host if cause else None,
-        lost=bool(outcome.lost),
-    )
     if cause and (cause.host is None or state.failures > 1):
         supervisor.link_set.cache.clear()  # A stall, or one failure after another: try the network again.
     if state.phase != "failed":

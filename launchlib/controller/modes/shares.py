@@ -11,11 +11,12 @@ from typing import TypeVar
 
 import attrs
 
+from launchlib.controller.course import AttemptEnd
 from launchlib.controller.modes import share_peers
 from launchlib.controller.modes.share_peers import SharePeer
 from launchlib.controller.modes.share_verdict import ShareVerdict
 from launchlib.controller.preparing.preparer import Preparer
-from launchlib.controller.supervisor import AttemptEnd, JobOver, Supervisor
+from launchlib.controller.supervisor import JobOver, Supervisor
 from launchlib.controller.waiting import in_background, within
 from launchlib.errors import HostError
 from launchlib.failure import Failure
@@ -73,7 +74,7 @@ class _Node:
 
         async def call_off() -> None:
             await verdict.alarm.wait()
-            if (attempt := supervisor.current) and not attempt.is_over.is_set():
+            if (attempt := supervisor.current) and not attempt.course.is_over:
                 stacks.extend(await attempt.stacks())  # Another host's ranks may have timed out on ours.
             called_off.set()
 
