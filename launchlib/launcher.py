@@ -16,7 +16,7 @@ from launchlib.client.cluster import Cluster
 from launchlib.client.job import Job
 from launchlib.client.result import Result
 from launchlib.client.session import Session
-from launchlib.client.starter import Starter
+from launchlib.client.starter import Runnable, Starter
 from launchlib.display import jupyter
 from launchlib.errors import SpecError
 from launchlib.jobstore import records
@@ -101,13 +101,13 @@ class Launcher:
         """What would run. No host is touched, so what only the hosts can tell is assumed."""
         return planner.preview(self._request(command, job_id="plan"))
 
-    def run(self, command: Work, *, check: bool = True) -> Result:
-        """Run a command on every rank and wait for it. Raises JobFailed, unless ``check`` is off."""
-        return Starter(self).run(command, check=check)
+    def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
+        """Run a command, or a function of no arguments, on every rank. With ``check``, raises JobFailed."""
+        return Starter(self).run(command, check=check, name=name)
 
-    def start(self, command: Work, *, detach: bool = False) -> Job:
-        """Start a command, and return once it is launched. With ``detach`` it outlives this process."""
-        return Starter(self).start(command, detach=detach)
+    def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
+        """As ``run``, but return once the job is launched. With ``detach`` it outlives this process."""
+        return Starter(self).start(command, detach=detach, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a function on every rank, with the process group ready, and return its values by rank."""

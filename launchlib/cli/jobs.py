@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_JOB = "an id, its start or end, or a job's folder"
+_JOB = "an id, its start or end, a name, or a job's folder"
 _WIDEST_COMMAND = 60
 
 
@@ -66,6 +66,9 @@ def _ls(args: argparse.Namespace) -> int:
         print(json.dumps([attrs.asdict(job) for job in jobs], indent=2, default=str))
         return 0
     rows = [("ID", "STATE", "EXIT", "TIME", "HOSTS", "COMMAND"), *map(_row, jobs)]
+    if any(job.name for job in jobs):
+        names = ["NAME", *(job.name or "-" for job in jobs)]
+        rows = [(*row[:-1], name, row[-1]) for row, name in zip(rows, names, strict=True)]
     print(markup.columns(rows))
     return 0
 

@@ -29,6 +29,7 @@ _COMMAND = "what one rank runs, after all of launchlib's flags; a single quoted 
 def add_commands(subparsers: Subparsers) -> None:
     run = _add_parser(subparsers, "run", "run a command on every rank")
     run.add_argument("-d", "--detach", action="store_true", help="print the job's id and leave it running")
+    run.add_argument("--name", help="what ls shows, and what the other commands take in place of the id")
     run.set_defaults(handler=_run)
 
     plan = _add_parser(subparsers, "plan", "print what would run, and touch no host")
@@ -70,11 +71,11 @@ def _run(args: argparse.Namespace) -> int:
         _require_that_the_hosts_stay(launcher.hosts)
         # A script takes the id from stdout, so the ranks' first output must not land there.
         with contextlib.redirect_stdout(sys.stderr):
-            job = launcher.start(command, detach=True)
+            job = launcher.start(command, detach=True, name=args.name)
             job.close()
         print(job.id)
         return 0
-    with launcher.start(command) as job:
+    with launcher.start(command, name=args.name) as job:
         try:
             with forwarding_to(job):
                 job.wait()

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import io
 import linecache
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from launchlib.client import sources
-from launchlib.client.result import Result
 from launchlib.errors import LaunchError, SpecError
+from launchlib.jobstore.values import value_path
 from launchlib.protocol.control import RankReply
 from launchlib.rank import reducers
 
@@ -41,7 +43,7 @@ class Call:
                 f"{_culprit(fn, args, kwargs)} cannot be sent to the ranks: {error}. "
                 "Make it inside the function instead"
             ) from error
-        self.name = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+        self.name = f"{name_of(fn)}()"
         self.returned: dict[int, RankReply] = {}
         self._modules = pickler.modules
         self._lines = {name: linecache.getlines(name) for name in pickler.files}
@@ -57,14 +59,46 @@ class Call:
     def take(self, reply: RankReply) -> None:
         self.returned[reply.rank] = reply
 
-    def values(self, job: Result, ranks: Collection[int]) -> list[Any]:
-        """Those of the job's last attempt. Each pickle is let go as it is loaded."""
+    def values(self, log_dir: Path, attempt: int, ranks: Collection[int]) -> list[Any]:
+        """Each pickle is let go as it is loaded."""
         for rank in ranks:
-            if rank not in self.returned or self.returned[rank].attempt != job._record.attempt:
+            if rank not in self.returned or self.returned[rank].attempt != attempt:
                 raise LaunchError(
-                    f"rank {rank} exited before {self.name} returned; its output is in {job.log_dir}"
+                    f"rank {rank} exited before {self.name} returned; its output is in {log_dir}"
                 )
         return [_load_value(self.returned.pop(rank).data, rank) for rank in ranks]
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__qualname__", type(fn).__name__))
+
+
+def require_no_arguments(fn: Callable[..., object]) -> None:
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)  # A decorator may supply them.
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind()
+    except TypeError as error:
+        name = name_of(fn)
+        raise SpecError(
+            f"{name} cannot be called as it is ({error}); give its arguments with partial({name}, ...)"
+        ) from None
+
+
+def stored_value(log_dir: Path, attempt: int, rank: int) -> Any:
+    path = value_path(log_dir, attempt, rank)
+    try:
+        blob = path.read_bytes()
+    except OSError as error:
+        raise LaunchError(
+            f"there is no value of rank {rank} ({path}: {error.strerror}). It exited before the function "
+            "returned, or the value could not be written, which the job's notices would say"
+        ) from None
+    return _load_value(blob, rank)
 
 
 def _load_value(blob: bytes, rank: int) -> Any:

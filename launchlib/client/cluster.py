@@ -12,11 +12,10 @@ from launchlib.client.connection import Connection
 from launchlib.client.job import Job
 from launchlib.client.result import Result
 from launchlib.client.session import Session
-from launchlib.client.starter import Describer, Hold, Starter, access_for, send_when_dropped
+from launchlib.client.starter import Describer, Hold, Runnable, Starter, access_for, send_when_dropped
 from launchlib.elastic.fit import fitted
 from launchlib.errors import SpecError
 from launchlib.protocol import control
-from launchlib.spec.role import Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,13 +38,13 @@ class Cluster:
             self.close()
             raise
 
-    def run(self, command: Work, *, check: bool = True) -> Result:
+    def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
         """As ``Launcher.run``."""
-        return self._starter.run(command, check=check)
+        return self._starter.run(command, check=check, name=name)
 
-    def start(self, command: Work, *, detach: bool = False) -> Job:
+    def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
         """As ``Launcher.start``. A detached job connects by itself, since it outlives the cluster."""
-        return self._starter.start(command, detach=detach)
+        return self._starter.start(command, detach=detach, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """As ``Launcher.call``."""

@@ -38,6 +38,7 @@ class JobInfo:
     detached: bool
     has_copies: bool
     log_dir: Path
+    name: str | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -45,7 +46,7 @@ class JobInfo:
 
     @classmethod
     def find(cls, job: str | os.PathLike[str]) -> JobInfo:
-        """By a job's folder, its id, or the start or end of its id. No host is touched."""
+        """By a job's folder, its id, its name, or the start or end of its id. No host is touched."""
         return _describe(records.find_folder(job))
 
     @classmethod
@@ -102,4 +103,5 @@ def _describe(folder: Path) -> JobInfo:
         detached=record.detach,
         has_copies=record.synced,
         log_dir=folder,
+        name=record.name,
     )

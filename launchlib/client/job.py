@@ -32,7 +32,7 @@ class Job:
 
     @classmethod
     def attach(cls, job: str | os.PathLike[str]) -> Job:
-        """A handle for a job of this user, by its id or folder, running or not."""
+        """A handle for a job of this user, by its id, name or folder, running or not."""
         folder = records.find_folder(job)
         with contextlib.suppress(records.Taken):
             return cls(track(folder), owns_job=False)
@@ -41,6 +41,10 @@ class Job:
     @property
     def id(self) -> str:
         return self._tracker.record.id
+
+    @property
+    def name(self) -> str | None:
+        return self._tracker.record.name
 
     @property
     def state(self) -> State:
@@ -157,7 +161,7 @@ class Job:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Job {self.id}: {self.state}>"
+        return f"<Job {self.id}{f' ({self.name})' if self.name else ''}: {self.state}>"
 
     def _require_connected(self) -> None:
         if self._tracker.is_abandoned and self.state not in ENDED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,21 @@ class Result:
     @property
     def id(self) -> str:
         return self._record.id
+
+    @property
+    def name(self) -> str | None:
+        return self._record.name
+
+    @functools.cached_property
+    def values(self) -> list[Any]:
+        """What the job's function returned, by rank. Raises JobFailed unless the job succeeded."""
+        from launchlib.client.calls import stored_value
+
+        if not self._record.has_values:
+            raise SpecError(f"job {self.id} has no values: only a function given to run() or start() does")
+        if error := self.error():
+            raise error
+        return [stored_value(self.log_dir, self._record.attempt, rank) for rank in self._own_ranks()]
 
     @property
     def state(self) -> State:

@@ -205,7 +205,7 @@ class Session:
             chosen = _choose(ranks, list(live.hosts))
             limits = timeout or self._policy.timeout, self._policy.stall_timeout
             live.run(call, Watch(watcher_for_call(self._launcher.echo), on_output, *limits), chosen, imports)
-        return call.values(live.tracker.result, chosen)
+        return call.values(live.tracker.folder, live.tracker.record.attempt, chosen)
 
 
 def _choose(ranks: Iterable[int] | None, everyone: list[int]) -> list[int]:

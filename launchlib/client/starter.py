@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from launchlib.client.connection import Connection
 from launchlib.client.discovery import Discovery
@@ -26,8 +26,13 @@ from launchlib.spec.access import Access
 from launchlib.spec.command import Argv
 from launchlib.spec.role import Role, Work
 
+if TYPE_CHECKING:
+    from launchlib.client.calls import Call
+
 P = ParamSpec("P")
 T = TypeVar("T")
+
+Runnable = Work | Callable[[], object]
 
 
 class Describer(Protocol):
@@ -45,9 +50,9 @@ def access_for(request: Request) -> Access:
     return Access(request.hosts, request.ssh, request.policy, request.env.python, request.env.activate)
 
 
-def function_request(launcher: Describer, mode: str) -> Request:
+def function_request(launcher: Describer, mode: str, **changes: Any) -> Request:
     return launcher._request(
-        ["python", "-c", "import _launchlib.rank.worker as w; w.main()", mode], mode=mode
+        ["python", "-c", "import _launchlib.rank.worker as w; w.main()", mode], mode=mode, **changes
     )
 
 
@@ -86,37 +91,46 @@ class Starter:
     ) -> None:
         self._launcher, self._connection, self._hold = launcher, connection, hold
 
-    def run(self, command: Work, *, check: bool = True) -> Result:
-        """Run a command on every rank and wait for it. Ctrl-C stops it."""
-        with self.start(command) as job:
+    def run(self, work: Runnable, *, check: bool = True, name: str | None = None) -> Result:
+        with self.start(work, name=name) as job:
             return job.wait(check=check)
 
-    def start(self, command: Work, *, detach: bool = False) -> Job:
-        """Start a command, and return once every host has launched it."""
-        request = self._launcher._request(command, detach=detach)
-        return Job(self.launch(request, "; ".join(map(_describe, request.roles))), owns_job=True)
+    def start(self, work: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
+        records.check_name(name)
+        if callable(work):
+            from launchlib.client import calls  # Commands do without cloudpickle, which is slow to import.
+
+            calls.require_no_arguments(work)
+            return self._start_call(calls.Call(work, (), {}), detach=detach, name=name)
+        request = self._launcher._request(work, detach=detach)
+        return Job(self.launch(request, "; ".join(map(_describe, request.roles)), name=name), owns_job=True)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Run a function on every rank, with the process group ready, and return its values by rank."""
-        from launchlib.client.calls import (
-            Call,
-        )  # Commands do without cloudpickle, which is slow to import.
+        """The values come straight here, and not into the job's folder, where nobody would look again."""
+        from launchlib.client.calls import Call
 
         call = Call(fn, args, kwargs)
-        payload = call.payload(call.read_modules())
-        tracker = self.launch(function_request(self._launcher, "call"), call.name, payload, call.take)
-        with Job(tracker, owns_job=True) as job:
+        with self._start_call(call, on_reply=call.take) as job:
             result = job.wait()
-        return call.values(result, result._own_ranks())
+        return call.values(result.log_dir, result.attempts - 1, result._own_ranks())
+
+    def _start_call(
+        self, call: Call, *, detach: bool = False, name: str | None = None, on_reply: Replied | None = None
+    ) -> Job:
+        request = function_request(self._launcher, "call", detach=detach)
+        payload = call.payload(call.read_modules())
+        return Job(self.launch(request, call.name, payload, on_reply, name=name), owns_job=True)
 
     def launch(
         self,
         request: Request,
         command: str,
         payload: bytes = b"",
-        on_reply: Replied = lambda reply: None,
+        on_reply: Replied | None = None,
         watcher: Watcher | None = None,
+        name: str | None = None,
     ) -> Tracker:
+        """With no ``on_reply``, what a function returns is stored with the job."""
         if self._hold:
             self._hold.require_open()
         request = fitted(request, os.uname().nodename)
@@ -132,6 +146,8 @@ class Starter:
             detach=request.detach,
             may_restart=bool(request.elastic or request.policy.restarts),
             synced=bool(request.env.sync),
+            name=name and request.mask(name),
+            has_values=bool(payload) and on_reply is None,
         )
         folder = records.create_folder(record.id, launcher.log_dir)
         is_sole = self._connection is None or request.detach
@@ -140,7 +156,7 @@ class Starter:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
         watcher = watcher or watcher_for(launcher.echo, record.id)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
-        tracker.replied = on_reply
+        tracker.replied = on_reply or tracker.replied
         wants_output = not isinstance(watcher, Silence)
         try:
             connection.ask(

@@ -16,6 +16,7 @@ from launchlib.failure import Failure
 from launchlib.jobstore.events import Event, Notice, Output, State, StateChanged
 from launchlib.jobstore.logs import LogWriter
 from launchlib.jobstore.records import Record
+from launchlib.jobstore.values import ValueWriter
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
 from launchlib.spec.access import Access
@@ -38,6 +39,7 @@ class Reporter:
         self.record, self.folder = attrs.evolve(record, controller_host=os.uname().nodename), folder
         self.followers: dict[Follower, bool] = {}
         self.logs = LogWriter(folder)
+        self._values = ValueWriter(folder)
         self.mask = mask
         self._warned: set[str] = set()
         self._reserve = _reserve_space(folder)
@@ -61,6 +63,14 @@ class Reporter:
     def tell(self, news: control.News) -> None:
         for follower in self.followers:
             follower.send(news)
+
+    def pass_on(self, piece: control.RankReply) -> None:
+        """A function's value goes to the job's folder, or else to the caller who waits for it."""
+        if self.record.has_values:
+            is_last = piece.reply is not None
+            self._to_disk(lambda: self._values.write(piece.attempt, piece.rank, piece.data, is_last))
+        else:
+            self.tell(piece)
 
     def set_state(self, state: State) -> None:
         """Also saves and tells all else that has changed."""

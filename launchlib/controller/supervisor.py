@@ -187,7 +187,7 @@ class Supervisor:
 
     def replied(self, attempt: Attempt, news: reports.Replied) -> None:
         job, reply = self.reporter.record.id, news.reply
-        self.reporter.tell(
+        self.reporter.pass_on(
             control.RankReply(job=job, attempt=attempt.number, rank=news.rank, reply=reply, data=news.blob)
         )
         if reply is None:  # Only a piece of one.

@@ -24,8 +24,9 @@ from launchlib.planning.plan import Plan
 from launchlib.spec.access import Access
 from launchlib.stacks import Stack
 
-VERSION = 1
+VERSION = 2  # It added fields that have defaults, so version 1 is read as it is.
 _RECORD = "job.json"
+_LONGEST_NAME = 100
 
 
 class Taken(LaunchError):
@@ -34,7 +35,11 @@ class Taken(LaunchError):
 
 @attrs.frozen(kw_only=True)
 class Record:
-    """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again."""
+    """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again.
+
+    ``has_values`` says that the job is a function whose values are stored. ``gpus`` holds, by host, those
+    that the ranks take.
+    """
 
     id: str
     command: str
@@ -55,6 +60,9 @@ class Record:
     timed_out: bool = False
     failures: list[dict[str, Any]] = attrs.Factory(list)
     stacks: list[dict[str, Any]] = attrs.Factory(list)
+    name: str | None = None
+    has_values: bool = False
+    gpus: dict[str, list[str]] = attrs.Factory(dict)
 
     @property
     def outlives_controller(self) -> bool:
@@ -90,6 +98,8 @@ class Record:
             raise ValueError(f"{self.state!r} is not a state")
         if not (isinstance(self.created, int | float) and isinstance(self.attempt, int)):
             raise ValueError("its time or its attempt is not a number")
+        if not (isinstance(self.name, str | None) and isinstance(self.gpus, dict)):
+            raise ValueError("its name is not text, or its GPUs are not by host")
         Access.from_dict(self.access)
         if self.plan:
             Plan._from_dict(self.plan)
@@ -118,6 +128,15 @@ def mark_copies_as_removed(record: Record, folder: Path) -> None:
 
 def new_job_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def check_name(name: object) -> None:
+    is_text = isinstance(name, str) and name.isprintable() and name == name.strip() and "/" not in name
+    if not (name is None or (is_text and 0 < len(str(name)) <= _LONGEST_NAME)):
+        raise SpecError(
+            f"a job's name is text of 1 to {_LONGEST_NAME} characters, on one line, with no / in it and no "
+            f"space around it, not {name!r:.120}"
+        )
 
 
 def jobs_folder() -> Path:
@@ -168,9 +187,13 @@ def all_folders() -> list[Path]:
 
 
 def find_folder(job: str | os.PathLike[str]) -> Path:
-    """From a job's folder, its id, or the start or end of its id."""
+    """From a job's folder, its id, its name, or the start or end of its id. A name means its newest job."""
     name = os.fspath(job)
     is_id = re.fullmatch(r"[\w-]+", name)
+    if is_id and (jobs_folder() / name / _RECORD).exists():
+        return (jobs_folder() / name).resolve()
+    if isinstance(job, str) and "/" not in job and (named := _newest_called(job)):
+        return named
     folders = all_folders() if is_id else []
     found = [path for path in folders if path.name.startswith(name) or path.name.endswith(name)]
     if len(found) == 1:
@@ -180,8 +203,18 @@ def find_folder(job: str | os.PathLike[str]) -> Path:
     if Path(name, _RECORD).exists():
         return Path(name).resolve()
     if not is_id:
-        raise SpecError(f"{name!r} is neither a job id nor a job's folder")
+        raise SpecError(f"{name!r} is neither a job id nor a job's folder or name")
     raise SpecError(f"there is no job {name!r} in {jobs_folder()}; `launchlib ls` lists them")
+
+
+def _newest_called(name: str) -> Path | None:
+    found = []
+    for folder in all_folders():
+        with contextlib.suppress(OSError, LaunchError):
+            if json.dumps(name).encode() in (folder / _RECORD).read_bytes():  # Unpacking all would be slow.
+                record = Record.read(folder)
+                found += [(record.created, folder)] if record.name == name else []
+    return max(found)[1] if found else None
 
 
 @contextlib.contextmanager

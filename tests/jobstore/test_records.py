@@ -1,4 +1,4 @@
-"""Stored jobs. record_v1 was written by launchlib for a real job, and must never be changed or made again."""
+"""Stored jobs. launchlib wrote each sample for a real job, and none may be changed or made again."""
 
 import json
 import os
@@ -44,8 +44,8 @@ def test_a_record_of_version_1_opens_whole(folder):
 
 
 def test_a_newer_version_asks_for_an_upgrade(folder):
-    change(folder, version=2, field_of_the_future=1)
-    with pytest.raises(LaunchError, match="has format 2, which needs a newer launchlib; upgrade it"):
+    change(folder, version=99, field_of_the_future=1)
+    with pytest.raises(LaunchError, match="has format 99, which needs a newer launchlib; upgrade it"):
         Job.attach(folder)
 
 
@@ -98,3 +98,8 @@ def test_a_job_whose_controller_died_is_failed_and_not_left_running(folder):
 def test_an_unknown_job(name):
     with pytest.raises(SpecError, match=r"no job|neither a job id"):
         Job.attach(name)
+
+
+def test_a_record_of_version_2_opens_with_its_name_and_values():
+    result = Job.attach(Path(__file__).with_name("record_v2")).wait()
+    assert (result.name, result.values) == ("baseline", [{"rank": "0"}, {"rank": "1"}])
