@@ -211,6 +211,7 @@ class Group:
             env = {name: value for name, value in env.items() if not name.startswith(mpi.SCHEDULER_PREFIXES)}
             env["LAUNCHLIB_STANDIN"] = environment.quote_all(self.run.context.standin("rank", self.token))
             env["TMPDIR"] = self.run.folder  # Open MPI's session files go where the keeper removes them.
+            env.update(mpi.DAEMON_VARIABLES)
         log = self.pipe(None, "engine").write_end
         self._spawn_helper(
             what, argv, env, [log, os.dup(log)], lambda code: self._engine_exited(what, code), python

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 
 TYPE_CHECKING = False
@@ -11,11 +10,17 @@ if TYPE_CHECKING:
 
 # mpirun would hand the launch to a scheduler that it recognises, past the agents.
 SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_")
-# These hold paths that are meant for mpirun and its daemons, and not for the ranks.
-ENGINE_VARIABLES = ("LAUNCHLIB_STANDIN", "TMPDIR", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
+# Open MPI 5 passes --allow-run-as-root on to its daemons only if the first host's user is root too.
+DAEMON_VARIABLES = {"PRTE_ALLOW_RUN_AS_ROOT": "1", "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# These are meant for mpirun and its daemons, and not for the ranks.
+ENGINE_VARIABLES = (
+    *("LAUNCHLIB_STANDIN", "TMPDIR", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"),
+    *DAEMON_VARIABLES,
+)
 SHARED_MEMORY_VARIABLES = tuple(
     f"OMPI_MCA_{component}_backing_directory" for component in ("btl_vader", "btl_sm", "osc_sm", "osc_rdma")
 )
+_SSH_FLAGS_WITH_A_VALUE = {f"-{letter}" for letter in "BbcDEeFIiJLlmOoPpQRSWw"}
 
 
 def is_hydra(option: Sequence[str]) -> bool:
@@ -35,7 +40,9 @@ def read_remote_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
     """
     import shlex
 
-    address, *words = itertools.dropwhile(lambda word: word.startswith("-"), arguments)
+    while arguments[0].startswith("-"):  # The user's options for ssh, as in plm_rsh_args.
+        arguments = arguments[2 if arguments[0] in _SSH_FLAGS_WITH_A_VALUE else 1 :]
+    address, *words = arguments
     if words[0] == "(":  # For a shell that it does not know: ( test ! -r ./.profile || . ./.profile; ... )
         words = words[words.index("./.profile;") + 1 : -1]
     program = shlex.split(words[0].rpartition(";")[2])

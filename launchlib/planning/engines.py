@@ -32,6 +32,14 @@ _BINDING = (
 _MAPPING = ("rankfile", "rf", "map-by", "mapby", "rmaps_base_mapping_policy", "rmaps_default_mapping_policy")
 _CONTROL_NETWORK = ("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude")
 _DATA_NETWORK = ("btl_tcp_if_include", "btl_tcp_if_exclude")
+# How mpirun starts its daemons: Open MPI's parameters, and Hydra's options.
+_DAEMON_PARAMETERS = (
+    "plm_rsh_agent",
+    "plm_ssh_agent",
+    "plm_rsh_no_tree_spawn",
+    "plm_ssh_no_tree_spawn",
+)
+_DAEMON_OPTIONS = ("launcher", "launcher-exec", "bootstrap", "bootstrap-exec")
 
 
 def with_direct(process: Process) -> Process:
@@ -112,6 +120,7 @@ def with_mpirun(
 ) -> list[Process]:
     """Only the first host runs mpirun. ``options`` are the backend's and the user's."""
     assert leader.mpi
+    options = _without_daemon_settings(options)
     parsed = read_options(options)
     if exported := _exported(parsed):  # Else a host's own value, or a default of ours, would win.
         processes = [attrs.evolve(p, env=FrozenMap({**p.env, **exported})) for p in processes]
@@ -140,6 +149,20 @@ def with_mpirun(
     # Only stand-ins start in that folder, and the first host's own may be missing on the others.
     launched = (*engine, *(["-genvnone"] if mpi.flavor == "mpich" else []), "-wdir", "/")
     return [attrs.evolve(first, argv=argv, engine=launched), *processes[1:]]
+
+
+def _without_daemon_settings(words: Sequence[str]) -> list[str]:
+    """Lines that people copy have them. The agents start the daemons, and mpirun refuses a second setting."""
+    kept, rest = [], list(words)
+    while rest:
+        name = rest[0].lstrip("-") if rest[0].startswith("-") else None
+        if name in MCA_OPTIONS and "".join(rest[1:2]) in _DAEMON_PARAMETERS:
+            del rest[:3]
+        elif name in _DAEMON_OPTIONS:
+            del rest[:2]
+        else:
+            kept.append(rest.pop(0))
+    return kept
 
 
 def _exported(options: Sequence[Option]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """mpirun, on hosts that differ."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from support import require, require_mpirun
 from support.launching import MPIS, REPORT, engine, reports
 
-from launchlib import EnvSpec, HostError, JobFailed, Launcher, Mpirun
+from launchlib import EnvSpec, HostError, JobFailed, Launcher, Mpirun, Policy
 
 SUM = (
     "import os; from mpi4py import MPI; world = MPI.COMM_WORLD\n"
@@ -74,6 +75,26 @@ def test_a_parameter_on_the_command_line_wins_over_a_hosts_variable_and_stays_te
     names = ("tcp_links", "base_verbose", "note")
     assert [seen[f"OMPI_MCA_btl_{name}"] for name in names] == ["2", "0", "it's $(touch ~/ran)"]
     assert not network.hosts[1].disk("/home/guest/ran").exists()
+
+
+def test_root_may_follow_another_user(network):
+    launcher = Launcher("node1:1,node0:1", ssh=network.ssh, via=engine("openmpi5"), backend=None, echo=False)
+    result = launcher.run(["sh", "-c", "id -un; printenv PRTE_ALLOW_RUN_AS_ROOT; true"])
+    assert [result.stdout(rank) for rank in range(2)] == ["guest\n", "root\n"]
+
+
+@pytest.mark.parametrize(
+    ("mpi", "options"),
+    [
+        ("openmpi4", "-mca plm_rsh_args '-p 2222 -4 -o A=b' --mca plm_rsh_no_tree_spawn 0"),
+        ("openmpi4", "--mca plm_rsh_agent ssh"),
+        ("mpich", "-launcher ssh -launcher-exec /usr/bin/ssh"),
+    ],
+)
+def test_settings_for_mpiruns_own_ssh_do_no_harm(network, mpi, options):
+    launcher = on(network, [1, 1, 1], engine(mpi, *shlex.split(options)), policy=Policy(timeout=60))
+    result = launcher.run("hostname")
+    assert [result.stdout(rank) for rank in range(3)] == ["box0\n", "box1\n", "box2\n"]
 
 
 def test_binding_that_the_user_asks_for_reaches_the_rank():
