@@ -248,6 +248,14 @@ def test_a_jump_host_that_died_in_silence_is_replaced(connect, network):
     assert "at the jump host node1" in refusal(transport)
 
 
+@EVERY_WAY
+def test_an_alias_that_was_made_for_a_tunnel_still_carries_input(connect, way):
+    transport = connect(f"SessionType none\nForkAfterAuthentication yes\nStdinNull yes\n{way}")
+    with contextlib.closing(transport.open(NODE0, "head -n 1")) as stream:
+        stream.write(b"there and back\n")
+        assert b"".join(iter(stream.read, b"")) == b"there and back\n"
+
+
 def test_proxy_command(connect, tmp_path):
     lines = f"Host node0\nHostName {{job}}\nProxyCommand ssh -F {tmp_path}/config -W %h:%p node1"
     assert output(connect(lines), kind=ProgramStream) == "box0"

@@ -42,6 +42,8 @@ _FIXED_OPTIONS = (
     "PermitLocalCommand=no",
     "RemoteCommand=none",
 )
+# An alias that was made for a tunnel has these. ssh before 8.7 refuses their names.
+_NEWER_OPTIONS = {"ForkAfterAuthentication": "no", "SessionType": "default", "StdinNull": "no"}
 _HOST_KEY_OPTIONS = {
     None: (),
     "strict": ("StrictHostKeyChecking=yes",),
@@ -105,6 +107,8 @@ class ProgramStream:
         # ssh gives no sign of a finished login, so a shell prints one.
         self._marker = f"launchlib-{secrets.token_hex(8)}"
         options = [*_FIXED_OPTIONS, *_HOST_KEY_OPTIONS[ssh.host_keys]]
+        newer = {**_NEWER_OPTIONS, **({"SessionType": "none"} if command is None else {})}
+        options += [f"{name}={value}" for name, value in newer.items() if name.lower() in target.options]
         if "logverbose" in target.options:  # Newer clients do not say otherwise that no greeting came.
             options.append("LogVerbose=*:kex_exchange_identification():*")
         if through:
