@@ -24,6 +24,7 @@ def warnings_of(launcher, command):
     [
         ("python -u fit.py", "fit.py"),
         ("nice python fit.py | cat", "fit.py"),
+        ("cd pkg && python fit.py | cat; cd ..", "pkg/fit.py"),
         ("python -m pkg.fit", "pkg/fit.py"),
         ("bash run.sh", "run.sh"),
         ("./run.sh", "./run.sh"),
@@ -37,6 +38,15 @@ def test_a_script_that_differs_is_warned_of_until_it_is_mended(network, command,
         assert warning.startswith(f"{path} on node0 differs from the one on node[1-2]")
         network.hosts[0].write(path, "#!/bin/sh\n# new\n", 0o755)
         assert warnings_of(cluster, command) == []
+
+
+def test_a_namesake_of_the_script_is_not_compared_in_its_place(network):
+    for host in network.hosts[:3]:
+        host.write("fit.py", f"# {host.user}")
+        host.write("pkg/fit.py", "")
+    with on(network).connect() as cluster:
+        for folder in ("pkg", "~/pkg", "$HOME/pkg"):
+            assert warnings_of(cluster, f"cd {folder} && python fit.py | cat") == []
 
 
 def test_check_compares_scripts_and_folders(network):

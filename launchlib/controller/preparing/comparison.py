@@ -12,7 +12,10 @@ from launchlib.controller.waiting import on_all
 from launchlib.planning.program import scripts_of
 from launchlib.planning.request import Request
 from launchlib.protocol.orders import Fingerprint, LetGo, PathExists, PlaceMark
+from launchlib.spec.command import Argv, ShellText
 from launchlib.spec.ranges import fold_names
+from launchlib.spec.shell import scan
+from launchlib.spec.statements import statements
 
 
 async def compare(request: Request, members: Sequence[Member]) -> dict[str, list[str]]:
@@ -27,7 +30,7 @@ async def _scripts(request: Request, members: Sequence[Member]) -> dict[str, lis
     wanted = [
         (role.name, path)
         for role in request.roles
-        for path in scripts_of(role.command)
+        for path in _paths_of(role.command)
         if not request.env.sync or path.startswith(("/", "~"))  # Shipped copies are alike.
     ]
     warnings = {}
@@ -43,6 +46,23 @@ async def _scripts(request: Request, members: Sequence[Member]) -> dict[str, lis
             text = f"{path} on {fold_names(odd)} differs from the one on {fold_names(usual)}"
             warnings[f"{text}. Update it, or ship one version with EnvSpec(sync=...)"] = odd
     return warnings
+
+
+def _paths_of(command: Argv | ShellText) -> list[str]:
+    """Follows each ``cd`` of shell text. Where only the shell can tell the folder, nothing is compared."""
+    folder: str | None = ""
+    if isinstance(command, ShellText) and command.training:
+        for step in statements(scan(command.text).tokens):
+            if step.argv[:1] in (("cd",), ("pushd",)) and step.words[0].start < command.training.start:
+                is_plain = len(step.words) == 2 and not step.words[1].expands and step.argv[1] != "-"
+                folder = _below(folder, step.argv[1]) if is_plain else None
+    return [path for script in scripts_of(command) if (path := _below(folder, script))]
+
+
+def _below(folder: str | None, path: str) -> str | None:
+    if path.startswith(("/", "~")):
+        return path
+    return None if folder is None else posixpath.join(folder, path)
 
 
 async def _folders(request: Request, members: Sequence[Member]) -> dict[str, list[str]]:
