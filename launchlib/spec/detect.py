@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from launchlib.errors import SpecError
 from launchlib.spec.schedulers import batch, kubeflow, paddle, sagemaker, slurm
-from launchlib.spec.schedulers.base import THIS_MACHINE, Allocation, Environ, first_set, integer
+from launchlib.spec.schedulers.base import THIS_MACHINE, Allocation, Environ, first_set, integer, is_a_rank
 from launchlib.spec.schedulers.sagemaker import SageMakerResources, read_sagemaker
 
 __all__ = ["SageMakerResources", "detect", "read_sagemaker"]  # Stored pickles name the class by this module.
@@ -48,4 +48,19 @@ def detect(environ: Environ) -> Allocation:
                 "them. Pass the hosts yourself, with a Share if each runs this program; or localhost, for "
                 "this machine alone"
             )
+    _refuse_one_of_several(environ)
     return THIS_MACHINE
+
+
+def _refuse_one_of_several(environ: Environ) -> None:
+    """Lightning's variables, and those of many a platform. WORLD_SIZE counts nodes there, or else ranks."""
+    if is_a_rank(environ) or "LAUNCHLIB_JOB_ID" in environ:
+        return
+    if first_set(environ, "MASTER_ADDR") and first_set(environ, "NODE_RANK"):
+        for name, alone in (("NNODES", 1), ("NUM_NODES", 1), ("NODE_RANK", 0)):
+            if first_set(environ, name) and (value := integer(environ, name)) > alone:
+                raise SpecError(
+                    f"MASTER_ADDR is set and {name} is {value}, so this is one of several nodes. Set "
+                    "PET_NNODES, PET_NODE_RANK and PET_MASTER_ADDR on each; or use the host localhost, for "
+                    "this machine alone"
+                )

@@ -156,6 +156,8 @@ def test_a_rank_and_a_hand_made_group_are_no_pods(detect):
     for environ in ({"LOCAL_RANK": "1"}, {"MASTER_ADDR": "127.0.0.1"}, {"WORLD_SIZE": "1", "RANK": "0"}):
         assert detect(OLD_POD, environ) == HostSet.local()
     assert detect(PADDLE_POD, PADDLE_TRAINERS="a,b", PADDLE_RANK_IN_NODE="0") == HostSet.local()
+    for environ in ({"NODE_RANK": "0", "WORLD_SIZE": "8"}, {"LOCAL_RANK": "0"}, {"LAUNCHLIB_JOB_ID": "x"}):
+        assert detect({"MASTER_ADDR": "a", "NODE_RANK": "1"}, environ) == HostSet.local()
 
 
 def test_an_elastic_policy_of_fixed_size(detect):
@@ -260,6 +262,8 @@ def test_kubeflow(detect):
         ({**HET, "SLURM_HET_SIZE": "3"}, "SLURM_JOB_NODELIST_HET_GROUP_2 is not set"),
         ({**HET, "SLURM_JOB_NODELIST_HET_GROUP_0": "a1"}, "share a node"),
         ({"PE_HOSTFILE": "/no/such/file"}, "Grid Engine: cannot read"),
+        ({"MASTER_ADDR": "a", "NODE_RANK": "0", "NNODES": "2"}, "NNODES is 2.*Set PET_NNODES"),
+        ({"MASTER_ADDR": "a", "NODE_RANK": "1", "WORLD_SIZE": "16"}, "NODE_RANK is 1"),
         ({"NHOSTS": "2"}, "Grid Engine: NHOSTS is 2"),
         ({"FLUX_JOB_NNODES": "4"}, "Flux: FLUX_JOB_NNODES is 4.*Pass the hosts yourself"),
         ({"HYDRA_HOST_FILE": "/no/such/file"}, "cannot read the file in HYDRA_HOST_FILE"),
