@@ -26,6 +26,10 @@ class HostProblem(Exception):
     """Something about this host that its user must fix."""
 
 
+def in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, (HostProblem, OSError, ValueError)) else repr(error)
+
+
 def quote_all(words: Sequence[str]) -> str:
     return " ".join("'" + word.replace("'", "'\\''") + "'" for word in words)
 
@@ -96,7 +100,9 @@ def ask(argv: Sequence[str], env: dict[str, str], cwd: str = "/") -> tuple[int, 
             process.wait()
             return 124, f"no answer within {_PROBE_SECONDS} s"
         output.seek(0)
-        return process.returncode, output.read().decode("utf-8", "surrogateescape")
+        said = output.read()
+        os.pwrite(output.fileno(), b"\0", 1 << 24)  # Raises on a full disk, which has cut the output short.
+        return process.returncode, said.decode("utf-8", "surrogateescape")
 
 
 def ask_python(argv: Sequence[str], env: dict[str, str], cwd: str, what: str) -> dict[str, Any]:

@@ -180,7 +180,8 @@ def _remove(path: Path, deadline: float) -> bool:
 
 def _private(name: str) -> None:
     try:
-        (cache_folder() / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (cache_folder().parent, cache_folder(), cache_folder() / name):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise _cannot_write(error) from error
 

@@ -37,10 +37,6 @@ class Group:
     def __init__(self, run: Owner, index: int, order: Launch) -> None:
         self.run, self.order, self.process = run, order, order.process
         self.token, self._role, self._via = f"{run.id}/{index}", order.process["role"], order.process["via"]
-        self.ranks = {
-            number: Rank(self, number, env)
-            for number, env in zip(order.process["ranks"], order.rank_variables)
-        }
         self.program, self.cwd = order.process["program"], order.process["cwd"]
         # Each standard stream of a rank: its own pipe by name, or the descriptor that the shell redirected.
         self.streams: dict[int, int | str] = {0: run.context.null, 1: "stdout", 2: "stderr"}
@@ -57,6 +53,10 @@ class Group:
         self._daemon_command: list[str] | None = None
         self._remote_shells: list[Peer] = []
         self._has_begun = self._is_released = self.is_finished = False
+        self.ranks = {  # Last, since they begin to listen.
+            number: Rank(self, number, env)
+            for number, env in zip(order.process["ranks"], order.rank_variables)
+        }
         run.context.listeners[self.token] = self._hear
 
     @property
@@ -74,7 +74,12 @@ class Group:
             return
         before, after = self.process["shell"]
         text = f"{before}{environment.quote_all(self.run.context.standin('enter', self.token))} {after}"
-        self._shell_pipes = {"stdout": self.pipe(None, "stdout"), "stderr": self.pipe(None, "stderr")}
+        try:
+            self._shell_pipes["stdout"] = self.pipe(None, "stdout")
+            self._shell_pipes["stderr"] = self.pipe(None, "stderr")
+        except OSError:
+            close_all(pipe.write_end for pipe in self._shell_pipes.values())
+            raise
         ends = [pipe.write_end for pipe in self._shell_pipes.values()]
         self._spawn_helper("shell", environment.shell_argv(text), self._env, ends, self._shell_exited)
 
@@ -138,11 +143,17 @@ class Group:
 
     def _hear(self, peer: Peer, report: ToAgent) -> None:
         assert isinstance(report, StandsIn)
-        if self.run.is_stopping or (report.kind == "enter" and self._has_begun):
-            peer.close()
-        elif report.kind == "enter":
+        if report.kind == "enter" and not (self.run.is_stopping or self._has_begun):
             self._enter(peer, report)
             return
+        try:
+            self._serve(peer, report)
+        finally:
+            close_all(report.fds.values())
+
+    def _serve(self, peer: Peer, report: StandsIn) -> None:
+        if self.run.is_stopping or report.kind == "enter":
+            peer.close()
         elif report.kind == "rank":
             self._place_rank(peer, report)
         else:
@@ -152,7 +163,6 @@ class Group:
                 self._remote_shells.append(peer)  # It takes an ssh that ends early for a failed launch.
             else:
                 peer.write(b"0\n")  # Open MPI runs only so many at a time.
-        close_all(report.fds.values())
 
     def _enter(self, peer: Peer, report: StandsIn) -> None:
         self._entry, self._entry_fds = peer, [*report.fds.values()]

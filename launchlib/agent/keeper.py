@@ -39,9 +39,13 @@ def fork_and(body: Callable[[], object]) -> int:
     """Run ``body`` in a child that never returns into the parent's code."""
     # Blocked until the child has its own handlers, or an early signal would be swallowed by the parent's.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    pid = os.fork()
+    pid = None
+    try:
+        pid = os.fork()
+    finally:
+        if pid != 0:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if pid:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return pid
     try:
         body()
@@ -113,7 +117,6 @@ class Keeper:
         try:
             pid = fork_and(lambda: self._become(request, keeper))
         except OSError as error:
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.write(request.fds[2], f"launchlib: cannot start a process: {error}\n".encode())
             self._agent.send(Reaped(name=request.name, code=126))
         else:

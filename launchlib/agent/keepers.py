@@ -95,8 +95,12 @@ class Keepers:
 
     def cold(self) -> KeeperLink:
         link = KeeperLink(self)
-        with link.far_end:
-            link.pid = fork_cold_keeper(link.far_end)
+        try:
+            with link.far_end:
+                link.pid = fork_cold_keeper(link.far_end)
+        except OSError:
+            link.discard()
+            raise
         self._children.add(link.pid)
         return link
 
@@ -167,16 +171,25 @@ class Keepers:
         # A pipe, as a rank has: Python looks at what its streams are only once, as it starts.
         unheard, output = os.pipe()
         self.loop.on_readable(unheard, lambda: self._discard_output(unheard))
-        try:
+
+        def start() -> int | None:
+            options: dict[str, Any] = {"env": env, "cwd": wish["cwd"], "stdout": output, "stderr": output}
             with link.far_end, open(output, "wb"):
-                options: dict[str, Any] = {"env": env, "cwd": wish["cwd"], "stdout": output, "stderr": output}
-                process = subprocess.Popen(argv, pass_fds=[descriptor], start_new_session=True, **options)
-        except OSError as error:
-            link.refusal = str(error)
-            link.discard()
-        else:
-            link.pid, process.returncode = process.pid, 0  # reap() waits for it, not Popen.
-            self._children.add(process.pid)
+                try:
+                    process = subprocess.Popen(argv, pass_fds=[descriptor], start_new_session=True, **options)
+                except OSError as error:
+                    link.refusal = str(error)
+                    return None
+            process.returncode = 0  # reap() waits for it, not Popen.
+            return process.pid
+
+        def started(pid: int | None) -> None:
+            if pid:
+                link.pid = pid
+                self._children.add(pid)
+                self.reap()
+
+        self.loop.in_thread(start, started)  # Its folder and its Python may lie on a shared disk.
         return link
 
     def _discard_output(self, descriptor: int) -> None:

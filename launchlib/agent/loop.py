@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import _thread
 import array
 import collections
 import contextlib
+import errno
 import heapq
 import itertools
 import marshal
 import os
+import resource
 import select
 import signal
 import socket
@@ -21,12 +24,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterable, TypeVar
 
+    T = TypeVar("T")
     M = TypeVar("M", bound=Message)
     Callback = Callable[[], object]
+    OnError = Callable[[Exception], object]
+
+_SPARE_DESCRIPTORS = 32
 
 
 class Loop:
     def __init__(self) -> None:
+        self._on_error: OnError | None = None
         self._poller = select.poll()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -38,6 +46,43 @@ class Loop:
         self.on_readable(self._wake, lambda: os.read(self._wake, 4096))
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
 
+    def contain(self, on_error: OnError | None, work: Callback) -> None:
+        """Do ``work``. What it raises goes to ``on_error``, as does what any callback that it sets up raises.
+
+        So one job's trouble stays that job's. With None, an exception ends the process.
+        """
+        outer, self._on_error = self._on_error, on_error
+        try:
+            work()
+        except Exception as error:
+            if on_error is None:
+                raise
+            self._on_error = None
+            on_error(error)
+        finally:
+            self._on_error = outer
+
+    def in_thread(self, work: Callable[[], T], then: Callable[[T], object]) -> None:
+        """For all that may block, such as a look at a shared folder: heartbeats have to go on."""
+        on_error = self._on_error
+
+        def run() -> None:
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
+
+                def go_on() -> object:
+                    raise failure
+            else:
+
+                def go_on() -> object:
+                    return then(result)
+
+            self._post(lambda: self.contain(on_error, go_on))
+
+        _thread.start_new_thread(run, ())
+
     def on_readable(self, descriptor: int, callback: Callback | None) -> None:
         self._watch(self._readers, descriptor, callback)
 
@@ -45,10 +90,12 @@ class Loop:
         self._watch(self._writers, descriptor, callback)
 
     def on_signal(self, number: int, callback: Callback) -> None:
-        signal.signal(number, lambda *_: self.post(callback))
+        signal.signal(number, lambda *_: self._post(callback))
 
     def later(self, seconds: float, callback: Callback) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+        heapq.heappush(
+            self._timers, (time.monotonic() + seconds, next(self._order), self._contained(callback))
+        )
 
     def when(self, condition: Callable[[], object], seconds: float, callback: Callback) -> None:
         """Call back once ``condition`` holds, or after ``seconds`` if it never does."""
@@ -62,12 +109,6 @@ class Loop:
                 self.later(min(0.05, max(0.002, waited / 8)), look)
 
         look()
-
-    def post(self, callback: Callback) -> None:
-        """The one method that other threads may call."""
-        self._posted.append(callback)
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._waker, b"\0")
 
     def step(self) -> None:
         timeout = max(0.0, self._timers[0][0] - time.monotonic()) * 1000 if self._timers else None
@@ -87,9 +128,19 @@ class Loop:
         os.close(self._wake)
         os.close(self._waker)
 
+    def _post(self, callback: Callback) -> None:
+        """For other threads and signal handlers."""
+        self._posted.append(callback)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b"\0")
+
+    def _contained(self, callback: Callback) -> Callback:
+        on_error = self._on_error
+        return lambda: self.contain(on_error, callback)
+
     def _watch(self, table: dict[int, Callback], descriptor: int, callback: Callback | None) -> None:
         if callback is not None:
-            table[descriptor] = callback
+            table[descriptor] = self._contained(callback)
         elif table.pop(descriptor, None) is None:
             return
         mask = select.POLLIN * (descriptor in self._readers) | select.POLLOUT * (descriptor in self._writers)
@@ -121,7 +172,12 @@ class Peer:
         self._arrived: list[int] = []
         self._queue: collections.deque[tuple[memoryview, list[int]]] = collections.deque()
         connection.setblocking(False)
-        loop.on_readable(connection.fileno(), self._read)
+        self.listen()
+
+    def listen(self) -> None:
+        """Call it again to move the peer's errors to the present ``Loop.contain``."""
+        if not self.closed:
+            self._loop.on_readable(self._socket.fileno(), self._read)
 
     def send(self, message: Message) -> None:
         self.write(local_frame(message), getattr(message, "fds", {}).values())
@@ -163,19 +219,36 @@ class Peer:
 
     def _read(self) -> None:
         try:
-            data, rights, _, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)
+            data, rights, flags, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except OSError:
-            data, rights = b"", []
+            data, rights, flags = b"", [], 0
         for _, _, packed in rights:
             self._arrived.extend(array.array("i", packed))
-        if not data:
+        if not data or flags & socket.MSG_CTRUNC:
             self.close()
             self.on_close()
+        if flags & socket.MSG_CTRUNC:
+            raise _out_of_descriptors()
         for fields, blob in self._decoder.feed(data):
             fields["fds"] = {number: self._arrived.pop(0) for number in fields["fds"]}
             self.on_message(self._conversation.from_parts(fields, blob))
+
+
+def require_spare_descriptors(*newest: int) -> None:
+    """Close these and raise if they are among the last, which running jobs and new logins need.
+
+    A new descriptor gets the lowest free number.
+    """
+    if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] < max(newest) + _SPARE_DESCRIPTORS:
+        close_all(newest)
+        raise _out_of_descriptors()
+
+
+def _out_of_descriptors() -> OSError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return OSError(errno.EMFILE, f"Too many open files; `ulimit -n` is {limit} there")
 
 
 def close_all(descriptors: Iterable[int]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import fcntl
 import marshal
@@ -19,7 +18,7 @@ from ..protocol.reports import RunClosed, Terminated
 from . import boot, comparison, network, processes
 from . import facts as facts  # It answers a query.
 from .context import AgentContext
-from .environment import HostProblem
+from .environment import in_words
 from .keepers import Keepers
 from .lease import Lease, Orphaned
 from .loop import Loop, Peer, close_all
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from ..protocol.shapes import BootOptions
 
 _JOURNAL = "journal"  # It gets this name once it is whole; boot.py then starts an agent to replay it.
+_ACCEPT_AGAIN_SECONDS = 0.1
 
 
 def main(folder: str, options: BootOptions) -> NoReturn:
@@ -83,6 +83,7 @@ class Agent:
         self.context = AgentContext(folder, null, self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
+        self._rank_files = b""  # Until they are on the disk.
         self._server = socket.socket(socket.AF_UNIX)
 
     def serve(self, incoming: int, outgoing: int) -> NoReturn:
@@ -90,7 +91,7 @@ class Agent:
             os.unlink(self.context.address)
         self._server.bind(self.context.address)
         self._server.listen(1024)
-        self.loop.on_readable(self._server.fileno(), self._accept)
+        self._listen()
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.on_signal(number, self._terminated)
         self.loop.on_signal(signal.SIGHUP, self._hung_up)
@@ -115,6 +116,13 @@ class Agent:
         self.uplink.send(RunClosed(run=run))
 
     def _obey(self, order: orders.Order[Any]) -> None:
+        def refuse(error: Exception) -> None:
+            self.uplink.refuse(order, in_words(error))
+
+        run = self._runs.get(order.run) if isinstance(order, orders.RunOrder) else None
+        self.loop.contain(run.fail if run and not order.ask else refuse, lambda: self._carry_out(order))
+
+    def _carry_out(self, order: orders.Order[Any]) -> None:
         if isinstance(order, FileQuery):
             from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
 
@@ -138,7 +146,14 @@ class Agent:
 
     @orders.InstallRankFiles.handler
     def _install(self, order: orders.InstallRankFiles) -> None:
-        boot.unpack(self.folder, marshal.loads(zlib.decompress(order.blob)))
+        self._rank_files = order.blob
+        self._unpack_rank_files()
+
+    def _unpack_rank_files(self) -> None:
+        """They are sent once. If the disk is full then, each later run tries again."""
+        if self._rank_files:
+            boot.unpack(self.folder, marshal.loads(zlib.decompress(self._rank_files)))
+            self._rank_files = b""
 
     @orders.PlaceMark.handler
     def _place_mark(self, order: orders.PlaceMark) -> None:
@@ -175,23 +190,35 @@ class Agent:
         if self._lease.is_leaving:
             self.uplink.refuse(order, "its agent is shutting down")
         else:
-            self._runs[order.run] = Run(self.context, self.keepers, order, self._run_closed)
+            self._unpack_rank_files()
+            run = self._runs[order.run] = Run(self.context, order, self._run_closed)
+            self.loop.contain(run.fail, lambda: run.open(self.keepers))
 
     def _let_go(self, token: str) -> None:
         for name in [name for name in self._held if name.partition("/")[0] == token]:
+            self._close_held(name)
+
+    def _close_held(self, name: str) -> None:
+        held = self._held[name]
+        if isinstance(held, comparison.Mark):  # It lies in a shared folder.
+            self.loop.in_thread(held.close, lambda _: self._held.pop(name, None))
+        else:
             self._held.pop(name).close()
 
     def _in_thread(self, order: orders.Order[T], work: Callable[[], T]) -> None:
-        def attempt() -> None:
-            try:
-                answer = work()
-            except Exception as error:
-                why = str(error) if isinstance(error, (HostProblem, OSError, ValueError)) else repr(error)
-                self.loop.post(lambda: self.uplink.refuse(order, why))
-            else:
-                self.loop.post(lambda: self.uplink.answer(order, answer))
+        self.loop.in_thread(work, lambda answer: self.uplink.answer(order, answer))
 
-        _thread.start_new_thread(attempt, ())
+    def _listen(self) -> None:
+        def blame_the_newest_run(error: Exception) -> None:
+            """Who called is not known yet, but it was that run that used the descriptors up."""
+            for run in list(self._runs.values())[-1:]:
+                run.fail(error)
+            self.loop.on_readable(self._server.fileno(), None)
+            self.loop.later(_ACCEPT_AGAIN_SECONDS, self._listen)
+
+        self.loop.contain(
+            blame_the_newest_run, lambda: self.loop.on_readable(self._server.fileno(), self._accept)
+        )
 
     def _accept(self) -> None:
         def introduce(message: ToAgent) -> None:
@@ -199,13 +226,19 @@ class Agent:
             if isinstance(message, StandsIn) and message.kind in ("resume", "adopt"):
                 if message.kind == "adopt":
                     self.uplink.start_over()
-                self.uplink.connect(fds.pop(0), fds.pop(1), peer)
+                self.loop.contain(None, lambda: self.uplink.connect(fds.pop(0), fds.pop(1), peer))
                 close_all(fds.values())
             elif message.token in self.context.listeners:
-                self.context.listeners[message.token](peer, message)
+                self.loop.contain(
+                    self._runs[message.token.partition("/")[0]].fail, lambda: hand_over(message)
+                )
             else:
                 close_all(fds.values())
                 peer.close()
+
+        def hand_over(message: ToAgent) -> None:
+            peer.listen()
+            self.context.listeners[message.token](peer, message)
 
         peer = Peer(self.loop, self._server.accept()[0], ToAgent, introduce)
 
@@ -214,7 +247,7 @@ class Agent:
         now = time.monotonic()
         if self._lease.is_alone(now):
             for run in list(self._runs.values()):
-                run.carry_on_alone()
+                self.loop.contain(run.fail, run.carry_on_alone)
             self._lease.is_leaving |= not self._runs
         self._heed(self._lease.tick(now))
         self.loop.later(self._lease.next_tick(now), self._tick)

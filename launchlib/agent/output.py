@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from .loop import require_spare_descriptors
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
@@ -22,6 +24,7 @@ class OutputPipe:
     def __init__(self, uplink: Uplink, label: Callable[[bytes], Wrote]) -> None:
         self._uplink, self._label = uplink, label
         self.read_end, self.write_end = os.pipe()
+        require_spare_descriptors(self.read_end, self.write_end)
         self._identity = os.fstat(self.read_end)
         self._closed = False
         self._dropped = 0

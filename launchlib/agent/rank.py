@@ -72,9 +72,17 @@ class Rank:
         return not self.is_running and not any(map(processes.is_alive, self._signalled or ()))
 
     def start(self, env: dict[str, str], extra_fds: dict[int, int], inherit: ProcessSettings) -> None:
+        group = self.group
+        try:
+            self._pipes.append(group.pipe(self.number, "stdout"))
+            self._pipes.append(group.pipe(self.number, "stderr"))
+            self._spawn(env, extra_fds, inherit)
+            self.is_started = True
+        finally:
+            close_all(pipe.write_end for pipe in self._pipes)
+
+    def _spawn(self, env: dict[str, str], extra_fds: dict[int, int], inherit: ProcessSettings) -> None:
         group, context = self.group, self.group.run.context
-        self.is_started = True
-        self._pipes = [group.pipe(self.number, "stdout"), group.pipe(self.number, "stderr")]
         own = {"stdout": self._pipes[0].write_end, "stderr": self._pipes[1].write_end}
         fds = {n: own[to] if isinstance(to, str) else to for n, to in group.streams.items()}
         env = {**env, **self._env}
@@ -86,7 +94,6 @@ class Rank:
             argv=group.program, env=env, cwd=group.cwd, fds=fds, inherit=inherit, python=python, is_rank=True
         )
         group.run.spawn(request, self._spawned, self._exited)
-        close_all(list(own.values()))
 
     def call(self, payload: bytes) -> None:
         if self._worker:

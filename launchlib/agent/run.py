@@ -12,6 +12,7 @@ from ..protocol import orders
 from ..protocol.keeper import KeepOpen, Prepare, Reaped, Spawn, Spawned, Sweep
 from ..protocol.reports import Broke, LastStacks
 from . import processes
+from .environment import in_words
 from .group import Group
 
 TYPE_CHECKING = False
@@ -38,8 +39,9 @@ def shared_memory_of(agent_folder: str, run: str) -> str:
 
 class Run:
     def __init__(
-        self, context: AgentContext, keepers: Keepers, order: orders.OpenRun, on_closed: Callable[[str], None]
+        self, context: AgentContext, order: orders.OpenRun, on_closed: Callable[[str], None]
     ) -> None:
+        self._opening = order
         self.context, self.id, self._on_closed = context, order.run, on_closed
         self.folder = os.path.join(context.folder, self.id)
         self.groups: dict[str, Group] = {}
@@ -53,6 +55,10 @@ class Run:
         self._stack_askers: list[Callable[[StackRows], object]] = []
         self._keeper: KeeperLink | None = None
         self._keeper_left_at: float | None = None
+        self._is_broken = False
+
+    def open(self, keepers: Keepers) -> None:
+        context, order = self.context, self._opening
         os.mkdir(self.folder)
 
         def opened(keeper: KeeperLink, why_cold: str | None) -> None:
@@ -80,6 +86,17 @@ class Run:
     @property
     def is_stopping(self) -> bool:
         return self._deadline is not None
+
+    def fail(self, error: Exception) -> None:
+        """The agent's own work for this run went wrong, as on a full disk. Other runs go on."""
+        if self._keeper is None:
+            self.context.uplink.refuse(self._opening, in_words(error))
+        elif not (self._is_broken or self.is_stopping):
+            what, detail = "launchlib's agent", f"could not run the job: {in_words(error)}"
+            self.context.uplink.send(
+                Broke(run=self.id, role=None, what=what, code=None, detail=detail, at=time.monotonic())
+            )
+        self.has_failed = self._is_broken = True
 
     @orders.Launch.handler
     def _launch(self, order: orders.Launch) -> None:
