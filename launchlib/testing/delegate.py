@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import os
 import re
 import sys
 from collections.abc import Generator
@@ -22,6 +23,7 @@ from launchlib.testing.worlds import Worlds
 _ADVICE = re.compile(
     r"The session (is still usable|must be restarted)[.:] ?|Call restart\(\) on the session.*"
 )
+_PATH_OPTIONS = ("-c", "--config-file", "--rootdir", "--confcutdir")
 _MOST_OUTPUT = 1 << 20  # For each rank and stream in a report. The job's logs have it all.
 
 
@@ -95,7 +97,7 @@ class Delegate:
 
     def _begin(self, shape: Shape) -> Session:
         session, config = self._worlds.open(shape), self._config
-        args = [*map(str, config.invocation_params.args)]
+        args = _arguments_for_ranks(config, self._worlds.shipped)
         args += ["--no-cov"] if config.pluginmanager.has_plugin("_cov") else []
         files = list(dict.fromkeys(file_of(item) for item in self._items if _may_have(item, shape)))
         # As xdist does for its workers. Another host may have no such folder, and its pytest chooses one.
@@ -181,6 +183,16 @@ class Delegate:
             report.longrepr.addsection("ranks", "\n".join(lines))
             run.longrepr = report.longrepr
         pytest.fail("\n".join([report.longreprtext, *lines]), pytrace=False)
+
+
+def _arguments_for_ranks(config: pytest.Config, shipped: str | None) -> list[str]:
+    """Editors name pytest's own files by absolute paths, and the hosts have a shipped folder elsewhere."""
+    args, here = [*map(str, config.invocation_params.args)], config.invocation_params.dir
+    for index, (previous, word) in enumerate(itertools.pairwise(["", *args])):
+        flag, equals, value = word.partition("=") if word.startswith("--") else (previous, "", word)
+        if shipped and value and flag in _PATH_OPTIONS and (here / value).resolve().is_relative_to(shipped):
+            args[index] = (flag + equals if equals else "") + os.path.relpath((here / value).resolve(), here)
+    return args
 
 
 def _without_advice(error: LaunchError) -> str:

@@ -21,6 +21,7 @@ class Worlds:
     def __init__(self, config: pytest.Config) -> None:
         self._launcher = _launcher(config)
         self.are_local = all(host.is_local for host in self._launcher.hosts)
+        self.shipped = self._launcher.env.sync
         self._cluster: Cluster | None = None
         self._live: dict[Shape, Session] = {}
         self._refused: dict[Shape | None, HostError] = {}
@@ -103,8 +104,13 @@ def _launcher(config: pytest.Config) -> Launcher:
         )
     # The same for a world of one, which can then be forked from the same interpreter as the others.
     env = EnvSpec({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}) | launcher.env
-    if env.cwd is None and env.sync is None:
-        env |= EnvSpec(cwd=config.invocation_params.dir)  # Another test may have changed the folder.
+    here = config.invocation_params.dir  # Another test may have changed the folder.
+    if env.sync is None:
+        env = EnvSpec(cwd=here) | env
+    else:
+        shipped = (here / os.path.expanduser(env.sync)).resolve()
+        below = here.relative_to(shipped) if shipped in here.parents else None
+        env = EnvSpec(cwd=below) | env | EnvSpec(sync=shipped)
     policy = attrs.evolve(launcher.policy, timeout=launcher.policy.timeout or config.option.launchlib_timeout)
     modules = launcher.warm if isinstance(launcher.warm, tuple) else ()
     return launcher.replace(env=env, policy=policy, warm=["pytest", *modules], echo=False)

@@ -255,6 +255,22 @@ def test_options_point_the_suite_at_hosts(run_suite, network):
     assert list(run_suite(suite, *flags, "-k", "ranks2").outcomes.values()) == ["error", "error"]
 
 
+def test_a_shipped_suite_runs_from_a_subfolder_with_an_editors_absolute_paths(network, tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "own.ini").write_text("[pytest]\npython_functions = check_*\n")
+    (tmp_path / "tests/test_it.py").write_text(
+        "import os, pytest\n"
+        "@pytest.mark.distributed(world_size=1, backend=None, via='direct')\n"
+        "def check_it(): assert os.getcwd().startswith('/home/guest/')"
+    )
+    network.install_launchlib()
+    options = f"--launchlib-options=--hosts node1 --sync .. --ssh-config {network.ssh.config_file}"
+    paths = [f"--rootdir={tmp_path}", "-c", tmp_path / "own.ini", "--confcutdir", tmp_path]
+    command = [sys.executable, "-m", "pytest", options, *paths, "--", tmp_path / "tests/test_it.py"]
+    done = subprocess.run(command, cwd=tmp_path / "tests", stdout=subprocess.PIPE, text=True)
+    assert "1 passed" in done.stdout, done.stdout
+
+
 @pytest.mark.parametrize(("option", "words"), [("options=--hots a", "--hots"), ("timeout=0", "above 0")])
 def test_a_bad_option_is_a_usage_error(run_suite, option, words):
     ran = run_suite(PLAIN, f"--launchlib-{option}", conftest=OPTION)
