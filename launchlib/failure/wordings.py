@@ -31,7 +31,8 @@ _TABLE: dict[Meaning, tuple[str, ...]] = {
     ),
     Meaning.TIMED_OUT: (
         r"Watchdog caught collective operation timeout|timed out in blocking wait|NCCL operation timed out",
-        r"due to collective timeout or exception",
+        r"due to collective timeout or exception|Aborting process on rank \d+ due to timeout",
+        r"Work timed out during finalize",
         r"Timed out waiting \d+ms for (send|recv)|Application timeout caused pair closure",
         r"failed to pass monitoredBarrier in|timed out in monitoredBarrier",
         r"wait timeout after \d+ms, keys|Timed out after \d+ seconds waiting for clients",
@@ -42,16 +43,17 @@ _TABLE: dict[Meaning, tuple[str, ...]] = {
         r"ncclRemoteError|remote process exited|NCCL communicator was aborted|connectFullMesh failed",
         rf"{_TRANSPORT}.*(Connection (closed|reset|refused|was likely closed)|Broken pipe|Socket closed)",
         rf"{_TRANSPORT}.*(failed to recv|Endpoint timeout|Endpoint is not connected)",
-        r"NCCL error.*(Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe)",
+        r"NCCL (Last )?error.*(Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe)",
         r"^Connection(Reset|Refused|Aborted)Error|^BrokenPipeError",
     ),
 }
 _PATTERNS = {meaning: re.compile("|".join(rows), re.I | re.S) for meaning, rows in _TABLE.items()}
 _LONGEST = 3000
 
-# The C++ runtime's last words, and those of torch's heartbeat monitor, which aborts with no exception.
+# The C++ runtime's last words. torch's heartbeat monitor and nccl2's watchdog abort with no exception.
 _ABORT = re.compile(
     r"terminate called (after throwing|without an active)|Terminating the process after attempting to dump"
+    r"|Aborting process on rank \d+ due to"
 )
 _NATIVE_FRAMES = re.compile(r"^(Exception raised from |frame #\d+: |Fatal Python error)", re.M)
 _THROWN = re.compile(r"an instance of '(.*?)'")

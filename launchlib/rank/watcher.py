@@ -37,7 +37,12 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.5
 _HELD_TICKS, _STUCK_TICKS = 2, 7
-_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's and NCCL's.
+# gloo's, NCCL's, and that of nccl2, which is what "nccl" means in torch 2.16.
+_RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
+    ("_dump_fr_trace", {}),
+    ("_dump_nccl_trace", {}),
+    ("_dump_fr_trace", {"backend": "nccl2"}),
+)
 
 
 def attend(hook: Reporter, c10d: Any) -> None:
@@ -128,7 +133,7 @@ class _Watcher:
     def _collectives(self) -> list[dict[str, Any]]:
         """In each group, the oldest that is open, or else the last. All of this is private to torch."""
         try:
-            entries = [entry for name in _RECORDERS for entry in self._entries(name)]
+            entries = [entry for recorder in _RECORDERS for entry in self._entries(*recorder)]
             names = list(self._c10d._world.pg_names.values())
             found: dict[str, dict[str, Any]] = {str(name): {"group": str(name)} for name in names}
             for entry in sorted(entries, key=lambda entry: entry["time_created_ns"]):
@@ -140,9 +145,12 @@ class _Watcher:
             return []
         return list(found.values())
 
-    def _entries(self, recorder: str) -> list[dict[str, Any]]:
-        dump = getattr(sys.modules["torch"]._C._distributed_c10d, recorder, None)
-        entries = pickle.loads(dump()).get("entries", ()) if dump else ()
+    def _entries(self, function: str, options: dict[str, str]) -> list[dict[str, Any]]:
+        try:
+            dump = getattr(sys.modules["torch"]._C._distributed_c10d, function)(**options)
+        except (AttributeError, TypeError):  # This build of torch has no such recorder.
+            return []
+        entries = pickle.loads(dump).get("entries", ())
         return [entry for entry in entries if entry["time_created_ns"] >= self._since]
 
 

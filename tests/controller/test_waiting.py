@@ -83,6 +83,23 @@ report_loss()
     assert "watcher" not in waiting.text
 
 
+def test_nccl2_has_a_flight_recorder_of_its_own(cluster):
+    """As in torch 2.16. Here its entries are gloo's, which the other recorders then lack."""
+    code = """
+import pickle
+private = torch._C._distributed_c10d
+recorder = private._dump_fr_trace
+private._dump_fr_trace = lambda backend="gloo": recorder() if backend == "nccl2" else pickle.dumps({})
+def rest(): time.sleep(600)
+dist.barrier()
+rest()
+"""
+    with cluster.start(python(code)) as job:
+        wait_until(lambda: "ranks 0-1 in rest" in str(job.stacks()), 90)
+        assert [one.name for stack in job.stacks() for one in stack.collectives] == ["barrier", "barrier"]
+        job.stop()
+
+
 def test_group_timeout_reaches_a_session_and_blames_the_rank_that_stayed_away(cluster):
     with cluster.replace(policy=Policy(grace=1, group_timeout=3)).session() as session:
         with pytest.raises(

@@ -1,6 +1,7 @@
 """What torch, gloo, NCCL and CUDA say, and whom that blames.
 
-The fixed words are those in the libraries of torch 2.14.1, NCCL 2.32 and CUDA 13. No GPU produced them.
+The fixed words are from the libraries of torch 2.14.1 and 2.16, NCCL 2.32 and CUDA 13.
+No GPU produced them.
 """
 
 import signal
@@ -34,6 +35,9 @@ UNIQUE_ID = (
     "store by key '0', but store->get('0') got error: "
 )
 MONITOR = "[F101 ProcessGroupNCCL.cpp:1] Terminating the process after attempting to dump debug info, due to "
+NCCL2 = "[rank0]:[E101 10:00:00.000 ProcessGroupNCCL.cpp:1] [TC][rank=0][name=0] "
+ABORTING = "Aborting process on rank 0 due to "
+NCCL2_TIMEOUT = f"{ABORTING}timeout - timeout watchdog detected operation timeout"
 FRAMES = "Exception raised from checkTimeout at /pytorch/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp:6\n"
 FRAMES += f"frame #0: c10d::ProcessGroupNCCL::Watchdog::run() + 0x80 ({'/long' * 30}/libtorch_cuda.so)\n" * 40
 TABLE = {
@@ -69,6 +73,7 @@ TABLE = {
         f"{BACKEND}[Rank 0] Work WorkNCCL(SeqNum=7, OpType=ALLREDUCE) timed out in blocking wait.",
         f"{UNIQUE_ID}wait timeout after 600000ms, keys: /default_pg/0//cuda//0",
         f"{GLOO}unbound_buffer.cc:78] Timed out waiting 1800000ms for recv operation to complete",
+        "RuntimeError: Work timed out during finalize",
         "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms",
         "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients.",
     ],
@@ -76,6 +81,8 @@ TABLE = {
         BACKEND + REMOTE,
         f"{BACKEND}NCCL communicator was aborted on rank 1.",
         f"{NCCL}unhandled system error\n{SYSTEM}\nLast error:\n"
+        "socketProgress: Connection closed by remote peer gpu02<40312>",
+        "RuntimeError: NCCL Recv failed: unhandled system error \nNCCL Last Error: "
         "socketProgress: Connection closed by remote peer gpu02<40312>",
         f"{UNIQUE_ID}Connection reset by peer",
         f"{GLOO}pair.cc:547] Connection closed by peer [10.0.0.2]:4242",
@@ -89,6 +96,10 @@ def abort_with(what):
     return (
         f"terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  {what}\n{FRAMES}"
     )
+
+
+def nccl2_abort(line):
+    return f"{NCCL2}{line}\n{NCCL2}Waiting 1000ms for health check and flight recorder dump before aborting\n"
 
 
 def aborted(rank, output):
@@ -120,6 +131,9 @@ def test_what_each_wording_means(meaning, text):
         (abort_with(f"{WATCHDOG}CUDA error: unspecified launch failure"), "CUDA error: unspecified", False),
         (f"{MONITOR}collective timeout or exception.", "Terminating the process", True),
         (f"{MONITOR}ProcessGroupNCCL watchdog hang.", "Terminating the process", False),
+        (nccl2_abort(NCCL2_TIMEOUT), NCCL2_TIMEOUT, True),
+        (nccl2_abort(f"{ABORTING}error - nccl hit async error: remote process exited or"), ABORTING, True),
+        (nccl2_abort(f"{ABORTING}error - timeout watchdog detected operation error"), ABORTING, False),
         ("terminate called after throwing an instance of 'int'\n", "an uncaught C++ exception, int", False),
         ("terminate called without an active exception\n", "terminate called without", False),
     ],
@@ -191,8 +205,8 @@ def test_which_clean_ups_are_given_up(is_fatal, stuck_in, peers, is_given_up):
     assert causes.stuck_for_good([cleanup], stacks) == [cleanup] * is_given_up
 
 
-def watchdog_script(folder):
-    """Rank 0 aborts as NCCL's watchdog does, with pages of frames, while rank 1 loads a batch."""
+def watchdog_script(folder, last_words):
+    """Rank 0 aborts as NCCL's watchdog does, while rank 1 loads a batch."""
     return f"""
 import os, sys, time
 def load_batch():
@@ -202,23 +216,29 @@ if os.environ["RANK"] == "1":
     load_batch()
 while not os.path.exists("{folder}/up"):
     time.sleep(0.01)
-print({abort_with(WATCHDOG + TIMEOUT)!r}, file=sys.stderr, flush=True)
+print({last_words!r}, file=sys.stderr, flush=True)
 os.abort()
 """
 
 
-def test_a_job_whose_watchdog_aborts(tmp_path):
-    result = PLAIN.run(["python", "-c", watchdog_script(tmp_path)], check=False)
+@pytest.mark.parametrize(
+    ("last_words", "reason"),
+    [(abort_with(WATCHDOG + TIMEOUT), TIMEOUT), (nccl2_abort(NCCL2_TIMEOUT), NCCL2_TIMEOUT)],
+    ids=["nccl", "nccl2"],
+)
+def test_a_job_whose_watchdog_aborts(tmp_path, last_words, reason):
+    result = PLAIN.run(["python", "-c", watchdog_script(tmp_path, last_words)], check=False)
     assert str(result.error()).startswith("rank 1 on localhost did not come: it was in load_batch (<string>:")
-    assert TIMEOUT in str(result.error()).splitlines()[0]
+    assert reason in str(result.error()).splitlines()[0]
     assert result.returncode == 1
 
 
 def test_hosts_that_each_run_the_program_agree_on_who_did_not_come(network, shared):
+    script = watchdog_script(shared, abort_with(WATCHDOG + TIMEOUT))
     program = f"""
 from launchlib import Launcher
 launcher = Launcher(via="direct", backend=None, echo=False)
-print(launcher.run(["python", "-c", {watchdog_script(shared)!r}], check=False).error().cause)
+print(launcher.run(["python", "-c", {script!r}], check=False).error().cause)
 """
     network.install_launchlib()
     env = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "PET_MASTER_PORT": "23456"}
