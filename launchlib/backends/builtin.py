@@ -21,8 +21,13 @@ class Nccl(Backend):
     needs_gpus = True
 
     def variables(self, host: HostFacts, world_hosts: int) -> Mapping[str, str]:
-        # torchrun sets this by itself; without it a rank under another engine outwaits a dead peer.
-        return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        return {
+            # torch's own default. torchrun's 1 first aborts the communicator, which can hang, and which lets
+            # the rank run on with the tensors of an unfinished collective until the process ends.
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
+            # The watchdog sleeps up to four times this long between a failure and its abort.
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
+        }
 
 
 @attrs.frozen

@@ -165,6 +165,13 @@ def test_one_line_says_what_was_chosen_and_only_with_echo(launcher, tmp_path, ca
     assert capfd.readouterr() == ("", line)
 
 
+def test_nccls_watchdog_aborts_within_seconds_unless_the_host_wants_time_for_dumps(launcher, monkeypatch):
+    command = ["printenv", "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]
+    assert launcher("localhost:1").run(command).stdout(0).split() == ["3", "1000"]
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "60000")
+    assert launcher("localhost:1").run(command).stdout(0).split() == ["3", "60000"]
+
+
 def test_the_first_example(backend_on_cards):
     """As scripts/example starts it, but warm, which spares two of three imports of torch."""
     done = launchlib("run", "--hosts", "localhost:2", "--warm", "python", TRAIN)

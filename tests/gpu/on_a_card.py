@@ -12,7 +12,7 @@ try:
     import torch
     import torch.distributed as dist
 
-    from launchlib import EnvSpec, JobFailed, Launcher, Policy, SessionBroken
+    from launchlib import JobFailed, Launcher, Policy, SessionBroken, backends
 except ImportError as error:
     sys.exit(f"{sys.executable} lacks {error.name}. Name another Python with PYTHON, or extend PYTHONPATH.")
 
@@ -24,6 +24,12 @@ CHECKS = []
 
 class NotRun(Exception):
     pass
+
+
+class NcclOnAnyCards(backends.Nccl):
+    """launchlib refuses two NCCL ranks on one card, which faults.py knows how to share."""
+
+    needs_gpus = False
 
 
 class Bench:
@@ -38,13 +44,12 @@ class Bench:
         self.has_pair = True
 
     def start_pair(self, fault, **policy):
-        """faults.py makes its own group, since launchlib refuses two NCCL ranks on one card."""
         if not self.has_pair:
             raise NotRun("two ranks do not work here")
-        # Without this the watchdog waits a minute before it aborts.
-        env = EnvSpec({"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"})
         policy = Policy(**self.policy, **policy)
-        pair = self.cluster.replace(hosts="localhost:2", via="direct", backend=None, env=env, policy=policy)
+        pair = self.cluster.replace(
+            hosts="localhost:2", via="direct", backend=NcclOnAnyCards(), policy=policy
+        )
         return pair.replace(warm=["torch"]).start([sys.executable, FAULTS, self.device, fault])
 
     def expect(self, fault, *words, **policy):
@@ -142,16 +147,16 @@ def _(bench):
 
 @check("timeout of the rank that waited")
 def _(bench):
-    error = bench.expect(
-        "dawdle", "did not come", "dawdle (faults.py:", group_timeout=4 if bench.cards else 2
-    )
+    seconds = 10 if bench.cards else 2  # It also bounds the rendezvous, while the ranks load their kernels.
+    error = bench.expect("dawdle", "did not come", "dawdle (faults.py:", group_timeout=seconds)
     assert [other.rank for other in error.others if other.is_consequence] == [0], str(error)
 
 
 @check("a waiting rank names its collective")
 def _(bench):
     with bench.start_pair("dawdle") as job:
-        for _ in range(10 * JOB_SECONDS):
+        deadline = time.monotonic() + JOB_SECONDS - 10  # While there are still ranks to show.
+        while time.monotonic() < deadline:
             stacks = job.stacks()
             if len(stacks) == 2 and "dawdle" in stacks[1].where and stacks[0].collectives:
                 [collective] = stacks[0].collectives
