@@ -37,8 +37,8 @@ def breakdown(facts: HostFacts) -> str | None:
     return f"the GPU driver does not work: {failure}. {remedy}. {_ON_CPUS}"
 
 
-def mismatch(facts: HostFacts) -> str | None:
-    """Why this build of torch cannot use these GPUs. A driver runs every CUDA of its own major version."""
+def mismatch(facts: HostFacts, ranks: int) -> str | None:
+    """Why this build of torch cannot use the ranks' GPUs. A driver runs every CUDA of its major version."""
     built_for, newest = facts.torch_cuda, facts.driver.cuda
     if not (built_for and newest):
         return None
@@ -49,11 +49,12 @@ def mismatch(facts: HostFacts) -> str | None:
             f"Install a torch for CUDA {newest[0]}, or a newer driver"
         )
     oldest = max((floor for major, floor in _OLDEST_CAPABILITY.items() if major <= built_for[0]), default=())
-    for card in facts.driver.cards:
+    for card in facts.driver.cards[:ranks]:
         if card.capability < oldest:
             return (
                 f"the {card.name} is too old: it has compute capability {dotted(card.capability)}, and "
-                f"{torch}, which needs {dotted(oldest)}. Install a torch for an earlier CUDA"
+                f"{torch}, which needs {dotted(oldest)}. Install a torch for an earlier CUDA, "
+                "or leave the card out of CUDA_VISIBLE_DEVICES"
             )
     return None
 

@@ -19,7 +19,7 @@ def findings(
     request: Request, ranks: int, facts: HostFacts, everyone: Iterable[HostFacts]
 ) -> Iterator[Finding]:
     """For one host, which would run so many ranks."""
-    if why := choices.idle_gpus(request, facts) or devices.breakdown(facts) or devices.mismatch(facts):
+    if why := choices.idle_gpus(request, facts) or devices.breakdown(facts) or devices.mismatch(facts, ranks):
         yield Finding("gpus", why)
     yield from _filled(facts, ranks)
     if needs.spans_hosts(request):

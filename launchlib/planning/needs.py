@@ -155,9 +155,9 @@ def problem(
             )
         if request.backend == "auto" and request.mode == "command":
             return None  # Nothing says that this program uses torch.
-    wants_gpus = bool(backend and backend.needs_gpus)
-    fault = devices.breakdown(facts) or (devices.mismatch(facts) if wants_gpus else None)
+    wants_gpus, ranks = bool(backend and backend.needs_gpus), rank_count(role, host, facts)
+    fault = devices.breakdown(facts) or (devices.mismatch(facts, ranks) if wants_gpus else None)
     if fault and facts.torch_has_gpu and (wants_gpus or request.backend == "auto"):
         return fault  # No Lack, for which a test would be skipped: this host was meant to have GPUs.
-    why = backend.problem(facts, rank_count(role, host, facts)) if backend else None
+    why = backend.problem(facts, ranks) if backend else None
     return Lack(f"the backend {backend.name} cannot run here: {why}") if backend and why else None

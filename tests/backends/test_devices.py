@@ -10,9 +10,10 @@ from support.platforms import TRAIN, fake_gpus, fake_torch, torch_on_cards
 
 from launchlib import Elastic, EnvSpec, Host, HostError, Launcher, Policy, Unavailable
 from launchlib.agent import environment, hardware
+from launchlib.backends import Nccl
 from launchlib.collectives.ranks.group import TorchGroup
 from launchlib.planning import devices, needs
-from launchlib.spec.facts import Driver, HostFacts
+from launchlib.spec.facts import Card, Driver, HostFacts
 
 SAY_BACKEND = ["printenv", "LAUNCHLIB_BACKEND"]
 
@@ -102,6 +103,20 @@ def test_a_driver_that_torch_could_not_use_is_refused_in_its_own_words(
 def test_a_driver_of_an_earlier_minor_version_will_do(launcher, tmp_path):
     fake_gpus(tmp_path, 1, cuda="12.2")
     assert outcome(launcher()) == ("nccl", 1, "")
+
+
+def test_an_old_card_that_only_drives_the_screen_is_no_obstacle():
+    cards = (Card(name="RTX 4090", capability=(8, 9)), Card(name="GTX 1050", capability=(6, 1)))
+    torch = {"modules": ["torch"], "torch_has_gpu": True, "torch_cuda": (13, 0)}
+    driver = Driver(cards=cards, cuda=(13, 0))
+    facts = HostFacts(python="python", cwd="/", programs=["true"], gpus=2, driver=driver, **torch)
+
+    def problem(hosts):
+        request = Launcher(hosts, via="direct")._request(["true"])
+        return needs.problem(request, request.lead_role, Nccl(), request.hosts[0], facts, facts)
+
+    assert problem("localhost:1") is None
+    assert "the GTX 1050 is too old" in problem("localhost")
 
 
 def test_a_damaged_library_is_no_missing_one(launcher, tmp_path):
