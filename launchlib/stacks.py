@@ -15,7 +15,7 @@ from launchlib.spec.role import DEFAULT_ROLE
 
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?\?\?) in (.*)$', re.M)
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack)\b.*$", re.M)
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|/torch/distributed/|^<frozen")
 _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")  # How a dump spells non-ASCII text.
 _REPORTING = re.compile(r'/_launchlib/rank/hook\.py", line \S+ in (report|_excepthook|_exiting)$', re.M)
 _DISTRIBUTED = re.compile(r"/torch/distributed/distributed_c10d\.py$")

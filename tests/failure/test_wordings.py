@@ -176,10 +176,11 @@ def test_a_timeout_is_the_cause_only_if_nothing_else_is():
     assert (alone.rank, alone.is_consequence) == (0, False)
 
 
-def test_a_stack_names_the_collective_that_python_has_run_past():
+@pytest.mark.parametrize("folder", ["/site-packages", "/opt/pytorch"])
+def test_a_stack_names_the_collective_that_python_has_run_past(folder):
     frames = [
         {"file": "/p/train.py", "line": 3, "function": "<module>"},
-        {"file": "/site-packages/torch/distributed/distributed_c10d.py", "line": 1, "function": "all_reduce"},
+        {"file": f"{folder}/torch/distributed/distributed_c10d.py", "line": 1, "function": "all_reduce"},
     ]
     begun = {"group": "0", "name": "all_reduce", "number": 7, "is_open": True, "frames": frames}
     ahead = stack(0, "load_loss", begun)
