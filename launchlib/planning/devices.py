@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.ranges import counted
 
+BROKEN = "the GPU driver does not work"
 _ON_CPUS = "To run on CPUs, set CUDA_VISIBLE_DEVICES=''"
 # By the error's number in cuda.h.
 _REMEDIES = {
@@ -34,7 +35,7 @@ def breakdown(facts: HostFacts) -> str | None:
         return None
     remedies = [remedy for code, remedy in _REMEDIES.items() if code in failure]
     remedy = remedies[0] if remedies else "See the host's dmesg, and whether nvidia-smi or rocm-smi works"
-    return f"the GPU driver does not work: {failure}. {remedy}. {_ON_CPUS}"
+    return f"{BROKEN}: {failure}. {remedy}. {_ON_CPUS}"
 
 
 def mismatch(facts: HostFacts, ranks: int) -> str | None:

@@ -6,6 +6,7 @@ import collections
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+from launchlib.planning import devices
 from launchlib.planning.request import Request
 from launchlib.report import Finding, HostReport, describe_bytes, describe_mpi
 from launchlib.spec.ranges import counted, fold_names
@@ -71,7 +72,9 @@ def _gpus(request: Request, hosts: Sequence[HostReport]) -> Warnings:
     yield from _odd_ones(most_first, "gpus", lambda host: counted(host.gpus or 0, "GPU"), remedy)
     sequel = ", so backend='auto' puts the whole job on gloo" if request.backend == "auto" else ""
     text = f"no GPU is visible here, unlike on {fold_names(host.name for host in having)}{sequel}. {remedy}"
-    yield from ((host.name, Finding("gpus", text)) for host in hosts if not host.gpus)
+    for host in hosts:
+        if not (host.gpus or any(devices.BROKEN in finding.text for finding in host.findings)):
+            yield host.name, Finding("gpus", text)
 
 
 def _folders(request: Request, hosts: Sequence[HostReport]) -> Warnings:

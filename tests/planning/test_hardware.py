@@ -5,7 +5,7 @@ import resource
 import pytest
 from support.platforms import fake_gpus, fake_torch
 
-from launchlib import Backend, EnvSpec, HostReport, Launcher
+from launchlib import Backend, EnvSpec, Host, HostReport, Launcher
 from launchlib.agent import hardware as host_hardware
 from launchlib.planning import hardware
 from launchlib.spec.facts import HostFacts, RdmaPort
@@ -36,6 +36,20 @@ def test_a_bad_driver_is_said_once_and_is_an_error_if_the_job_needs_it(tmp_path,
     for backend in ("auto", None):
         [(is_error, text)] = check(tmp_path, backend=backend)
         assert is_error == bool(backend) and remedy in text
+
+
+def test_one_broken_driver_does_not_put_the_other_hosts_on_gloo(network):
+    hosts = []
+    for host, driver in zip(network.hosts, [{}, {"error": 802}, {"cuda": "11.4"}], strict=False):
+        folder = host.home / "gpus"
+        fake_gpus(host.disk(folder), 1, **driver)
+        fake_torch(host.disk(folder))
+        hosts.append(Host(host.name, env={"LD_LIBRARY_PATH": folder, "PYTHONPATH": folder}))
+    good, broken, old = Launcher(hosts, ssh=network.ssh, via="direct").check()
+    assert good.backend == "nccl"
+    for host, words in ((broken, "error 802"), (old, "too old")):
+        [finding] = host.findings
+        assert finding.is_error and words in finding.text
 
 
 def host_with(*states, layer="InfiniBand", memlock=None):

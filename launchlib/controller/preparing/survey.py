@@ -47,12 +47,7 @@ class Survey:
 
     async def run(self) -> list[HostReport]:
         members = [member for member in await on_all(map(self._visit, self._hosts)) if member]
-        facts = [member.facts[self._role.name] for member in members]
-        backend = needs.choose_backend(self._request, self._role, facts)
-        for member in members:
-            self._note(member.host.name, backend=backend.name if backend else None)
-        for name, why in self._preparer.problems(members).items():
-            self._blame(name, "setup", why)
+        self._judge_setup(members)
         with contextlib.suppress(HostError):  # The steps below find a host that has gone.
             for text, names in (await compare(self._request, members)).items():
                 for name in names:
@@ -104,6 +99,18 @@ class Survey:
             self._note(host.name, cwd=cwd, **{name: getattr(facts, name) for name in _FACTS})
             self._note(host.name, rdma_ports=hardware.active_ports(facts))
             self._facts[host.name] = facts
+
+    def _judge_setup(self, members: Sequence[Member]) -> None:
+        """A host with a broken driver has no say in the backend, or the rest would try only gloo."""
+        role, problems = self._role, self._preparer.problems(members)
+        rest = [m for m in members if not (m.host.name in problems and m.facts[role.name].driver.failure)]
+        if 0 < len(rest) < len(members):
+            problems = {**self._preparer.problems(rest), **problems}
+        backend = needs.choose_backend(self._request, role, [m.facts[role.name] for m in rest or members])
+        for member in members:
+            self._note(member.host.name, backend=backend.name if backend else None)
+        for name, why in problems.items():
+            self._blame(name, "setup", why)
 
     def _judge_hardware(self, host: Host) -> None:
         if facts := self._facts.get(host.name):
