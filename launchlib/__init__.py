@@ -11,10 +11,11 @@ from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.client.session import Session
 from launchlib.errors import HostError, LaunchError, SessionBroken, SpecError, Unavailable
 from launchlib.failure import Failure
-from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
 from launchlib.launcher import Launcher
 from launchlib.planning.plan import Plan
 from launchlib.planning.process import Process
+from launchlib.rank.experiment import log_metrics, should_stop
 from launchlib.report import Finding, HostReport, Report
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
@@ -45,6 +46,7 @@ __all__ = [
     "JobTimeout",
     "LaunchError",
     "Launcher",
+    "Metrics",
     "Mpirun",
     "Notice",
     "Output",
@@ -67,6 +69,8 @@ __all__ = [
     "Torchrun",
     "Unavailable",
     "backends",
+    "log_metrics",
+    "should_stop",
 ]
 
 old_pickles.keep_loading()

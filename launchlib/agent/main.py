@@ -222,7 +222,7 @@ class Agent:
 
     def _accept(self) -> None:
         def introduce(message: ToAgent) -> None:
-            fds = message.fds if isinstance(message, StandsIn) else {}
+            fds = getattr(message, "fds", {})
             if isinstance(message, StandsIn) and message.kind in ("resume", "adopt"):
                 if message.kind == "adopt":
                     self.uplink.start_over()

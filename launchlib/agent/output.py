@@ -15,16 +15,20 @@ if TYPE_CHECKING:
 
 _READ_BYTES = 1 << 16
 _RECENT_BYTES = 1 << 15  # As much as a failure's message may quote.
-_GATHER_SECONDS = 0.003
 
 
 class OutputPipe:
     """``write_end`` is for the process; whoever hands it over closes it."""
 
-    def __init__(self, uplink: Uplink, label: Callable[[bytes], Wrote]) -> None:
+    _gather_seconds = 0.003
+
+    def __init__(
+        self, uplink: Uplink, label: Callable[[bytes], Wrote], ends: tuple[int, int] | None = None
+    ) -> None:
         self._uplink, self._label = uplink, label
-        self.read_end, self.write_end = os.pipe()
-        require_spare_descriptors(self.read_end, self.write_end)
+        self.read_end, self.write_end = ends or os.pipe()
+        if not ends:
+            require_spare_descriptors(self.read_end, self.write_end)
         self._identity = os.fstat(self.read_end)
         self._closed = False
         self._dropped = 0
@@ -64,7 +68,7 @@ class OutputPipe:
         # After a short read, let small writes gather: a message for each would cost more than the text.
         if (self._uplink.is_congested or self._forward() < _READ_BYTES // 8) and not self._closed:
             self._uplink.loop.on_readable(self.read_end, None)
-            self._uplink.loop.later(_GATHER_SECONDS, self._resume)
+            self._uplink.loop.later(self._gather_seconds, self._resume)
 
     def _forward(self) -> int:
         try:
@@ -77,12 +81,27 @@ class OutputPipe:
             self._dropped += len(data)
         else:
             self._report_gap()
-            self._uplink.send(self._label(data))
+            self._send(data)
             self._recent = (self._recent + data[-_RECENT_BYTES:])[-_RECENT_BYTES:]
         return len(data)
+
+    def _send(self, data: bytes) -> None:
+        self._uplink.send(self._label(data))
 
     def _report_gap(self) -> None:
         if self._dropped:
             note = f"\n[launchlib: {self._dropped} bytes of output were dropped: this host's disk is full]\n"
             self._uplink.send(self._label(note.encode()))
             self._dropped = 0
+
+
+class MetricsPipe(OutputPipe):
+    """Sends whole lines only, so that each piece can be read by itself."""
+
+    _gather_seconds = 0.05
+    _unfinished = b""
+
+    def _send(self, data: bytes) -> None:
+        lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        if newline:
+            super()._send(lines + newline)

@@ -10,8 +10,10 @@ import time
 from ..protocol import rank as said
 from ..protocol import reports
 from ..protocol.keeper import Spawn
+from ..protocol.stopmark import StopMark, stop_path
 from . import processes
 from .loop import Peer, close_all
+from .output import MetricsPipe
 from .stack import StackRequest, without_our_frames
 
 TYPE_CHECKING = False
@@ -53,6 +55,8 @@ class Rank:
         self.standin: Peer | None = None
         self._env = env
         self._pipes: list[OutputPipe] = []
+        self._metrics: MetricsPipe | None = None
+        self._stop_path = stop_path(group.run.folder, self.token)
         self._worker: Peer | None = None
         self._watcher: Peer | None = None
         self._stack_request: StackRequest | None = None
@@ -96,10 +100,24 @@ class Rank:
         group.run.spawn(request, self._spawned, self._exited)
 
     def call(self, payload: bytes) -> None:
+        if payload:
+            with contextlib.suppress(FileNotFoundError):
+                os.truncate(self._stop_path, 0)  # A request to stop is for one of a session's calls.
         if self._worker:
             self._worker.send(said.MakeCall(blob=payload))
         else:
             self._calls.append(payload)
+
+    def hold_stop_checks(self) -> tuple[str, int, bool]:
+        try:
+            with contextlib.closing(StopMark(self._stop_path)) as mark:
+                return self.place["role"], mark.hold(), mark.is_decided
+        except OSError:  # The disk is full, which the rank reports.
+            return self.place["role"], 0, False
+
+    def release_stop_checks(self, limit: int) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(StopMark(self._stop_path)) as mark:
+            mark.release(limit)
 
     def deliver(self, number: int) -> bool:
         """Signal the rank once. A notification that nobody handles would kill it, and is withheld."""
@@ -142,6 +160,8 @@ class Rank:
 
     def close(self) -> None:
         del self.group.run.context.listeners[self.token]
+        if self._metrics:
+            self._metrics.close()
         for peer in (self.standin, self._worker, self._watcher):
             if peer:
                 peer.close()
@@ -168,7 +188,7 @@ class Rank:
         return self._traceback if is_recent and 0 < code < 128 else None
 
     def _emit(self, news: reports.RunNews) -> None:
-        for pipe in self._pipes:
+        for pipe in filter(None, [*self._pipes, self._metrics]):
             pipe.drain()
         self.group.emit(news)
 
@@ -202,7 +222,7 @@ class Rank:
         elif isinstance(message, said.AwaitsCalls):
             self._worker, peer.on_message = peer, lambda later: later.deliver(self)
             while self._calls:
-                self.call(self._calls.pop(0))
+                peer.send(said.MakeCall(blob=self._calls.pop(0)))
         else:
             message.deliver(self)
             peer.close()  # The hook waits for this, so its report always comes before its exit.
@@ -210,6 +230,25 @@ class Rank:
     @said.Returns.handler
     def _returns(self, message: said.Returns) -> None:
         self._emit(reports.Replied(**self.place, reply=message.reply, blob=message.blob))
+
+    @said.LogsMetrics.handler
+    def _logs_metrics(self, message: said.LogsMetrics) -> None:
+        if self._metrics:  # That of a wrapper script's earlier command.
+            self._metrics.close()
+        self._metrics = MetricsPipe(
+            self.group.run.context.uplink,
+            lambda data: reports.Wrote(**self.place, stream="metrics", blob=data),
+            (message.fds[0], -1),
+        )
+        self._metrics.drain()
+
+    @said.Remarks.handler
+    def _remarks(self, message: said.Remarks) -> None:
+        self._emit(reports.Remarked(run=self.group.run.id, text=message.text))
+
+    @said.WasWarned.handler
+    def _was_warned(self, message: said.WasWarned) -> None:
+        self._emit(reports.WantsStop(run=self.group.run.id, signal=message.signal))
 
     @said.HasCollectives.handler
     def _has_collectives(self, message: said.HasCollectives) -> None:

@@ -53,6 +53,7 @@ class Run:
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
         self._stack_askers: list[Callable[[StackRows], object]] = []
+        self._hold: orders.HoldStopChecks | None = None
         self._keeper: KeeperLink | None = None
         self._keeper_left_at: float | None = None
         self._is_broken = False
@@ -124,6 +125,23 @@ class Run:
         running = [rank for rank in self._ranks(order.ranks) if rank.code is None]
         missed: Missed = {"missed": [rank.number for rank in running if not rank.deliver(order.number)]}
         self.context.uplink.answer(order, missed)
+
+    @orders.HoldStopChecks.handler
+    def _hold_stop_checks(self, order: orders.HoldStopChecks) -> None:
+        def give_up() -> None:
+            if self._hold is order and not self.is_closed:
+                orders.ReleaseStopChecks(run=self.id, limits={}).deliver(self)
+
+        self._hold = order
+        self.context.loop.later(orders.HOLD_SECONDS, give_up)
+        rows = [rank.hold_stop_checks() for rank in self._ranks(order.ranks) if rank.code is None]
+        self.context.uplink.answer(order, rows)
+
+    @orders.ReleaseStopChecks.handler
+    def _release_stop_checks(self, order: orders.ReleaseStopChecks) -> None:
+        self._hold = None
+        for rank in self._ranks():
+            rank.release_stop_checks(order.limits.get(rank.place["role"], 0))
 
     @orders.TakeStacks.handler
     def _on_take_stacks(self, order: orders.TakeStacks) -> None:

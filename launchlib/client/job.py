@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import signal as signals
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from launchlib.client.feed import Feed
 from launchlib.client.result import Result
 from launchlib.client.tracker import Tracker, track
 from launchlib.errors import LaunchError, SpecError
 from launchlib.jobstore import records
-from launchlib.jobstore.events import ENDED, Event, State, StateChanged
-from launchlib.jobstore.logs import JournalReader
+from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, State
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.stacks import Stacks
 
 T = TypeVar("T")
+
+ASKED_TO_STOP = Notice("waiting for the ranks to leave by themselves; interrupt again to force it", True)
 
 
 class Job:
@@ -98,6 +100,13 @@ class Job:
             self._tracker.connection.send(control.StopJob(job=self.id))
         return self.wait(check=False)
 
+    def request_stop(self) -> bool:
+        """Have ``should_stop()`` turn true on every rank, and return without waiting for the job.
+
+        Gives whether a rank has called that yet. If none has, the first call is true.
+        """
+        return bool(self._ask(control.RequestStop(job=self.id)))
+
     def signal(self, sig: int | str, ranks: Iterable[int] | None = None) -> list[int]:
         """Send a signal to each rank once.
 
@@ -116,20 +125,16 @@ class Job:
         stacks = self._ask(control.GetStacks(job=self.id))
         return self._tracker.result.stacks if stacks is None else stacks
 
-    def events(self, follow: bool = True) -> Iterator[Event]:
-        """All of the job's events from its start, and with ``follow`` on to its end."""
-        tracker, journal, last = self._tracker, JournalReader(self._tracker.folder), None
-        while True:
-            is_last_round = tracker.is_done or not follow
-            for event in journal.read():
-                last = event.state if isinstance(event, StateChanged) else last
-                yield event
-            if is_last_round:
-                break
-            with tracker.changed:
-                tracker.changed.wait_for(lambda: tracker.is_done, 0.05)
-        if tracker.is_done and self.state in ENDED and last != self.state:
-            yield StateChanged(tracker.record.attempt, self.state)  # The journal's disk was full.
+    def events(self, follow: bool = True, *, after: int | None = None) -> Feed[Event]:
+        """For ``for`` or ``async for``: the job's events, and with ``follow`` on to its end.
+
+        They begin at its start, or ``after`` the ``position`` of one.
+        """
+        return Feed(self._tracker, None, follow, after)
+
+    def metrics(self, follow: bool = True, *, after: int | None = None) -> Feed[Metrics]:
+        """As ``events``, but only what the ranks gave to ``log_metrics``."""
+        return Feed(self._tracker, Metrics, follow, after)
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
         """Bring back the files that match ``pattern`` in the job's folder on each host."""
@@ -157,11 +162,26 @@ class Job:
     def __enter__(self) -> Job:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        try:
+            is_ours_to_stop = self._owns_job and not self._tracker.record.detach
+            if kind is KeyboardInterrupt and is_ours_to_stop and self._heeds_interrupt():
+                self._tracker.watcher.show(ASKED_TO_STOP)
+                self.wait(check=False)
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Job {self.id}{f' ({self.name})' if self.name else ''}: {self.state}>"
+
+    def _heeds_interrupt(self, ranks: Iterable[int] | None = None) -> bool:
+        """Ask the ranks to stop. False if they do not listen, or cannot be asked."""
+        try:
+            return bool(
+                self._ask(control.RequestStop(job=self.id, ranks=None if ranks is None else [*ranks]))
+            )
+        except LaunchError:
+            return False
 
     def _require_connected(self) -> None:
         if self._tracker.is_abandoned and self.state not in ENDED:

@@ -16,8 +16,8 @@ from launchlib.client.connection import Connection
 from launchlib.display import markup
 from launchlib.errors import LaunchError, SpecError
 from launchlib.failure import Failure
-from launchlib.jobstore.events import State
-from launchlib.jobstore.logs import output_path
+from launchlib.jobstore.events import Metrics, State
+from launchlib.jobstore.logs import JournalReader, output_path
 from launchlib.jobstore.records import Record
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
@@ -92,6 +92,12 @@ class Result:
     def notices(self) -> tuple[str, ...]:
         """What launchlib itself had to say."""
         return tuple(self._record.notices)
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        """All that the ranks gave to ``log_metrics``, in every attempt. Read from the disk each time."""
+        events = JournalReader(self.log_dir, kind=Metrics).read()
+        return [event for event in events if isinstance(event, Metrics)]
 
     def stdout(self, rank: int | str = 0, *, role: str | None = None, attempt: int | None = None) -> str:
         """One rank's whole output. A host's name gives that of the shell text around its ranks."""

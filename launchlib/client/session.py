@@ -18,7 +18,7 @@ from launchlib.client.starter import Describer, access_for, function_request, se
 from launchlib.display import jupyter
 from launchlib.display.echo import watcher_for_call
 from launchlib.errors import LaunchError, SessionBroken, SpecError
-from launchlib.jobstore.events import Output
+from launchlib.jobstore.events import Metrics, Output
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
 from launchlib.rank import cells
@@ -126,6 +126,11 @@ class Session:
         """Where each rank is. Another thread may ask during a call."""
         live = self._live
         return live.job.stacks() if live else Stacks()
+
+    def metrics(self) -> list[Metrics]:
+        """All that the ranks have given to ``log_metrics`` since they were started."""
+        live = self._live
+        return live.tracker.result.metrics if live else []
 
     def restart(self) -> None:
         """Replace the ranks with fresh ones."""

@@ -13,7 +13,7 @@ import attrs
 
 from launchlib import failure
 from launchlib.client.connection import TICK_SECONDS, Connection
-from launchlib.client.job import Job
+from launchlib.client.job import ASKED_TO_STOP, Job
 from launchlib.client.lockstep import SessionStep
 from launchlib.client.result import JobFailed, JobTimeout
 from launchlib.client.starter import Describer, Starter
@@ -21,7 +21,7 @@ from launchlib.display.echo import Echo, Silence, Watcher
 from launchlib.errors import SessionBroken
 from launchlib.failure import Failure, causes
 from launchlib.failure.wordings import Meaning
-from launchlib.jobstore.events import Event, Notice, Output, RankExited
+from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited
 from launchlib.planning.request import Request
 from launchlib.protocol import control
 from launchlib.spec.role import DEFAULT_ROLE
@@ -87,7 +87,7 @@ class _Inbox:
             self.hand_over(event)
 
     def hand_over(self, event: Event) -> None:
-        if self.is_in_call and isinstance(event, Output | Notice):
+        if self.is_in_call and isinstance(event, Output | Notice | Metrics):
             while self.items.qsize() > _MOST_WAITING and self.may_hold_back:
                 time.sleep(0.005)  # The controller spools meanwhile.
             self.items.put(event)
@@ -143,6 +143,8 @@ class SessionRanks:
             raise
         except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
             watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
+            if type(error) is KeyboardInterrupt:
+                self._let_ranks_leave(watch)
             self._interrupt(watch)
             if why := self.why_unusable():
                 Echo().show(Notice(why))
@@ -226,6 +228,13 @@ class SessionRanks:
         )
         result = self.tracker.result
         return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
+
+    def _let_ranks_leave(self, watch: Watch) -> None:
+        """If they call ``should_stop``, and until the next interrupt."""
+        with contextlib.suppress(KeyboardInterrupt):
+            if self._busy and self.job._heeds_interrupt(self._busy):
+                watch.watcher.show(ASKED_TO_STOP)
+                self._follow(watch)
 
     def _interrupt(self, watch: Watch) -> None:
         for _ in range(_INTERRUPTS):

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import io
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from launchlib.client.result import Result
 from launchlib.display.echo import Silence, Watcher
 from launchlib.errors import LaunchError
 from launchlib.jobstore import records
-from launchlib.jobstore.events import ENDED, Event, Output
+from launchlib.jobstore.events import ENDED, Event, Notice, Output, StateChanged
+from launchlib.jobstore.logs import unpack
 from launchlib.jobstore.records import Record
 from launchlib.planning.engines import unechoed_ranks
 from launchlib.protocol import control
@@ -73,7 +75,9 @@ class Tracker:
             self._take_piece(news)
             return
         if isinstance(news, control.JobEvent):
-            (self.watcher.show if self.is_echoed(news.event) else self.unechoed)(news.event)
+            _log(news.job, news.event)
+            for event in unpack(news.event):
+                (self.watcher.show if self.is_echoed(event) else self.unechoed)(event)
         elif isinstance(news, control.JobRecord):
             self.record = news.record
         else:
@@ -111,6 +115,19 @@ class Tracker:
         if piece.reply is not None:
             data = self._pieces.pop((attempt, rank)).getvalue()
             self.replied(control.RankReply(job=job, attempt=attempt, rank=rank, reply=piece.reply, data=data))
+
+
+def _log(job: str, event: Event) -> None:
+    """Only to handlers that the user has set up: logging's last resort would repeat each warning."""
+    logging = sys.modules.get("logging")
+    if logging and not isinstance(event, Output) and (logger := logging.getLogger("launchlib")).hasHandlers():
+        extra = {"job": job, "event": event}
+        if isinstance(event, Notice):
+            (logger.warning if event.warning else logger.info)("job %s: %s", job, event.text, extra=extra)
+        elif isinstance(event, StateChanged):
+            logger.info("job %s, attempt %d: %s", job, event.attempt, event.state, extra=extra)
+        else:
+            logger.debug("job %s: %s", job, event, extra=extra)
 
 
 def track(folder: Path) -> Tracker:

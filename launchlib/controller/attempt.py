@@ -34,6 +34,7 @@ class Audience(Protocol):
     def reporter(self) -> Reporter: ...
     def publish(self, event: Event) -> None: ...
     def replied(self, attempt: Attempt, news: reports.Replied) -> None: ...
+    def warned(self, attempt: Attempt, signal: str) -> None: ...
 
 
 class Attempt:
@@ -57,6 +58,7 @@ class Attempt:
         self._changed = asyncio.Event()
         self._errands: dict[object, asyncio.Task[None]] = {}
         self._has_told_of_cleanup = False
+        self._remarks: set[str] = set()
         for link in links.values():
             link.listeners[run] = self._hear
             if link.lost:
@@ -178,6 +180,11 @@ class Attempt:
                 return
             case reports.Replied():
                 self._audience.replied(self, news)
+            case reports.Remarked() if news.text not in self._remarks:
+                self._remarks.add(news.text)
+                self._warn(news.text)
+            case reports.WantsStop():
+                self._audience.warned(self, news.signal)
             case reports.Started():
                 publish(RankStarted(self.number, host, news.role, news.rank, news.pid))
             case reports.Exited():

@@ -154,7 +154,8 @@ class Course:
         moment = now
         match news:
             case reports.Wrote():
-                self.evidence.saw_output(host, news.role, news.rank, news.blob)
+                if news.stream != "metrics":
+                    self.evidence.saw_output(host, news.role, news.rank, news.blob)
                 if news.stream != "engine":
                     self._last_output = now
                 return ()

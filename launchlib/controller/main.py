@@ -152,6 +152,10 @@ class Controller:
         if ask.job in self._jobs:
             self._jobs[ask.job].stop("on request" if caller is self._owner else "from another process")
 
+    @control.RequestStop.handler
+    async def _request_stop(self, caller: CallerEnd, ask: control.RequestStop) -> bool:
+        return ask.job in self._jobs and await self._jobs[ask.job].stop_requests.make(ask.ranks)
+
     @control.GetStacks.handler
     async def _stacks(self, caller: CallerEnd, ask: control.GetStacks) -> Stacks:
         attempt = self._attempt_of(ask.job)

@@ -17,6 +17,7 @@ from launchlib.controller.attempt import Attempt
 from launchlib.controller.course import AttemptEnd, out_of_time
 from launchlib.controller.preparing.preparer import Prepared, Preparer
 from launchlib.controller.reporter import Reporter
+from launchlib.controller.stopping import StopRequests
 from launchlib.controller.waiting import in_background, within
 from launchlib.errors import LaunchError
 from launchlib.failure import Failure
@@ -53,6 +54,7 @@ class Supervisor:
         self.has_begun = asyncio.Event()  # From here on, trouble is the job's failure, not the launch's.
         self.is_stopping = asyncio.Event()
         self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.stop_requests = StopRequests(reporter.publish)
         self.timed_out = False
         self._ended: float | None = None  # If that was before this controller came.
         self._payload = payload
@@ -185,6 +187,9 @@ class Supervisor:
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
 
+    def warned(self, attempt: Attempt, signal: str) -> None:
+        self.stop_requests.heed(attempt, signal)
+
     def replied(self, attempt: Attempt, news: reports.Replied) -> None:
         job, reply = self.reporter.record.id, news.reply
         self.reporter.pass_on(
@@ -209,7 +214,9 @@ class Supervisor:
         self, attempt: Attempt, has_restart: bool = False, on_cause: Callable[[Failure], object] | None = None
     ) -> AttemptEnd:
         course, evidence = attempt.course, attempt.course.evidence
+        self.stop_requests.apply_to(attempt)
         await attempt.go_through(course.follow())
+        self.stop_requests.apply_to(None)
         self.timed_out = course.timed_out
         if on_cause and evidence.has_cause and not (course.ends_the_job or evidence.lost_hosts):
             on_cause(evidence.failures(self.reporter.mask)[0])

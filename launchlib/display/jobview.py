@@ -9,7 +9,7 @@ import attrs
 
 from launchlib.display import jupyter, markup
 from launchlib.display.transcript import Line, Transcript, clip, tail
-from launchlib.jobstore.events import ENDED, Event, Notice, Output, RankExited, RankStarted, State
+from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, Output, RankExited, RankStarted, State
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.stacks import name_ranks
 
@@ -93,7 +93,7 @@ class JobView(OutputView):
         self._display.open()
 
     def _take(self, event: Event) -> None:
-        if isinstance(event, Output | Notice):
+        if isinstance(event, Output | Notice | Metrics):
             super()._take(event)
             return
         if event.attempt < self._attempt:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from signal import Signals
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -11,21 +12,32 @@ State = Literal["starting", "waiting", "running", "stopping", "succeeded", "fail
 ENDED: tuple[State, ...] = ("succeeded", "failed", "stopped")
 
 
+@attrs.frozen(kw_only=True)
+class _Stamped:
+    """``time`` is in seconds since the epoch; launchlib 0.1.0 stored none.
+
+    ``position`` grows along a job's stored events, and lets a reader go on after this one.
+    """
+
+    time: float | None = attrs.field(factory=time.time, eq=False, repr=False)
+    position: int = attrs.field(default=0, eq=False, repr=False)
+
+
 @attrs.frozen
-class StateChanged:
+class StateChanged(_Stamped):
     attempt: int
     state: State
 
 
 @attrs.frozen
-class Output:
+class Output(_Stamped):
     """A piece of output, cut anywhere. With ``rank=None`` it comes from the shell text around the ranks."""
 
     attempt: int
     host: str
     role: str
     rank: int | None
-    stream: Literal["stdout", "stderr", "engine"]
+    stream: Literal["stdout", "stderr", "engine", "metrics"]
     data: bytes
 
     @property
@@ -34,7 +46,7 @@ class Output:
 
 
 @attrs.frozen
-class RankStarted:
+class RankStarted(_Stamped):
     attempt: int
     host: str
     role: str
@@ -43,7 +55,7 @@ class RankStarted:
 
 
 @attrs.frozen
-class RankExited:
+class RankExited(_Stamped):
     """One of ``exit_code`` and ``signal`` is None."""
 
     attempt: int
@@ -55,11 +67,27 @@ class RankExited:
 
 
 @attrs.frozen
-class Notice:
+class Notice(_Stamped):
     """launchlib's own words. A ``warning`` reaches the user even with ``echo=False``."""
 
     text: str
     warning: bool = False
 
 
-Event = StateChanged | Output | RankStarted | RankExited | Notice
+@attrs.frozen
+class Metrics(_Stamped):
+    """One call of ``log_metrics``. Its ``time`` is by the clock of the rank's host."""
+
+    attempt: int
+    host: str
+    role: str
+    rank: int
+    values: dict[str, float] = attrs.field(hash=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A row of a table. A value that is named like one of the other columns takes its place."""
+        place = {"attempt": self.attempt, "role": self.role, "rank": self.rank}
+        return {"time": self.time, **place, **self.values}
+
+
+Event = StateChanged | Output | RankStarted | RankExited | Notice | Metrics

@@ -1,7 +1,8 @@
 """A job's log files, and the journal of its events.
 
 Output goes to one file per rank and stream. The journal is one JSON object per line; for output it
-says where in those files the bytes lie. The job record's version covers both.
+says where in those files the bytes lie. Metrics travel and are kept as one more stream, and only their
+readers parse them. The job record's version covers all this.
 """
 
 from __future__ import annotations
@@ -10,17 +11,20 @@ import itertools
 import json
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
 
 _JOURNAL = "events.jsonl"
 _MOST_OPEN_FILES = 128
-_KINDS = {
+_READ_BYTES = 1 << 16
+# An event's position is its entry's offset in the journal times this, plus its number within the entry.
+_PER_ENTRY = 1 << 16
+_KINDS: dict[str, type[Any]] = {
     "state": StateChanged,
     "output": Output,
     "started": RankStarted,
@@ -28,6 +32,7 @@ _KINDS = {
     "notice": Notice,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
+_decode = json.JSONDecoder().raw_decode
 
 
 def output_path(folder: Path, attempt: int, role: str, rank: int | None, host: str, stream: str) -> Path:
@@ -49,6 +54,7 @@ class LogWriter:
     def write(self, event: Event) -> None:
         """Raises OSError if the disk refuses."""
         entry = {"kind": _NAMES[type(event)], **attrs.asdict(event, recurse=False)}
+        del entry["position"]
         if isinstance(event, Output):
             place = (event.attempt, event.role, event.rank, event.host, event.stream)
             data = entry.pop("data")
@@ -86,7 +92,7 @@ class LogWriter:
 
     def skip_nothing(self, places: Iterable[tuple[int, str, int | None, str]]) -> None:
         """Undo ``rewind`` for the ranks of a host that cannot tell their output again."""
-        for place, stream in itertools.product(places, ("stdout", "stderr", "engine")):
+        for place, stream in itertools.product(places, ("stdout", "stderr", "engine", "metrics")):
             self._known_bytes.pop(output_path(self._folder, *place, stream), None)
 
     def close(self) -> None:
@@ -107,44 +113,78 @@ class LogWriter:
 
 
 class JournalReader:
-    """Each call of ``read`` gives the events written since the last."""
+    """Each call of ``read`` gives the events written since the last: those of one ``kind``, or all."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._position = folder, 0
+    def __init__(self, folder: Path, after: int = 0, kind: type[Event] | None = None) -> None:
+        self._folder, self._after, self._kind = folder, after, kind
+        self._offset = after // _PER_ENTRY
+        self.last_state: str | None = None
+
+    @property
+    def end(self) -> int:
+        """A position after those of all that was read."""
+        return self._offset * _PER_ENTRY + 1
 
     def read(self) -> Iterator[Event]:
-        for self._position, entry in _entries(self._folder, self._position):  # noqa: B020
-            kind = _KINDS[entry.pop("kind")]
-            if kind is Output:
-                start, end = entry.pop("start"), entry.pop("end")
-                try:
-                    with open(output_path(self._folder, **entry), "rb") as file:
-                        entry["data"] = os.pread(file.fileno(), end - start, start)
-                except FileNotFoundError:
-                    continue  # The user has deleted that log.
-            elif kind is RankExited:
-                entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
-            yield kind(**entry)
+        for start, self._offset, entry in _entries(self._folder, self._offset):  # noqa: B020
+            for event in self._events_of(entry, start * _PER_ENTRY + 1):
+                if isinstance(event, StateChanged):
+                    self.last_state = event.state
+                if event.position > self._after:
+                    yield event
+
+    def _events_of(self, entry: dict[str, Any], position: int) -> Sequence[Event]:
+        kind, time = _KINDS[entry.pop("kind")], entry.pop("time", None)
+        if self._kind not in (None, Metrics if entry.get("stream") == "metrics" else kind):
+            return ()
+        if kind is Output:
+            start, end = entry.pop("start"), entry.pop("end")
+            try:
+                with open(output_path(self._folder, **entry), "rb") as file:
+                    entry["data"] = os.pread(file.fileno(), end - start, start)
+            except FileNotFoundError:
+                return ()  # The user has deleted that log.
+        elif kind is RankExited:
+            entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
+        return unpack(kind(**entry, time=time, position=position))
+
+
+def unpack(event: Event) -> Sequence[Event]:
+    """As users see it: a piece of the metrics stream is an event for each whole line."""
+    if not isinstance(event, Output) or event.stream != "metrics" or event.rank is None:
+        return (event,)
+    found, place = [], (event.attempt, event.host, event.role, event.rank)
+    for position, line in enumerate(event.text.split("\n")[:-1], event.position):
+        try:
+            (time, values), _ = _decode(line)
+        except (ValueError, TypeError):
+            continue  # Torn, as by a full disk.
+        if type(values) is dict:
+            found.append(Metrics(*place, values, time=time, position=position))
+    return found
 
 
 def _entries_of(folder: Path, attempt: int) -> Iterator[dict[str, Any]]:
-    return (entry for _, entry in _entries(folder, 0) if entry.get("attempt") == attempt)
+    return (entry for _, _, entry in _entries(folder, 0) if entry.get("attempt") == attempt)
 
 
-def _entries(folder: Path, position: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    if not (folder / _JOURNAL).exists():
-        return
-    with open(folder / _JOURNAL, "rb") as journal:
-        journal.seek(position)
-        for line in journal:
+def _entries(folder: Path, offset: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each with its start and its end. The file is never left open, since a reader may stop anywhere."""
+    while (folder / _JOURNAL).exists():
+        with open(folder / _JOURNAL, "rb") as journal:
+            journal.seek(offset)
+            lines = journal.readlines(_READ_BYTES)
+        for line in lines:
             if not line.endswith(b"\n"):
                 return  # Still being written.
-            position += len(line)
+            offset += len(line)
             try:  # A full disk or a crash can leave half an entry, also in front of a whole one.
                 entry = json.loads(line[max(0, line.rfind(b'{"kind": ')) :])
             except ValueError:
                 continue
-            yield position, entry
+            yield offset - len(line), offset, entry
+        if sum(map(len, lines)) < _READ_BYTES:
+            return
 
 
 def _private(path: str | Path, flags: int) -> int:

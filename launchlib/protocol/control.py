@@ -120,6 +120,13 @@ class StopJob(Question[None]):
     job: str
 
 
+class RequestStop(Question[bool]):
+    """Have ``should_stop()`` turn true. Answers whether a rank has called it. ``ranks=None`` means all."""
+
+    job: str
+    ranks: list[int] | None = None
+
+
 class GetStacks(Question[Stacks]):
     job: str
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
 
 VERSION = 2
+HOLD_SECONDS = 12.0
 
 
 class Order(Message, Generic[T]):
@@ -200,6 +201,21 @@ class PassCall(RunOrder[None]):
 class SendSignal(RunOrder["Missed | None"], op="signal"):
     number: int
     ranks: Sequence[int] | None
+
+
+class HoldStopChecks(RunOrder["list[tuple[str, int, bool]] | None"]):
+    """Make ``should_stop()`` wait, for ``HOLD_SECONDS`` at most.
+
+    Answers for each running rank with its role, its count of calls, and whether it had a limit already.
+    """
+
+    ranks: Sequence[int] | None
+
+
+class ReleaseStopChecks(RunOrder[None]):
+    """``limits`` holds, by role, the first call that is true. Other roles go on as before."""
+
+    limits: dict[str, int]
 
 
 class TakeStacks(RunOrder["StackRows | None"], op="stacks"):

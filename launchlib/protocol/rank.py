@@ -72,6 +72,24 @@ class HasCollectives(ToAgent):
     collectives: list[CollectiveRow]
 
 
+class LogsMetrics(ToAgent):
+    """The one descriptor is a pipe, in which each line is ``[TIME, {NAME: NUMBER}]``."""
+
+    fds: dict[int, int]
+
+
+class Remarks(ToAgent):
+    """A warning for the user."""
+
+    text: str
+
+
+class WasWarned(ToAgent):
+    """A rank that calls ``should_stop`` has had a scheduler's signal."""
+
+    signal: str
+
+
 class ToRank(Message):
     pass
 

@@ -98,6 +98,18 @@ class Replied(RunNews, op="reply"):
     reply: CallEnd | None
 
 
+class Remarked(RunNews):
+    """A rank's warning for the user."""
+
+    text: str
+
+
+class WantsStop(RunNews):
+    """The job should be asked to stop, because of this signal to a rank."""
+
+    signal: str
+
+
 class Timed(RunNews):
     at: float
 

@@ -99,7 +99,7 @@ class CallEnd(TypedDict):
     progress: dict[str, tuple[int | None, int]]
 
 
-StreamName = Literal["stdout", "stderr", "engine"]
+StreamName = Literal["stdout", "stderr", "engine", "metrics"]
 Facts = Dict[str, Any]  # The fields of HostFacts.
 CollectiveRow = Dict[str, Any]  # The fields of Collective.
 # Role, rank, dump, the process's state; and, from version 2 on, its collectives.

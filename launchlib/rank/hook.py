@@ -15,6 +15,7 @@ import threading
 
 from ..protocol.message import local_frame
 from ..protocol.rank import Exiting, ToAgent, Uncaught
+from . import absent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from types import ModuleType, TracebackType
     from typing import Any, Callable, NoReturn, Sequence
 
+    from .reporting import Reporting
+
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _WRAPPERS = ("conda", "hatch", "mamba", "pdm", "pipenv", "poetry")  # Whose `run` is written in Python.
 installed: Hook | None = None
@@ -30,6 +33,7 @@ installed: Hook | None = None
 
 def start() -> None:
     """As the interpreter starts. What looks like a wrapper and then imports torch is the rank after all."""
+    absent.offer()
     if is_wrapper(sys.argv):
         _after_import("torch", install)
     else:
@@ -85,7 +89,8 @@ def describe(error: BaseException) -> str:
 class Hook:
     def __init__(self, address: str, token: str, folder: str, backend_setup: str) -> None:
         self._address, self._token, self._pid = address, token, os.getpid()
-        self._has_reported = False
+        self._folder, self._has_reported = folder, False
+        self._reporting: Reporting | None = None
         self.exit_code = 0  # Of a sys.exit() that nothing caught.
         self.pickle_exception: Callable[[BaseException], bytes] = lambda error: b""
         name = f"stack-{token.replace('/', '-')}-{self._pid}"
@@ -109,6 +114,21 @@ class Hook:
         """And not in a fork of it."""
         return os.getpid() == self._pid
 
+    @property
+    def reporting(self) -> Reporting:
+        """``experiment.py`` of any version relies on this name, and on ``is_in_rank``."""
+        if self._reporting is None:
+            from ..protocol.stopmark import stop_path
+            from .reporting import Reporting
+
+            made = Reporting(self, stop_path(self._folder, self._token))
+            self._reporting = self._reporting or made  # Another thread may have been quicker.
+        return self._reporting
+
+    def flush_metrics(self) -> None:
+        if self._reporting:
+            self._reporting.flush()
+
     def account_of(self, error: BaseException) -> tuple[str, bytes]:
         return describe(error), self.pickle_exception(error)
 
@@ -126,7 +146,11 @@ class Hook:
         agent = _socket.socket(_socket.AF_UNIX)
         agent.connect(self._address)
         introduction.token = self._token
-        agent.sendall(local_frame(introduction))
+        data = local_frame(introduction)
+        for descriptor in getattr(introduction, "fds", {}).values():
+            rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor.to_bytes(4, sys.byteorder))
+            data = data[agent.sendmsg([data[:1]], [rights]) :]
+        agent.sendall(data)
         return agent
 
     def _dump_stacks(self, *_: object) -> None:
@@ -162,6 +186,7 @@ class Hook:
         if self._has_reported or not self.is_in_rank:
             return
         self._has_reported = True
+        self.flush_metrics()
         try:
             if error is None:
                 agent = self.connect(Exiting(pid=self._pid, code=self.exit_code))

@@ -8,7 +8,7 @@ import linecache
 import sys
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Iterable, NoReturn, Sequence
+from typing import Any, Iterable, Sequence
 
 
 def remember_lines(file: str, lines: list[str]) -> None:
@@ -26,7 +26,6 @@ class ShippedModules:
     def update(self, sources: dict[str, Any]) -> None:
         if sources and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-            sys.meta_path.append(_AbsentLaunchlib())
         loaded = [name for name in {**self._sources, **sources} if name in sys.modules]
         if any(self._sources.get(name) != sources.get(name) for name in loaded):
             for name in loaded:  # All of them: one that imported from the changed one holds old code.
@@ -67,38 +66,3 @@ class _ShippedLoader(importlib.machinery.SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.text, self.path, "exec", dont_inherit=True)
-
-
-class _AbsentLaunchlib:
-    """A module often holds both the function and the code that launches it, and hosts need no launchlib.
-
-    So where it is missing, importing its names succeeds, and only using one fails.
-    """
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        is_ours = name == "launchlib" or (name.startswith("launchlib.") and path == [])
-        return ModuleSpec(name, self, is_package=True) if is_ours else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        def absent(name: str) -> type:
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return _Absent(name, (Exception,), {})  # An Exception, so that it may stand in an `except`.
-
-        vars(module)["__getattr__"] = absent
-
-
-class _Absent(type):
-    def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise ImportError(
-            f"launchlib is not installed on this host, so {cls.__name__} cannot be used in a rank. "
-            "Move that use into a function that only the caller runs, or install launchlib"
-        )
-
-    def __getattr__(cls, name: str) -> type:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _Absent(f"{cls.__name__}.{name}", (Exception,), {})

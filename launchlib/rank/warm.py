@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Mapping
 from ..agent.keeper import Keeper, exact
 from ..protocol.keeper import CannotFork, Spawn
 from ..protocol.message import local_frame
-from . import forking, hook
+from . import absent, forking, hook
 from .ending import Ending
 from .store import hasten_rendezvous, wait_for_store
 
@@ -51,6 +51,7 @@ class WarmInterpreter:
             self._given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._ending = Ending()
+        absent.offer()
         # Lets a library ask whether there is a GPU without initialising CUDA.
         os.environ.setdefault(_NVML_CHECK, "1")
         gc.disable()  # Nothing made here is garbage, and looking takes a tenth of the time.

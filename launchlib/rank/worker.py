@@ -96,6 +96,8 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
+        if hook.installed:
+            hook.installed.flush_metrics()
         traceback = None if error is None else hook.describe(error)
         is_backend_error = error is not None and (
             "gloo/" in str(error) or type(error).__name__.startswith("Dist")

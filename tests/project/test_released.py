@@ -215,9 +215,10 @@ def test_fields_that_a_pickle_lacks_get_their_defaults(value, saved):
 def test_it_cannot_attach_to_a_job_of_today_and_leaves_that_as_it_is(released):
     with Launcher("localhost", via="direct", backend=None).start("sleep 60") as job:
         record = (job.log_dir / "job.json").read_bytes()
-        # Settings that it does not know would stop it at the record, before it meets the controller.
+        # The record's version would stop it at the record, before it meets the controller.
         refusal = released(
-            "launchlib.runtime.records.Record._check = lambda record: None\n"
+            "Record = launchlib.runtime.records.Record\n"
+            "Record.read = lambda folder: Record(id=folder.name, command='', created=0, access={})\n"
             f"try: Job.attach({job.id!r})\n"
             "except RuntimeError as error: answer = str(error)"
         )

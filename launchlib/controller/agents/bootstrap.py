@@ -24,13 +24,18 @@ if TYPE_CHECKING:
 
 _PACKAGE = Path(__file__).parents[2]
 _MOST_NOISE = 1 << 20
-_PROTOCOL = ("__init__", "files", "keeper", "message", "orders", "rank", "reports", "spool", "wire")
-_HOOK = ("__init__", "hook", "handlers", "watcher", "site/sitecustomize")
+_PROTOCOL = (
+    *("__init__", "files", "keeper", "message", "orders"),
+    *("rank", "reports", "spool", "stopmark", "wire"),
+)
+_HOOK = ("__init__", "hook", "handlers", "watcher", "absent", "experiment", "reporting", "site/sitecustomize")
 AGENT_PATHS = {
     *_PACKAGE.glob("agent/*.py"),
     *(_PACKAGE / "protocol" / f"{name}.py" for name in _PROTOCOL),
     *(_PACKAGE / "rank" / f"{name}.py" for name in _HOOK),
 }
+# For a rank's spawned children, which start without the hook.
+_STAND_IN = b"import sys, _launchlib.rank.absent as absent; absent.fill(sys.modules[__name__])"
 # For the output of python -V, which answers without starting up: that is a tenth of a host's work.
 _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
@@ -130,7 +135,8 @@ def _boot_source() -> str:
 
 @functools.cache
 def _agent_files() -> bytes:
-    return _pack({"_launchlib/__init__.py": b"", **_with_bytecode(_PACKAGE, AGENT_PATHS, "_launchlib")})
+    files = _with_bytecode(_PACKAGE, AGENT_PATHS, "_launchlib")
+    return _pack({"_launchlib/__init__.py": b"", "launchlib.py": _STAND_IN, **files})
 
 
 @functools.cache

@@ -1,0 +1,30 @@
+"""What training code calls. Each does nothing outside a rank, so the same code also runs by itself."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def log_metrics(**values: object) -> None:
+    """Record numbers, or tensors of one element, with this rank's job. Never waits and never raises.
+
+    Anything else is left out, with one warning for its name.
+    """
+    if rank := _this_rank():
+        rank.log_metrics(values)
+
+
+def should_stop() -> bool:
+    """Whether the job was asked to stop. It turns true at the same call on every rank, and stays true."""
+    rank = _this_rank()
+    return bool(rank and rank.should_stop())
+
+
+def _this_rank() -> Any:
+    """The hook came with the job, and may be of another version than a launchlib that the host has."""
+    hook = getattr(sys.modules.get("_launchlib.rank.hook"), "installed", None)
+    return getattr(hook, "reporting", None) if hook and hook.is_in_rank else None
