@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import attrs
 
@@ -32,6 +32,11 @@ from launchlib.spec.policy import Policy
 from launchlib.spec.role import Work, to_roles
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Via, to_via
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from launchlib.client.changes import Changes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,7 +98,7 @@ class Launcher:
             bool(echo),
         )
 
-    def replace(self, **changes: Any) -> Launcher:
+    def replace(self, **changes: Unpack[Changes]) -> Launcher:
         """A copy with some arguments changed."""
         return attrs.evolve(self, **changes)
 

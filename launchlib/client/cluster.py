@@ -6,7 +6,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from launchlib.client.connection import Connection
 from launchlib.client.job import Job
@@ -16,6 +16,11 @@ from launchlib.client.starter import Describer, Hold, Runnable, Starter, access_
 from launchlib.elastic.fit import fitted
 from launchlib.errors import SpecError
 from launchlib.protocol import control
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from launchlib.client.changes import Changes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +62,7 @@ class Cluster:
         weakref.finalize(session, lambda hold: None, self._hold)
         return session
 
-    def replace(self, **changes: Any) -> Cluster:
+    def replace(self, **changes: Unpack[Changes]) -> Cluster:
         """The same connections and warm interpreters, with some of the launcher's arguments changed.
 
         The hosts may be fewer, or have other slots. Closing the copy does nothing.

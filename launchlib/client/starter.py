@@ -29,6 +29,11 @@ from launchlib.spec.role import Role, Work
 if TYPE_CHECKING:
     from launchlib.client.calls import Call
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from launchlib.client.changes import Changes
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -42,7 +47,7 @@ class Describer(Protocol):
     def log_dir(self) -> str | None: ...
     @property
     def echo(self) -> bool: ...
-    def replace(self, **changes: Any) -> Describer: ...
+    def replace(self, **changes: Unpack[Changes]) -> Describer: ...
     def _request(self, work: Work, **changes: Any) -> Request: ...
 
 

@@ -40,7 +40,7 @@ class Worlds:
         hosts, ranks = self._launcher.hosts, shape.world_size
         if (slots := sum(host.slots or ranks for host in hosts)) < ranks:
             pytest.skip(f"needs {ranks} ranks, and {hosts} has {slots} slots")
-        changes = {"hosts": hosts.spread(ranks)}  # Even two ranks talk over the network.
+        changes: dict[str, Any] = {"hosts": hosts.spread(ranks)}  # Even two ranks talk over the network.
         changes.update(self._chosen("backend", shape.backend), **self._chosen("via", shape.via))
         if len(self._live) == _MOST_WORLDS:
             self.close(next(iter(self._live)))
