@@ -123,12 +123,20 @@ def _without_ours(frames: Sequence[Frame]) -> tuple[Frame, ...]:
 
 def _place(frames: Sequence[Frame]) -> str:
     own = [index for index, frame in enumerate(frames) if not _LIBRARY.search(frame.file)]
-    last = own[-1] if own else len(frames) - 1
+    real = own or [index for index, frame in enumerate(frames) if not _is_frozen(frame)]
+    if not real:
+        return "an import"
+    last = real[-1]
     called = (f.function for f in frames[last + 1 :] if f.function not in _GLUE and f.function[0] not in "_<")
     place = frames[last]
     is_importing = any(frame.file.startswith("<frozen importlib") for frame in frames[last + 1 : last + 2])
     call = "an import" if is_importing else next(called, place.function)
     return f"{call} ({posixpath.basename(place.file)}:{place.line})"
+
+
+def _is_frozen(frame: Frame) -> bool:
+    """Python's own machinery for imports, which says nothing about where a program is."""
+    return frame.file.startswith(("<frozen importlib", "<frozen runpy"))
 
 
 @attrs.frozen(repr=False)
@@ -179,7 +187,7 @@ def _title(group: list[Stack]) -> str:
 
 def _trace(stack: Stack) -> str:
     def lines(frames: Iterable[Frame]) -> list[str]:
-        return [f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in frames]
+        return [f'  File "{f.file}", line {f.line}, in {f.function}' for f in frames if not _is_frozen(f)]
 
     shown = lines(stack.frames)
     begun = stack._open

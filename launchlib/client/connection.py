@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 
+from launchlib.display import jupyter
 from launchlib.errors import LaunchError
 from launchlib.failure import describe_exit
 from launchlib.jobstore import records
@@ -119,7 +120,8 @@ class Connection:
             if self._ended is not None:
                 raise LaunchError(self._ended)
             self._send(self._encode(question, number))
-            answer = answers.get()
+            with jupyter.brief_interrupts():
+                answer = answers.get()
         finally:
             del self._answers[number]
         if answer.error:

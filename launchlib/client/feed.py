@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
 from launchlib.client.tracker import Tracker
+from launchlib.display import jupyter
 from launchlib.errors import SpecError
 from launchlib.jobstore.events import ENDED, Event, StateChanged
 from launchlib.jobstore.logs import JournalReader
@@ -32,7 +33,7 @@ class Feed(Generic[E]):
     def __next__(self) -> E:
         tracker = self._tracker
         while (event := next(self._events)) is None:
-            with tracker.changed:
+            with jupyter.brief_interrupts(), tracker.changed:
                 tracker.changed.wait_for(lambda: tracker.is_done, _POLL_SECONDS)
         return event
 

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 from launchlib.client.feed import Feed
 from launchlib.client.result import Result
+from launchlib.client.showing import show_again
 from launchlib.client.tracker import Tracker, track
+from launchlib.display import jupyter
 from launchlib.errors import LaunchError, SpecError
 from launchlib.jobstore import records
 from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, State
@@ -67,7 +69,7 @@ class Job:
         With ``check``, raises JobFailed unless the job succeeded or this handle stopped it.
         """
         tracker = self._tracker
-        with tracker.changed:
+        with jupyter.brief_interrupts(), tracker.changed:
             if not tracker.changed.wait_for(lambda: tracker.is_done, timeout):
                 raise TimeoutError(f"job {self.id} is still {self.state} after {timeout:g} s")
         self._require_connected()
@@ -173,6 +175,10 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.id}{f' ({self.name})' if self.name else ''}: {self.state}>"
+
+    def _ipython_display_(self) -> None:
+        if not show_again(self._tracker):
+            jupyter.publish({"text/plain": repr(self)})
 
     def _heeds_interrupt(self, ranks: Iterable[int] | None = None) -> bool:
         """Ask the ranks to stop. False if they do not listen, or cannot be asked."""

@@ -146,7 +146,8 @@ class Session:
             farewell = control.Close() if self._owns_connection else control.StopJob(job=live.job.id)
             self._on_collection = send_when_dropped(self, self._connection, farewell)
             # It is answered once the process group is ready.
-            live.run(Call(int, (), {}), Watch(watcher_for_call(self._launcher.echo)), list(live.hosts))
+            with jupyter.brief_interrupts():
+                live.run(Call(int, (), {}), Watch(watcher_for_call(self._launcher.echo)), list(live.hosts))
 
     def close(self) -> None:
         self._is_closed = True
@@ -209,7 +210,9 @@ class Session:
                 raise SessionBroken(why)
             chosen = _choose(ranks, list(live.hosts))
             limits = timeout or self._policy.timeout, self._policy.stall_timeout
-            live.run(call, Watch(watcher_for_call(self._launcher.echo), on_output, *limits), chosen, imports)
+            watch = Watch(watcher_for_call(self._launcher.echo), on_output, *limits)
+            with jupyter.brief_interrupts():
+                live.run(call, watch, chosen, imports)
         return call.values(live.tracker.folder, live.tracker.record.attempt, chosen)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from launchlib.client.connection import Connection
 from launchlib.client.result import Result
 from launchlib.display.echo import Silence, Watcher
+from launchlib.display.jobview import JobView
 from launchlib.errors import LaunchError
 from launchlib.jobstore import records
 from launchlib.jobstore.events import ENDED, Event, Notice, Output, StateChanged
@@ -99,6 +100,8 @@ class Tracker:
         self.finish()
 
     def finish(self) -> None:
+        if isinstance(self.watcher, JobView):
+            self.watcher.record = self.record
         self.watcher.close()
         if self.connection:
             self.connection.listeners.pop(self.record.id, None)

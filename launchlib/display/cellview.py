@@ -8,6 +8,7 @@ from typing import TypeVar
 from launchlib.display import jupyter, markup
 from launchlib.display.transcript import MOST_CHARACTERS, MOST_LINES, Line, Transcript, clip, tail
 from launchlib.jobstore.events import Output
+from launchlib.rank.rich_output import DIGEST
 from launchlib.spec.role import DEFAULT_ROLE
 from launchlib.stacks import name_ranks
 
@@ -57,18 +58,30 @@ class CellOutput:
 
 
 def show_values(by_rank: Mapping[int, jupyter.Bundle]) -> None:
-    plain = _alike({rank: bundle["text/plain"] for rank, bundle in by_rank.items() if len(bundle) == 1})
+    """Values that look the same are shown once, with a warning unless they are known to be equal."""
+    digests = {rank: bundle.pop(DIGEST, None) for rank, bundle in by_rank.items()}
+    texts = {rank: bundle["text/plain"] for rank, bundle in by_rank.items() if len(bundle) == 1}
+    plain = _alike(texts)
     lines: list[Line] = []
     for (label, text), share in zip(plain, _shares([len(t) for _, t in plain], MOST_CHARACTERS), strict=True):
-        lines += _block(label, clip(text, share).split("\n"))
+        doubt = _doubt({rank: digests[rank] for rank in texts if texts[rank] == text})
+        lines += _block(label, [*filter(None, [doubt]), *clip(text, share).split("\n")])
     if lines:
         jupyter.publish(_bundle(lines, is_shaded=False))
     # The plain form of a rich value often holds its address, which is no difference.
     rich = {rank: {**bundle, "text/plain": ""} for rank, bundle in by_rank.items() if len(bundle) > 1}
     for label, bundle in _alike(rich):
-        first = min(rank for rank in rich if rich[rank] == bundle)
-        jupyter.publish(_bundle([(label, "")], is_shaded=False))
-        jupyter.publish(by_rank[first])
+        ranks = sorted(rank for rank in rich if rich[rank] == bundle)
+        jupyter.publish(_bundle([(label, _doubt({rank: digests[rank] for rank in ranks}))], is_shaded=False))
+        jupyter.publish(by_rank[ranks[0]])
+
+
+def _doubt(digests: Mapping[int, str | None]) -> str:
+    """About values that look the same. A figure has None, since its look is all there is to it."""
+    if len(digests) > 1 and "" in digests.values():
+        return "(these look alike, and could not be compared)"
+    groups = [label for label, _ in _alike(digests)]
+    return f"(NOT EQUAL, though they look alike: {clip(' | '.join(groups), 200)})" if groups[1:] else ""
 
 
 def _alike(by_rank: Mapping[int, T]) -> list[tuple[str, T]]:

@@ -11,12 +11,14 @@ import warnings
 from typing import Protocol, TextIO
 
 from launchlib.display import jupyter
+from launchlib.display.curves import Latest, spell
 from launchlib.display.jobview import JobView, OutputView, speaker
-from launchlib.jobstore.events import Event, Notice, Output
+from launchlib.jobstore.events import Event, Metrics, Notice, Output
 
 # An unfinished line waits this long for its end, so that ranks do not cut into each other.
 _HOLD_SECONDS = 0.25
 _HOLD_CHARACTERS = 1 << 16
+_TERMINAL_SECONDS, _FILE_SECONDS = 2.0, 30.0  # Between two lines of metrics.
 
 
 class Watcher(Protocol):
@@ -70,11 +72,13 @@ class Echo:
         self._sources: dict[object, _Source] = {}
         self._open_lines: dict[object, _Source] = {}
         self._broken: set[str] = set()
+        self._latest, self._shown_metrics, self._metrics_due = Latest(), "", 0.0
 
     def show(self, event: Event) -> None:
         if isinstance(event, Notice):
-            self._end_line(_place("stderr"))
-            self._write("stderr", f"[launchlib] {event.text}\n")
+            self._say(f"[launchlib] {event.text}")
+        elif isinstance(event, Metrics):
+            self._latest.take(event)
         if not isinstance(event, Output):
             return
         key = (event.attempt, event.host, event.role, event.rank, event.stream)
@@ -92,6 +96,8 @@ class Echo:
         for source in self._sources.values():
             if source.held and time.monotonic() - source.since > _HOLD_SECONDS:
                 self._release(source)
+        if self._latest.values and time.monotonic() >= self._metrics_due:
+            self._say_metrics()
 
     def close(self) -> None:
         """Finish every line. The echo can be used again afterwards."""
@@ -101,6 +107,17 @@ class Echo:
                 self._release(source)
         for place in list(self._open_lines):
             self._end_line(place)
+        self._say_metrics()
+
+    def _say(self, line: str) -> None:
+        self._end_line(_place("stderr"))
+        self._write("stderr", f"{line}\n")
+
+    def _say_metrics(self) -> None:
+        if (text := spell(self._latest.values)) != self._shown_metrics:
+            self._shown_metrics = text
+            self._metrics_due = time.monotonic() + (_TERMINAL_SECONDS if os.isatty(2) else _FILE_SECONDS)
+            self._say(f"[metrics] {text}")
 
     def _release(self, source: _Source) -> None:
         text, source.held = source.held, ""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 Bundle = dict[str, str]  # One content in several forms, by MIME type.
 
@@ -92,6 +93,22 @@ class Display:
                 publish(bundle or {"text/plain": ""}, transient=self._id, update=is_update)
 
 
+class CellRun(NamedTuple):
+    """``cell`` is the front end's id of a cell, or else its text. ``run`` names one execution of it."""
+
+    cell: str
+    run: str
+
+    def repeats(self, earlier: CellRun) -> bool:
+        return bool(self.cell) and self.cell == earlier.cell and self.run != earlier.run
+
+
+def this_cell() -> CellRun:
+    request = getattr(shell(), "parent_header", None) or {}
+    cell = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
+    return CellRun(cell, request.get("msg_id", ""))
+
+
 def running_cell() -> str | None:
     """Such as ``In[3]``."""
     frame: FrameType | None = sys._getframe()
@@ -117,6 +134,17 @@ def _cell_in(file: str) -> str | None:
     return str(found[1]) if found else None
 
 
+@contextlib.contextmanager
+def brief_interrupts() -> Iterator[None]:
+    """Around a wait: IPython would show an interrupt with every frame of launchlib's and of threading's."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        if shell():
+            vars(error)["_render_traceback_"] = functools.partial(short_traceback, error)
+        raise
+
+
 def short_traceback(error: BaseException) -> list[str]:
     """For ``_render_traceback_``: the user's own lines and the message, without the frames between."""
     import traceback
@@ -125,13 +153,18 @@ def short_traceback(error: BaseException) -> list[str]:
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(_PACKAGE) and "/IPython/" not in frame.filename
+        if os.path.dirname(frame.filename) != os.path.dirname(os.__file__)
     ]
     lines = [
         f"{frame.filename}, line {frame.lineno}: {frame.line}"
         for frame in frames
         if not (frame.line or "").startswith("get_ipython().run_cell_magic(")
     ]
-    if error.__context__ and not error.__cause__ and not error.__suppress_context__:
+    is_interrupt = isinstance(error, KeyboardInterrupt)
+    if error.__context__ and not (error.__cause__ or error.__suppress_context__ or is_interrupt):
         lines.insert(0, f"While handling {error.__context__!r}:")
-    lines += [f"\x1b[1m{type(error).__name__}\x1b[0m: {error}", *getattr(error, "__notes__", ())]
+    lines += [
+        f"\x1b[1m{type(error).__name__}\x1b[0m: {error}".removesuffix(": "),
+        *getattr(error, "__notes__", ()),
+    ]
     return [name_cells(line) for line in lines]

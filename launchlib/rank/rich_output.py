@@ -9,8 +9,11 @@ import os
 import sys
 from typing import Any, Dict, Tuple
 
+from .digest import digest
+
 Shown = Tuple[int, Dict[str, str]]  # This rank, and one content by MIME type.
 
+DIGEST = "launchlib/digest"  # Beside a value's forms, and taken out before they are shown.
 _MOST_CHARACTERS = 5_000_000
 _METHODS = {
     "text/html": "_repr_html_",
@@ -26,7 +29,7 @@ def value(shown: Any) -> Shown:
     matplotlib = sys.modules.get("matplotlib.figure")
     if matplotlib and isinstance(shown, matplotlib.Figure):
         return _figure(shown)
-    bundle = {"text/plain": repr(shown)[:_MOST_CHARACTERS]}
+    bundle = {"text/plain": repr(shown)[:_MOST_CHARACTERS], DIGEST: digest(shown)}
     for kind, method in _METHODS.items():
         # Looked up on the type, since a class or a catch-all __getattr__ only seems to have the method.
         with contextlib.suppress(Exception):

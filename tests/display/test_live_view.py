@@ -80,6 +80,58 @@ def test_many_ranks_share_rows(kernel):
     assert cell.text.startswith("Stopped after")
 
 
+def test_metrics_are_drawn_while_the_job_runs_and_a_quiet_view_is_not_redrawn(kernel):
+    code = (
+        "import time; from launchlib import *\n"
+        "for step in range(5000): log_metrics(step=step, loss=5000 - step)\n"
+        "while not should_stop(): time.sleep(0.02)"
+    )
+    cell = kernel.run(f"job = launcher.start({python(code)})")
+    kernel.wait_until(lambda: [row[-1] for row in rows(cell)] == ["step=4,999  loss=1"] * 2)
+    assert re.match(r"Running as of \w+ \d+, \d\d:\d\d:\d\d: 2 ranks", cell.text)
+    line = [point.split(",") for point in re.search('polyline points="(.*?)"', cell.html)[1].split()]
+    assert len(line) > 80 and line == sorted(line, key=lambda point: int(point[1]))  # It falls.
+    messages = cell.messages
+    kernel.run("import time; time.sleep(1.5)")
+    assert cell.messages == messages
+    kernel.run("job.request_stop(); job.wait()")
+    assert (cell.text.startswith("Succeeded after"), cell.html.count("<svg")) == (True, 1)
+
+
+def test_showing_a_job_gives_a_live_view_again(kernel):
+    first = kernel.run(f"launcher.start({python(SLEEPER)})")
+    assert [text.split()[0] for text in first.forms("text/plain")][1:] == ["<Job"]  # One view to a cell.
+    again, attached = kernel.run("job = _; job"), kernel.run("Job.attach(job.id)")
+    assert sorted(pids(kernel, again)) == sorted(pids(kernel, attached)) == sorted(pids(kernel, first))
+    kernel.run("job.stop()")
+    kernel.wait_until(lambda: all(cell.text.startswith("Stopped after") for cell in (again, attached)))
+    assert kernel.run("job").text == again.text
+
+
+def test_a_cell_that_is_run_again_tells_of_its_first_job(kernel):
+    source = f"jobs = [launcher.start({python(SLEEPER)}) for _ in 'a']"
+    first, second = kernel.run(source), kernel.run(source)
+    name = re.search(r"job (\S+)</span>", first.html)[1]
+    stop = re.search(r"still runs. To stop it: (.*)", second.text)[1]
+    assert (stop, "still runs" in first.text) == (f"Job.attach('{name}').stop()", False)
+    kernel.run(stop)
+    kernel.wait_until(lambda: "still runs" not in second.text)
+    kernel.run("jobs[0].stop()")
+
+
+@pytest.mark.parametrize(
+    ("policy", "code", "cause"),
+    [
+        ("stall_timeout=1", "import time; time.sleep(60)", "no rank printed anything for 1 s"),
+        ("", "raise ValueError('bad shapes:\\n  x is 3')", "raised ValueError: bad shapes:\n  x is 3"),
+    ],
+)
+def test_a_started_job_that_fails_shows_the_cause(kernel, policy, code, cause):
+    cell = kernel.run(f"job = launcher.replace(policy=Policy({policy})).start({python(code)})")
+    kernel.wait_until(lambda: cell.text.startswith("Failed after"))
+    assert cause in cell.html.partition("<details")[0]
+
+
 def test_output_is_escaped_and_loses_its_colours(kernel):
     cell = kernel.run(f"launcher.run(['printf', '\\033[31m%s\\033[0m', {HOSTILE!r}]);")
     assert cell.html.count(ESCAPED) == 2
@@ -146,7 +198,7 @@ def test_an_interrupt_stops_a_blocking_job(kernel, source):
     cell = kernel.submit(source)
     ranks = pids(kernel, cell)
     kernel.manager.interrupt_kernel()
-    assert "KeyboardInterrupt" in kernel.finish(cell).error
+    assert re.fullmatch(r"In\[\d+\], line 1: launcher.*\n.*KeyboardInterrupt.*", kernel.finish(cell).error)
     assert not any(map(alive, ranks))
     assert cell.text.startswith("Stopped after")
     threads = "import threading; [t.name for t in threading.enumerate() if 'launchlib' in t.name]"

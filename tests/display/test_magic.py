@@ -22,6 +22,18 @@ def test_equal_output_and_equal_values_are_shown_once(kernel):
     ]
 
 
+def test_values_that_only_look_alike_are_not_called_equal(kernel):
+    cell = kernel.run("%%ranks\nimport numpy\nbig = numpy.zeros(5000); big[2500] = rank == 1\n{'w': big}")
+    assert cell.text.startswith("ranks 0-2  (NOT EQUAL, though they look alike: ranks 0,2 | rank 1)\n")
+    assert kernel.run("%%ranks\nbig[2500] = 0\n{'w': big}").text.startswith("ranks 0-2  {'w': array")
+    assert "could not be compared" in kernel.run("%%ranks\nsys.stdin").text
+
+
+def test_a_cells_metrics_are_drawn(kernel):
+    cell = kernel.run("%%ranks\nimport launchlib\nfor n in range(9): launchlib.log_metrics(loss=n + rank)")
+    assert (cell.text, cell.html.count("<svg")) == ("loss=8", 1)
+
+
 def test_a_cell_with_nothing_to_show_shows_nothing(kernel):
     for source in ("x = 1", "None", "rank;", "# a comment"):
         assert kernel.run(f"%%ranks\n{source}").outputs == []
@@ -39,7 +51,7 @@ def test_output_shows_while_the_cell_runs_and_an_interrupt_keeps_the_session(ker
     cell = kernel.submit("%%ranks\nprint('busy')\nwhile True: time.sleep(0.05)")
     kernel.wait_until(lambda: cell.text == "ranks 0-2  busy")
     kernel.manager.interrupt_kernel()
-    assert "KeyboardInterrupt" in kernel.finish(cell).error
+    assert re.fullmatch(".*KeyboardInterrupt.*", kernel.finish(cell).error)
     kernel.wait_until(lambda: kernel.run("session.is_usable").text == "True")
     assert kernel.run("%%ranks 2\nrank").text == "rank 2  2"
 

@@ -17,8 +17,8 @@ from launchlib import (
     Report,
     Stack,
     Stacks,
-    markup,
 )
+from launchlib.display import markup
 
 HOSTILE = '<img src=x onerror="alert(1)"></pre></table>&lt;'
 OURS = {"div", "span", "pre", "table", "tr", "th", "td", "details", "summary"}
