@@ -104,9 +104,8 @@ def reach(question: ReachBeacon) -> dict[str, str]:
     with contextlib.ExitStack() as sockets:
         for address in question.addresses:
             with contextlib.suppress(OSError):
-                family, _, _, _, target = socket.getaddrinfo(address, question.port, type=socket.SOCK_STREAM)[
-                    0
-                ]
+                found = socket.getaddrinfo(address, question.port, type=socket.SOCK_STREAM)
+                family, _, _, _, target = found[0]
                 attempt = sockets.enter_context(socket.socket(family))
                 attempt.setblocking(False)
                 attempt.connect_ex(target)

@@ -49,15 +49,8 @@ def construct_dgl_server_env_vars(
     pythonpath: str | None = "",
 ) -> str:
     """Shell assignments, each followed by a space."""
-    own = variables.for_servers(
-        samplers=num_samplers,
-        threads=num_server_threads,
-        clients=tot_num_clients,
-        parts=part_config,
-        ips=ip_config,
-        servers=num_servers,
-        formats=graph_format,
-    )
+    both = variables.for_both(tot_num_clients, part_config, ip_config, num_servers, graph_format)
+    own = variables.for_servers(both, num_samplers, num_server_threads)
     return _assignments(own | variables.python_path(pythonpath))
 
 
@@ -73,16 +66,8 @@ def construct_dgl_client_env_vars(
     pythonpath: str | None = "",
 ) -> str:
     """Shell assignments, each followed by a space."""
-    own = variables.for_trainers(
-        samplers=num_samplers,
-        threads=num_omp_threads,
-        clients=tot_num_clients,
-        parts=part_config,
-        ips=ip_config,
-        servers=num_servers,
-        formats=graph_format,
-        group=group_id,
-    )
+    both = variables.for_both(tot_num_clients, part_config, ip_config, num_servers, graph_format)
+    own = variables.for_trainers(both, num_samplers, num_omp_threads, group_id)
     return _assignments(own | variables.python_path(pythonpath))
 
 

@@ -67,18 +67,14 @@ class DistDGL:
 
     def roles(self, command: Command) -> list[Role]:
         """Servers and trainers, which both run the command, and a sweeper for the servers' shared memory."""
-        shared: dict[str, Any] = {
-            "samplers": self.num_samplers,
-            "clients": self.num_trainers * (1 + self.num_samplers) * len(self._nodes()),
-            "parts": self.part_config,
-            "ips": self.ip_config,
-            "servers": self.num_servers,
-            "formats": self.graph_format,
-        }
+        clients = self.num_trainers * (1 + self.num_samplers) * len(self._nodes())
+        both = variables.for_both(
+            clients, self.part_config, self.ip_config, self.num_servers, self.graph_format
+        )
         threads = self.num_omp_threads or max(1, (os.cpu_count() or 1) // 2 // self.num_trainers)
         path = variables.python_path(os.environ.get("PYTHONPATH"))
-        server = variables.for_servers(threads=self.num_server_threads, **shared) | path
-        trainer = variables.for_trainers(threads=threads, **shared) | path
+        server = variables.for_servers(both, self.num_samplers, self.num_server_threads) | path
+        trainer = variables.for_trainers(both, self.num_samplers, threads) | path
         return [
             Role(
                 "server",
@@ -160,10 +156,8 @@ class DistDGL:
         return nodes
 
     def _parts(self) -> dict[str, Any]:
-        path, remedy = (
-            os.path.join(self.workspace, self.part_config),
-            "name the file that partition_graph wrote",
-        )
+        path = os.path.join(self.workspace, self.part_config)
+        remedy = "name the file that partition_graph wrote"
         text = read_text(path, "part_config")
         try:
             config = json.loads(text)

@@ -7,29 +7,26 @@ from launchlib import Place
 Variables = dict[str, str | int]
 
 
-def for_servers(
-    *, samplers: int, threads: int | str, clients: int, parts: str, ips: str, servers: int, formats: str
-) -> Variables:
-    own: Variables = {"DGL_ROLE": "server", "DGL_NUM_SAMPLER": samplers, "OMP_NUM_THREADS": threads}
-    return own | _shared(clients, parts, ips, servers, formats)
+def for_both(clients: int, parts: str, ips: str, servers: int, formats: str) -> Variables:
+    return {
+        "DGL_NUM_CLIENT": clients,
+        "DGL_CONF_PATH": parts,
+        "DGL_IP_CONFIG": ips,
+        "DGL_NUM_SERVER": servers,
+        "DGL_GRAPH_FORMAT": formats,
+    }
 
 
-def for_trainers(
-    *,
-    samplers: int,
-    threads: int | str,
-    clients: int,
-    parts: str,
-    ips: str,
-    servers: int,
-    formats: str,
-    group: int = 0,
-) -> Variables:
+def for_servers(both: Variables, samplers: int, threads: int | str) -> Variables:
+    return {"DGL_ROLE": "server", "DGL_NUM_SAMPLER": samplers, "OMP_NUM_THREADS": threads, **both}
+
+
+def for_trainers(both: Variables, samplers: int, threads: int | str, group: int = 0) -> Variables:
     return {
         "DGL_DIST_MODE": "distributed",
         "DGL_ROLE": "client",
         "DGL_NUM_SAMPLER": samplers,
-        **_shared(clients, parts, ips, servers, formats),
+        **both,
         "OMP_NUM_THREADS": threads,
         "DGL_GROUP_ID": group,
     }
@@ -41,13 +38,3 @@ def server_id(place: Place) -> Variables:
 
 def python_path(folders: str | None) -> Variables:
     return {"PYTHONPATH": folders} if folders else {}
-
-
-def _shared(clients: int, parts: str, ips: str, servers: int, formats: str) -> Variables:
-    return {
-        "DGL_NUM_CLIENT": clients,
-        "DGL_CONF_PATH": parts,
-        "DGL_IP_CONFIG": ips,
-        "DGL_NUM_SERVER": servers,
-        "DGL_GRAPH_FORMAT": formats,
-    }

@@ -164,10 +164,7 @@ def _post(gateway: Any, path: str, body: Mapping[str, Any]) -> Any:
         reply = gateway.post(gateway.get_url(path), json=body)
     except Etcd3Exception as error:
         raise _explain(error.detail_text or str(error)) from None
-    except (
-        OSError,
-        ValueError,
-    ) as error:  # What etcd3gw lets through: a reply that is cut short or not JSON.
+    except (OSError, ValueError) as error:  # etcd3gw lets through a reply that is cut short or not JSON.
         raise _explain(str(error)) from None
     if not isinstance(reply, dict) or not reply.keys() & {"header", "result"}:
         raise _explain(json.dumps(reply))  # A streamed reply carries its error under status 200.

@@ -2,7 +2,7 @@
 
 The node's controller drives it like this::
 
-    with Membership(elastic, grace=policy.grace, lease=policy.lease, ...) as membership:
+    with closing(Membership(elastic, grace=policy.grace, lease=policy.lease, ...)) as membership:
         membership.join()
         while isinstance(step := membership.next_round(), Round):
             # Start the ranks of node step.rank_of(membership.id). Then, whichever comes first:
@@ -25,7 +25,6 @@ from __future__ import annotations
 import contextlib
 import math
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -71,13 +70,11 @@ class Membership:
         grace: float,
         restarts: int,
         slots: int,
-        gpus: int = 0,
-        name: str | None = None,
-        log: Callable[[str], object] = lambda line: None,
+        gpus: int,
+        name: str,
+        log: Callable[[str], object],
     ) -> None:
-        if elastic.etcd is None or elastic.job_id is None:
-            raise SpecError("a Membership needs Elastic(etcd=..., job_id=...)")
-        name = name or elastic.address or socket.gethostname()
+        assert elastic.etcd and elastic.job_id
         self.id = f"{name}#{secrets.token_hex(6)}"
         self._elastic, self._job_id, self._log = elastic, elastic.job_id, log
         # Patience is each node's own affair: one that gives up must not use up the job id.
@@ -109,12 +106,6 @@ class Membership:
         self._outage: EtcdError | None = None
         self._error: Exception | None = None
         self._closed = False
-
-    def __enter__(self) -> Membership:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     @property
     def safe_until(self) -> float:

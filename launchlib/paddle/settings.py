@@ -61,11 +61,8 @@ def _ports(given: Mapping[str, str]) -> dict[str, str]:
 def _elastic(given: Mapping[str, str]) -> Elastic | None:
     # Kubernetes sets these two for a service named paddle-elastic-etcd.
     service = [given.get(f"PADDLE_ELASTIC_ETCD_SERVICE_{part}", "") for part in ("HOST", "PORT")]
-    settings = {
-        "PADDLE_ELASTIC_SERVER": given.get("PADDLE_ELASTIC_SERVER"),
-        "PADDLE_ELASTIC_JOB_ID": given.get("PADDLE_ELASTIC_JOB_ID"),
-        "PADDLE_ELASTIC_NP": given.get("PADDLE_ELASTIC_NP"),
-    }
+    names = ("PADDLE_ELASTIC_SERVER", "PADDLE_ELASTIC_JOB_ID", "PADDLE_ELASTIC_NP")
+    settings = {name: given.get(name) for name in names}
     if not (settings["PADDLE_ELASTIC_SERVER"] or settings["PADDLE_ELASTIC_NP"]):
         return None  # Static jobs have ids too.
     if all(service) and not settings["PADDLE_ELASTIC_SERVER"]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
 
 import attrs
 
@@ -30,31 +29,24 @@ class SSH:
     config_file: str | None = attrs.field(default=None, converter=_absolute_path)
     """Read this file alone, as ``ssh -F`` does."""
 
-    user: str | None = attrs.field(default=None)
+    user: str | None = None
     """The login name, for hosts that do not name their own."""
 
     key: str | None = attrs.field(default=None, converter=_absolute_path)
     """A private key file to try first, as with ``ssh -i``."""
 
-    host_keys: str | None = attrs.field(default=None)
+    host_keys: str | None = None
     """``"strict"``, ``"accept-new"`` or ``"off"``. None follows the ssh configuration, else strict."""
 
-    connect_timeout: float = attrs.field(default=30.0)
+    connect_timeout: float = 30.0
     """Seconds allowed for logging in to one host, retries included."""
 
-    @user.validator
-    def _check_user(self, _: Any, user: object) -> None:
-        if user is not None and not (
-            isinstance(user, str) and user and user.isprintable() and user[0] != "-"
-        ):
+    def __attrs_post_init__(self) -> None:
+        user, mode, seconds = self.user, self.host_keys, self.connect_timeout
+        is_name = isinstance(user, str) and user and user.isprintable() and user[0] != "-"
+        if user is not None and not is_name:
             raise SpecError(f"SSH user must be a login name, such as 'ubuntu', not {user!r}")
-
-    @host_keys.validator
-    def _check_host_keys(self, _: Any, mode: object) -> None:
         if mode is not None and mode not in _HOST_KEY_MODES:
             raise SpecError(f"SSH host_keys must be 'strict', 'accept-new', 'off' or None, not {mode!r}")
-
-    @connect_timeout.validator
-    def _check_connect_timeout(self, _: Any, seconds: object) -> None:
         if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
             raise SpecError(f"SSH connect_timeout must be a positive number of seconds, not {seconds!r}")

@@ -56,9 +56,8 @@ class Reach:
     def _ssh_transport(self) -> SSHTransport:
         with self._lock:
             if self._ssh is None:
-                from launchlib.transport.ssh.transport import (
-                    SSHTransport,  # Fabric takes a quarter of a second.
-                )
+                # Fabric takes a quarter of a second.
+                from launchlib.transport.ssh.transport import SSHTransport
 
                 self._ssh = SSHTransport(self._settings)
             return self._ssh

@@ -68,9 +68,16 @@ class Job:
     def membership(self, name, nodes=2, *, lease=10, restarts=0, log=lambda line: None, **options):
         options = {"etcd": self.cluster.spec(), "job_id": self.id, "settle": 0.1} | options
         membership = Membership(
-            Elastic(nodes, **options), lease=lease, grace=0.1, restarts=restarts, slots=2, name=name, log=log
+            Elastic(nodes, **options),
+            lease=lease,
+            grace=0.1,
+            restarts=restarts,
+            slots=2,
+            gpus=0,
+            name=name,
+            log=log,
         )
-        return self.stack.enter_context(membership)
+        return self.stack.enter_context(contextlib.closing(membership))
 
     def node(self, name, nodes=2, **options):
         lines = []

@@ -114,10 +114,8 @@ class Cases:
         return case
 
     def receiving(self, source: int) -> Case:
-        what, expected = (
-            f"{self._count} {self._dtype} from rank {source}",
-            [(self._values(source, self._group.rank), self._count)],
-        )
+        what = f"{self._count} {self._dtype} from rank {source}"
+        expected = [(self._values(source, self._group.rank), self._count)]
         case = Case(self._group, what, self._dtype, [(_BLANK, self._count)], expected)
         case.start = functools.partial(self._group.recv, case.output, source)
         return case

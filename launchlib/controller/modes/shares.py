@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import attrs
 
-from launchlib.controller.course import AttemptEnd
+from launchlib.controller.course import AttemptEnd, out_of_time
 from launchlib.controller.modes import share_peers
 from launchlib.controller.modes.share_peers import SharePeer
 from launchlib.controller.modes.share_verdict import ShareVerdict
@@ -179,7 +179,7 @@ class _Node:
         if not isinstance(error, JobOver):
             return [Failure(reason=self._request.mask(str(error)), host=name)], False
         if limit and time.time() - self._supervisor.reporter.record.created >= limit:
-            return [Failure(reason=f"the job did not end within {limit:g} s (Policy.timeout)")], True
+            return [out_of_time(self._supervisor.policy)], True
         if self._request.mode == "session":
             return [], False  # Each host closes its own, while another's last call may still be saving.
         return [Failure(reason=f"the job was stopped on {name}", host=name)], False

@@ -219,10 +219,8 @@ class Preparer:
         )
         mpi: MpiSetup | None = None
         if facts.mpi:
-            variable, option = (
-                engines.RANK_VARIABLES[facts.mpi.flavor],
-                engines.remote_shell_option(facts.mpi),
-            )
+            variable = engines.RANK_VARIABLES[facts.mpi.flavor]
+            option = engines.remote_shell_option(facts.mpi)
             mpi = {"mpirun": facts.mpi.path, "rank_variable": variable, "remote_shell": option}
         return orders.Launch(
             run=run,
