@@ -4,10 +4,12 @@ import contextlib
 import json
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ from launchlib import (
     Policy,
     RankExited,
     RankStarted,
+    Share,
     SpecError,
 )
 
@@ -225,3 +228,19 @@ def test_it_cannot_attach_to_a_job_of_today_and_leaves_that_as_it_is(released):
         assert "run by a newer launchlib" in refusal
         assert (job.log_dir / "job.json").read_bytes() == record
         assert len(job.stacks()) == 1
+
+
+@pytest.mark.parametrize("own_rank", [0, 1])
+def test_its_host_and_one_of_today_run_their_shares_of_one_job(released, own_rank):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    hosts, command = "127.0.0.1,127.0.0.2", "echo $RANK of $WORLD_SIZE"
+    ours = Launcher(HostSet(hosts, share=Share(own_rank, port)), via="direct", backend=None, echo=False)
+    with ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(
+            released,
+            f"hosts, policy = HostSet({hosts!r}, share=Share({1 - own_rank}, {port})), Policy(timeout=60)\n"
+            f"answer = launcher.replace(hosts=hosts, policy=policy).run({command!r}).stdout({1 - own_rank})",
+        )
+        assert ours.replace(policy=Policy(timeout=30)).run(command).stdout(own_rank) == f"{own_rank} of 2\n"
+        assert theirs.result() == f"{1 - own_rank} of 2\n"

@@ -98,7 +98,8 @@ class _Node:
 
     async def _introduction(self) -> Hello:
         host = self._hosts[self._own]
-        hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots)
+        # A default does not travel, and a first host of 0.1.0 needs every field.
+        hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots, gpus=0, problem=None)
         try:
             if not self._is_led:
                 hello.gpus = await self._supervisor.unless_ended(self._preparer.count_gpus(host)) or 0
