@@ -60,7 +60,8 @@ class Codec:
     # Methods, because a closure that calls itself would hold the bytes until the garbage collector runs.
     def _plain(self, value: Any, pieces: list[bytes], foreign: list[object]) -> Any:
         cls = type(value)
-        if cls in _SCALARS:
+        is_ours = cls.__module__.startswith("launchlib.")
+        if cls in _SCALARS or (is_ours and isinstance(value, str)):  # Such as a Lack.
             return value
         plain = functools.partial(self._plain, pieces=pieces, foreign=foreign)
         if cls is list:
@@ -69,7 +70,7 @@ class Codec:
             return {"bytes": _place(value, pieces)}
         if cls in _PLAIN:
             return {cls.__name__: plain(_PLAIN[cls](value))}
-        if isinstance(value, LaunchError) and cls.__module__.startswith("launchlib."):
+        if is_ours and isinstance(value, LaunchError):
             argument = value.hosts if isinstance(value, HostError) else str(value)
             return {next(filter(self.knows, cls.__mro__)).__name__: plain(argument)}
         if self.knows(cls):

@@ -27,13 +27,13 @@ class Answered(HostNews, op="answer"):
     @classmethod
     def of(cls, ask: str, value: Any) -> Answered:
         """A dict's blob travels as the message's."""
-        if isinstance(value, dict) and "blob" in value:
+        if isinstance(value, dict) and isinstance(value.get("blob"), bytes):
             return cls(ask=ask, answer={**value, "blob": None}, blob=value["blob"])
         return cls(ask=ask, answer=value)
 
     @property
     def value(self) -> Any:
-        has_blob = isinstance(self.answer, dict) and "blob" in self.answer
+        has_blob = isinstance(self.answer, dict) and self.answer.get("blob", "") is None
         return {**self.answer, "blob": self.blob} if has_blob else self.answer
 
 

@@ -37,6 +37,7 @@ from launchlib import (
 from launchlib.controller import main
 from launchlib.elastic.client import EtcdError
 from launchlib.jobstore.records import Taken
+from launchlib.planning.needs import Lack
 from launchlib.protocol import control
 from launchlib.protocol.message import frame
 from launchlib.protocol.wire import Decoder
@@ -177,3 +178,10 @@ def test_another_version_is_refused_and_changes_nothing(monkeypatch, step, age):
 def test_the_greeting_never_changes():
     assert pickle.loads(control.HELLO) == {"op": "hello", "ask": 0}
     assert control.greeting() == frame(b"(dVop\nVhello\nsVask\nI0\ns.", str(control.VERSION).encode())
+
+
+def test_a_reason_that_is_marked_by_its_class_travels_as_plain_text():
+    [(_, blob)] = Decoder(bytes).feed(
+        control.encode(control.Answer(error=Unavailable({"a": Lack("no MPI")})))
+    )
+    assert blob == b""

@@ -36,7 +36,7 @@ def test_a_report_of_version_1_is_read_and_one_of_a_later_version_is_of_no_kind(
     assert type(reports.HostNews.from_parts({"op": "Later"})) is reports.HostNews
 
 
-@pytest.mark.parametrize("value", [None, [1], {"a": 1}, {"a": 1, "blob": b"\xff"}, {"blob": b""}])
+@pytest.mark.parametrize("value", [None, [1], {"a": 1, "blob": b"\xff"}, {"blob": b""}, {"blob": "10.0.0.2"}])
 def test_an_answer_arrives_as_it_was_given(value):
     fields, blob = reports.Answered.of("7", value).taken_apart()
     assert reports.HostNews.from_parts(json.loads(json.dumps(fields)), blob).value == value
