@@ -1,1 +1,1 @@
-"""The supervisor on each host. Standard library only, Python 3.8 syntax."""
+"""The agent, which speaks for one host. Standard library only, Python 3.8 syntax."""

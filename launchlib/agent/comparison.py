@@ -12,13 +12,13 @@ _LARGEST_SCRIPT = 1 << 22
 
 
 @PathExists.answered_by
-def exists(question: PathExists) -> bool:
-    return os.path.lexists(question.path)
+def exists(order: PathExists) -> bool:
+    return os.path.lexists(order.path)
 
 
 @Fingerprint.answered_by
-def fingerprint(question: Fingerprint) -> str | None:
-    path = os.path.join(question.folder, os.path.expanduser(question.path))
+def fingerprint(order: Fingerprint) -> str | None:
+    path = os.path.join(order.folder, os.path.expanduser(order.path))
     if os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             text = file.read(_LARGEST_SCRIPT).replace(b"\r\n", b"\n")

@@ -22,13 +22,13 @@ _MPI_BANNER = (
 
 
 @GatherFacts.answered_by
-def gather(question: GatherFacts) -> Facts:
-    cwd = _working_folder(question)
-    env = environment.compose(question.environment, cwd)
-    python = _interpreter(question.python, question.default_python, env, cwd)
+def gather(order: GatherFacts) -> Facts:
+    cwd = _working_folder(order)
+    env = environment.compose(order.environment, cwd)
+    python = _interpreter(order.python, order.default_python, env, cwd)
     env["PATH"] = os.path.dirname(python) + ":" + env["PATH"]
-    if question.interpreter:
-        python = _interpreter(question.interpreter, None, env, cwd)
+    if order.interpreter:
+        python = _interpreter(order.interpreter, None, env, cwd)
     facts: Facts = {
         "cwd": cwd,
         "python": python,
@@ -38,26 +38,26 @@ def gather(question: GatherFacts) -> Facts:
         "interfaces": network.interfaces(),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]) or None,
         "variables": sorted({*env, *hardware.nccl_settings(env, cwd)}),
-        "programs": [name for name in question.programs if which(name, env, cwd)],
-        "files": [name for name in question.files if os.path.exists(os.path.join(cwd, name))],
+        "programs": [name for name in order.programs if which(name, env, cwd)],
+        "files": [name for name in order.files if os.path.exists(os.path.join(cwd, name))],
         "shared_memory": _free_bytes("/dev/shm"),
-        "mpi": _mpi(question.mpirun, env, cwd) if question.mpirun else None,
+        "mpi": _mpi(order.mpirun, env, cwd) if order.mpirun else None,
     }
-    if question.modules or question.libraries or python != sys.executable:
-        wanted = json.dumps({"modules": question.modules, "libraries": question.libraries})
+    if order.modules or order.libraries or python != sys.executable:
+        wanted = json.dumps({"modules": order.modules, "libraries": order.libraries})
         facts.update(environment.ask_python([python, environment.probe_script(), wanted], env, cwd, python))
-    facts["driver"] = hardware.driver(python, env, cwd, facts.pop("hip", None), question.thorough)
+    facts["driver"] = hardware.driver(python, env, cwd, facts.pop("hip", None), order.thorough)
     facts["gpus"] = len(facts["driver"].get("cards", ()))
-    if question.thorough:
-        settings = environment.settings(question.environment, cwd)
+    if order.thorough:
+        settings = environment.settings(order.environment, cwd)
         facts.update(rdma_ports=hardware.rdma_ports(), memlock=hardware.memlock(settings))
     return facts
 
 
-def _working_folder(question: GatherFacts) -> str:
+def _working_folder(order: GatherFacts) -> str:
     home = os.path.expanduser("~")
-    folder: str = question.default_cwd if os.path.isdir(question.default_cwd) else home
-    for step in question.cwd:
+    folder: str = order.default_cwd if os.path.isdir(order.default_cwd) else home
+    for step in order.cwd:
         folder = os.path.normpath(os.path.join(folder, os.path.expanduser(step)))
     if not os.path.isdir(folder) or not os.access(folder, os.X_OK):
         raise HostProblem(

@@ -98,38 +98,38 @@ class Beacon:
 
 
 @ReachBeacon.answered_by
-def reach(question: ReachBeacon) -> dict[str, str]:
+def reach(order: ReachBeacon) -> dict[str, str]:
     pending, sources = {}, {}
     poller = select.poll()
     with contextlib.ExitStack() as sockets:
-        for address in question.addresses:
+        for address in order.addresses:
             with contextlib.suppress(OSError):
-                found = socket.getaddrinfo(address, question.port, type=socket.SOCK_STREAM)
+                found = socket.getaddrinfo(address, order.port, type=socket.SOCK_STREAM)
                 family, _, _, _, target = found[0]
                 attempt = sockets.enter_context(socket.socket(family))
                 attempt.setblocking(False)
                 attempt.connect_ex(target)
                 pending[attempt.fileno()] = (address, attempt)
                 poller.register(attempt, select.POLLIN)
-        deadline = time.monotonic() + question.timeout
+        deadline = time.monotonic() + order.timeout
         while pending and time.monotonic() < deadline:
             for descriptor, _ in poller.poll(max(0, deadline - time.monotonic()) * 1000):
                 poller.unregister(descriptor)
                 address, attempt = pending.pop(descriptor)
                 with contextlib.suppress(OSError):
-                    if attempt.recv(256) == question.token.encode():
+                    if attempt.recv(256) == order.token.encode():
                         sources[address] = attempt.getsockname()[0]
                         # An address that drops packets never says no: do not wait long for a better one.
-                        deadline = min(deadline, time.monotonic() + question.patience)
+                        deadline = min(deadline, time.monotonic() + order.patience)
     return sources
 
 
 @FindSource.answered_by
-def find_source(question: FindSource) -> str | None:
-    names, deadline = question.names, time.monotonic() + question.timeout
+def find_source(order: FindSource) -> str | None:
+    names, deadline = order.names, time.monotonic() + order.timeout
     while _source_towards(names[0]) is None:
         if time.monotonic() > deadline:
-            raise OSError(f"the first host's name, {names[0]}, did not resolve within {question.timeout:g} s")
+            raise OSError(f"the first host's name, {names[0]}, did not resolve within {order.timeout:g} s")
         time.sleep(0.5)
     sources = filter(None, map(_source_towards, names))
     return next((source for source in sources if not source.startswith(("127.", "::1"))), None)

@@ -41,7 +41,7 @@ Runnable = Work | Callable[[], object]
 
 
 class Describer(Protocol):
-    """The launcher, as far as the runtime knows it."""
+    """The launcher, as far as jobs, clusters and sessions know it."""
 
     @property
     def log_dir(self) -> str | None: ...

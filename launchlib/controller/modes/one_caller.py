@@ -88,7 +88,7 @@ class ChangingHosts:
         assert request.elastic
         self._supervisor, self._request, self._preparer = supervisor, request, preparer
         self._rules, self._state = Rules.elastic(request.elastic, request.policy.restarts), State()
-        self._pool = Candidates(supervisor, request, preparer)
+        self._candidates = Candidates(supervisor, request, preparer)
         discover = request.elastic.discover
         self._listed: Sequence[Host] = discover() if discover else request.hosts
         self._overruled: dict[str, Host | None] = {}  # Hosts that the user has added, or removed.
@@ -99,28 +99,30 @@ class ChangingHosts:
         for host in hosts:
             self._overruled[host.name] = host
             self._state = self._state.forgive(host.name)
-        self._update_pool(retry=[host.name for host in hosts])
+        self._update_candidates(retry=[host.name for host in hosts])
 
     def remove(self, hosts: Sequence[Host]) -> None:
         if unknown := [host.name for host in hosts if host.name not in self._ever_known]:
             raise SpecError(
-                f"the job has no host {unknown[0]}; it has {', '.join(self._pool.usable) or 'none'}"
+                f"the job has no host {unknown[0]}; it has {', '.join(self._candidates.usable) or 'none'}"
             )
         self._overruled.update(dict.fromkeys(host.name for host in hosts))
-        self._update_pool()
+        self._update_candidates()
 
     def discover(self, hosts: Sequence[Host]) -> None:
         self._listed = hosts
-        self._update_pool()
+        self._update_candidates()
 
     async def run(self) -> AttemptEnd:
-        supervisor, pool, outcome = self._supervisor, self._pool, AttemptEnd()
-        self._update_pool()
+        supervisor, candidates, outcome = self._supervisor, self._candidates, AttemptEnd()
+        self._update_candidates()
         try:
             while not outcome.has_succeeded:
-                if pool.usable.keys().isdisjoint(self._state.members):
+                if candidates.usable.keys().isdisjoint(self._state.members):
                     # From a standstill, do not start on the quickest host only to grow a moment later.
-                    await supervisor.unless_ended(pool.first_look(max(self._rules.settle, _LOGIN_SECONDS)))
+                    await supervisor.unless_ended(
+                        candidates.first_look(max(self._rules.settle, _LOGIN_SECONDS))
+                    )
                 before = self._state
                 decision = self._decide()
                 if isinstance(decision, GiveUp):
@@ -132,14 +134,14 @@ class ChangingHosts:
                 if decision.short:
                     self._stay_for_hosts()
                 supervisor.waiting(decision.reason)
-                await supervisor.unless_ended(pool.changed.wait(), _seconds_left(decision))
+                await supervisor.unless_ended(candidates.changed.wait(), _seconds_left(decision))
             return outcome
         finally:
-            pool.close()
+            candidates.close()
 
-    def _update_pool(self, retry: Sequence[str] = ()) -> None:
+    def _update_candidates(self, retry: Sequence[str] = ()) -> None:
         hosts = [*filter(None, {**{host.name: host for host in self._listed}, **self._overruled}.values())]
-        self._pool.hold(hosts, retry)
+        self._candidates.hold(hosts, retry)
         # Secrets are masked, and outputs fetched, by the list of hosts.
         self._ever_known.update({host.name: host for host in hosts})
         known = HostSet(self._ever_known.values(), srun=self._request.hosts.srun)
@@ -148,14 +150,14 @@ class ChangingHosts:
         reporter.set_hosts(known)
 
     def _decide(self) -> Decision:
-        self._pool.changed.clear()
-        self._pool.let_go()
-        self._state, decision = self._rules.decide(self._state, self._pool.usable, time.monotonic())
+        self._candidates.changed.clear()
+        self._candidates.let_go()
+        self._state, decision = self._rules.decide(self._state, self._candidates.usable, time.monotonic())
         return decision
 
     def _stay_for_hosts(self) -> None:
         """Waiting may bring a host back, but at the launch a missing script or package is a mistake."""
-        if not self._supervisor.has_begun.is_set() and (errors := self._pool.unfit):
+        if not self._supervisor.has_begun.is_set() and (errors := self._candidates.unfit):
             reasons = {}
             for error in errors:
                 if not isinstance(error, HostError):
@@ -165,7 +167,7 @@ class ChangingHosts:
         self._supervisor.has_begun.set()
 
     async def _attempt(self, start: Start, before: State) -> AttemptEnd:
-        supervisor, called_off, usable = self._supervisor, asyncio.Event(), self._pool.usable
+        supervisor, called_off, usable = self._supervisor, asyncio.Event(), self._candidates.usable
         supervisor.tell(str(start))
         with in_background(self._watch(called_off)) as watch:
             try:
@@ -196,12 +198,12 @@ class ChangingHosts:
         while not isinstance(decision := self._decide(), Stop):
             assert isinstance(decision, Wait)
             self._supervisor.tell(decision.reason)
-            await within(self._pool.changed.wait(), _seconds_left(decision))
+            await within(self._candidates.changed.wait(), _seconds_left(decision))
         called_off.set()
         return decision.reason
 
     def _drop_the_obstacle(self, members: Sequence[str], error: HostError) -> None:
-        if not self._pool.usable.keys() >= set(members):
+        if not self._candidates.usable.keys() >= set(members):
             return  # A host has gone, which explains the others' complaints.
         leader, *others = members
         reasons = error.hosts
@@ -209,10 +211,10 @@ class ChangingHosts:
             # Hosts are measured against the first one. If none can work with it, it is the odd one out.
             self._could_not_follow.setdefault(leader, set()).update(others)
             if len(self._could_not_follow[leader]) > 1:
-                self._update_pool(retry=[*self._could_not_follow.pop(leader)])
+                self._update_candidates(retry=[*self._could_not_follow.pop(leader)])
                 reasons = {leader: f"no host can work with it. {error}"}
         for name, why in reasons.items():
-            self._pool.drop(name, why, HostError({name: why}))
+            self._candidates.drop(name, why, HostError({name: why}))
 
 
 def _after(
