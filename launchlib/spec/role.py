@@ -44,10 +44,6 @@ def _to_env(given: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
     return EnvSpec._of(given)
 
 
-def _to_optional_via(given: Via | str | None) -> Via | None:
-    return None if given is None else to_via(given)
-
-
 @attrs.frozen
 class Role:
     """A command, and how many copies of it each host runs (by default its slots, or one for a service).
@@ -61,7 +57,7 @@ class Role:
     command: Argv | ShellText = attrs.field(converter=_to_command)
     per_host: int | None = attrs.field(default=None, kw_only=True)
     env: EnvSpec = attrs.field(default=None, kw_only=True, converter=_to_env)
-    via: Via | None = attrs.field(default=None, kw_only=True, converter=_to_optional_via)
+    via: Via | None = attrs.field(default=None, kw_only=True, converter=attrs.converters.optional(to_via))
     service: bool = attrs.field(default=False, kw_only=True)
     rank_env: Callable[[Place], Mapping[str, Value]] | None = attrs.field(default=None, kw_only=True)
     ports: bool = attrs.field(default=False, kw_only=True)
