@@ -44,6 +44,8 @@ class Hello(BetweenShares, op="hello"):
     gpus: int = 0
     problem: str | None = None
     address: str | None = None
+    scripts: dict[str, str] | None = None  # Their fingerprints.
+    mark: str | None = None  # A file in its working folder.
 
 
 class TurnedAway(BetweenShares, op="refused"):
@@ -54,6 +56,7 @@ class Roster(BetweenShares, op="roster"):
     job: str
     entries: list[RosterEntry]
     problems: dict[str, str]
+    warnings: Sequence[str] = ()
 
 
 class Alarm(BetweenShares, op="alarm"):

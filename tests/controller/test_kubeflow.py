@@ -256,3 +256,15 @@ def test_mpirun_is_refused_since_pods_have_no_names():
     hosts = HostSet.detect({"PET_NNODES": "2", "PET_NODE_RANK": "0", "PET_MASTER_ADDR": "first"})
     with pytest.raises(SpecError, match="via='torchrun'"):
         Launcher(hosts, via="mpirun").plan("train.py")
+
+
+def test_every_pod_warns_once_of_scripts_that_differ_and_of_a_folder_that_is_not_shared(pod, cluster):
+    for host in cluster.hosts[:2]:
+        host.write("fit.sh", f"[ $LAUNCHLIB_ATTEMPT = 1 ] # {host.name}")
+    for started in [pod(rank, "plain(restarts=1).run('sh fit.sh')") for rank in range(2)]:
+        output = started.ends_with(0)
+        assert output.count("[launchlib] fit.sh on pod-1.invalid differs from the one on") == 1
+        assert (
+            output.count("[launchlib] the working folder of job-node-0-0.job is not shared with pod-1") == 1
+        )
+    assert not [mark for host in cluster.hosts for mark in host.disk(host.home).glob(".launchlib-*")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import time
@@ -15,11 +16,14 @@ from launchlib.controller.course import AttemptEnd, out_of_time
 from launchlib.controller.modes import share_peers
 from launchlib.controller.modes.share_peers import SharePeer
 from launchlib.controller.modes.share_verdict import ShareVerdict
+from launchlib.controller.preparing import comparison
+from launchlib.controller.preparing.member import Member
 from launchlib.controller.preparing.preparer import Preparer
 from launchlib.controller.supervisor import JobOver, Supervisor
 from launchlib.controller.waiting import in_background, within
 from launchlib.errors import HostError
 from launchlib.failure import Failure
+from launchlib.jobstore.events import Notice
 from launchlib.planning.request import Request
 from launchlib.protocol.shares import Hello, Roster, TurnedAway
 from launchlib.spec.hosts import HostSet, Share
@@ -45,7 +49,7 @@ async def attempt(
     launch = functools.partial(supervisor.attempt, request, preparer, number, has_restart=has_restart)
     if hosts.share is None or len(hosts) == 1:
         return await launch(hosts, hosts.share)
-    node = _Node(supervisor, request, preparer, hosts, hosts.share)
+    node = _Node(supervisor, request, preparer, hosts, hosts.share, number)
     try:
         return await node.attempt(launch)
     finally:
@@ -54,9 +58,17 @@ async def attempt(
 
 class _Node:
     def __init__(
-        self, supervisor: Supervisor, request: Request, preparer: Preparer, hosts: HostSet, share: Share
+        self,
+        supervisor: Supervisor,
+        request: Request,
+        preparer: Preparer,
+        hosts: HostSet,
+        share: Share,
+        attempt: int,
     ) -> None:
         self.peers: dict[int, SharePeer] = {}
+        self._member: Member | None = None
+        self._is_first_attempt = attempt == 0
         self._supervisor, self._request, self._preparer = supervisor, request, preparer
         self._hosts, self._share, self._own = hosts, share, share.node_rank
         # mpirun cannot start a part of a job, so the first host starts all of it, and the others wait.
@@ -64,11 +76,14 @@ class _Node:
 
     async def attempt(self, launch: Callable[..., Awaitable[AttemptEnd]]) -> AttemptEnd:
         supervisor = self._supervisor
-        hello = await self._introduction()
-        seconds = min(supervisor.policy.join_timeout, _DOOMED_SECONDS if hello.problem else float("inf"))
-        roster = await (self._visit(hello, seconds) if self._own else self._receive(hello, seconds))
+        async with contextlib.AsyncExitStack() as marks:
+            hello = await self._introduction(marks)
+            seconds = min(supervisor.policy.join_timeout, _DOOMED_SECONDS if hello.problem else float("inf"))
+            roster = await (self._visit(hello, seconds) if self._own else self._receive(hello, seconds))
         if roster.problems:
             raise HostError(roster.problems)
+        for text in roster.warnings if self._is_first_attempt else ():
+            supervisor.publish(Notice(text, warning=True))
         verdict = ShareVerdict(self._hosts.names, self._own, self.peers)
         called_off, stacks = asyncio.Event(), list[Stack]()
 
@@ -96,13 +111,17 @@ class _Node:
         failures, supervisor.timed_out = verdict.result()
         return attrs.evolve(outcome, has_succeeded=outcome.has_succeeded and not failures, failures=failures)
 
-    async def _introduction(self) -> Hello:
+    async def _introduction(self, marks: contextlib.AsyncExitStack) -> Hello:
         host = self._hosts[self._own]
         # A default does not travel, and a first host of 0.1.0 needs every field.
         hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots, gpus=0, problem=None)
         try:
             if not self._is_led:
-                hello.gpus = await self._supervisor.unless_ended(self._preparer.count_gpus(host)) or 0
+                [member] = await self._supervisor.unless_ended(self._preparer.examine_all([host])) or ()
+                self._member, hello.gpus = member, self._preparer.count_gpus(member)
+                hello.scripts = await comparison.fingerprints(self._request, member)
+                if self._own:
+                    hello.mark = await marks.enter_async_context(comparison.marked(self._request, member))
         except HostError as error:
             hello.problem = self._request.mask(error.hosts[host.name])
         return hello
@@ -125,6 +144,12 @@ class _Node:
             entries=[{"slots": e.slots, "gpus": e.gpus, "address": e.address} for e in entries],
             problems=problems or {names[node]: late for node in reception.missing},
         )
+        if self._member and not roster.problems:
+            request, member = self._request, self._member
+            apart = [names[e.node] for e in entries if not await comparison.sees(request, member, e.mark)]
+            roster.warnings = [
+                *comparison.differences({names[e.node]: e.scripts or {} for e in entries}, apart)
+            ]
         for peer in self.peers.values():
             peer.send(roster)
         return roster

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from launchlib.controller.preparing.member import Member
 from launchlib.controller.waiting import on_all
@@ -22,30 +23,69 @@ async def compare(request: Request, members: Sequence[Member]) -> dict[str, list
     """Warnings, each with the hosts that it is about."""
     if len(members) < 2:
         return {}
-    scripts, folders = await on_all([_scripts(request, members), _folders(request, members)])
-    return {**scripts, **folders}
+    first, *others = members
+    async with marked(request, first) as mark:
+        sees_it = await on_all(sees(request, member, mark) for member in others)
+    apart = [member.host.name for member, does in zip(others, sees_it, strict=True) if not does]
+    found = await on_all(fingerprints(request, member) for member in members)
+    return differences(dict(zip((member.host.name for member in members), found, strict=True)), apart)
 
 
-async def _scripts(request: Request, members: Sequence[Member]) -> dict[str, list[str]]:
-    wanted = [
-        (role.name, path)
-        for role in request.roles
-        for path in _paths_of(role.command)
-        if not request.env.sync or path.startswith(("/", "~"))  # Shipped copies are alike.
-    ]
+def differences(scripts: Mapping[str, Mapping[str, str]], apart: list[str]) -> dict[str, list[str]]:
+    """``scripts`` has each host's fingerprints. ``apart`` do not share the first host's folder."""
     warnings = {}
-    for role, path in wanted:
-        answers = await on_all(m.link.ask(Fingerprint(folder=m.facts[role].cwd, path=path)) for m in members)
+    for path in dict.fromkeys(path for found in scripts.values() for path in found):
         versions = collections.defaultdict(list)
-        for member, fingerprint in zip(members, answers, strict=True):
-            if fingerprint:
-                versions[fingerprint].append(member.host.name)
+        for host in (host for host in scripts if path in scripts[host]):
+            versions[scripts[host][path]].append(host)
         if len(versions) > 1:
             usual, *others = sorted(versions.values(), key=len, reverse=True)
             odd = [name for names in others for name in names]
             text = f"{path} on {fold_names(odd)} differs from the one on {fold_names(usual)}"
             warnings[f"{text}. Update it, or ship one version with EnvSpec(sync=...)"] = odd
+    if apart:
+        text = (
+            f"the working folder of {next(iter(scripts))} is not shared with {fold_names(apart)}, so after a "
+            "restart each host finds only the checkpoints that it wrote there itself. Save them to a shared "
+            "file system, or on every host"
+        )
+        warnings[text] = apart
     return warnings
+
+
+async def fingerprints(request: Request, member: Member) -> dict[str, str]:
+    found = {
+        path: await member.link.ask(Fingerprint(folder=member.facts[role.name].cwd, path=path))
+        for role in request.roles
+        for path in _paths_of(role.command)
+        if not request.env.sync or path.startswith(("/", "~"))  # Shipped copies are alike.
+    }
+    return {path: fingerprint for path, fingerprint in found.items() if fingerprint}
+
+
+@contextlib.asynccontextmanager
+async def marked(request: Request, member: Member) -> AsyncIterator[str | None]:
+    """Leaves a file for other hosts to look for, since paths and mount tables prove nothing.
+
+    Gives None if the job cannot restart, or if the folder takes no file, and so no checkpoint either.
+    """
+    mark = f".launchlib-{os.urandom(8).hex()}"
+    if not (request.policy.restarts or request.elastic):
+        yield None
+        return
+    try:
+        is_made = await member.link.ask(PlaceMark(token=mark, path=_in_folder(request, member, mark)))
+        yield mark if is_made else None
+    finally:
+        member.link.send(LetGo(token=mark))
+
+
+async def sees(request: Request, member: Member, mark: str | None) -> bool:
+    return mark is None or await member.link.ask(PathExists(path=_in_folder(request, member, mark)))
+
+
+def _in_folder(request: Request, member: Member, name: str) -> str:
+    return posixpath.join(member.facts[request.lead_role.name].cwd, posixpath.basename(name))
 
 
 def _paths_of(command: Argv | ShellText) -> list[str]:
@@ -63,24 +103,3 @@ def _below(folder: str | None, path: str) -> str | None:
     if path.startswith(("/", "~")):
         return path
     return None if folder is None else posixpath.join(folder, path)
-
-
-async def _folders(request: Request, members: Sequence[Member]) -> dict[str, list[str]]:
-    """The first host leaves a mark, and the others look for it: paths and mount tables prove nothing."""
-    if not (request.policy.restarts or request.elastic):
-        return {}
-    (first, *others), mark = members, f".launchlib-{os.urandom(8).hex()}"
-    paths = [posixpath.join(member.facts[request.lead_role.name].cwd, mark) for member in members]
-    try:
-        if not await first.link.ask(PlaceMark(token=mark, path=paths[0])):
-            return {}  # No checkpoint can go there either.
-        answers = await on_all(m.link.ask(PathExists(path=p)) for m, p in zip(others, paths[1:], strict=True))
-    finally:
-        first.link.send(LetGo(token=mark))
-    apart = [member.host.name for member, exists in zip(others, answers, strict=True) if not exists]
-    text = (
-        f"the working folder of {first.host.name} is not shared with {fold_names(apart)}, so after a restart "
-        "each host finds only the checkpoints that it wrote there itself. Save them to a shared file system, "
-        "or on every host"
-    )
-    return {text: apart} if apart else {}

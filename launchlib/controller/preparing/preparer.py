@@ -107,9 +107,9 @@ class Preparer:
             raise kind({host.name: reasons[host.name] for host in hosts if host.name in reasons})
         return found
 
-    async def count_gpus(self, host: Host) -> int:
-        """Those that ``"auto"`` can use. Raises HostError if the host cannot run the job."""
-        facts = (await self.examine_all([host]))[0].facts[self._lead.name]
+    def count_gpus(self, member: Member) -> int:
+        """Those that ``"auto"`` can use."""
+        facts = member.facts[self._lead.name]
         return 0 if self._backend_asked == "auto" and devices.is_cpu_build(facts) else facts.gpus
 
     def fall_in(self, job_id: str, gpus: Sequence[int]) -> None:
