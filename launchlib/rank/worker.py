@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import os
 import signal
@@ -18,6 +19,7 @@ from .store import hasten_rendezvous
 if TYPE_CHECKING:
     from ..protocol.shapes import CallEnd
 
+_BOTH_DEVICES = "cpu:gloo,cuda:nccl"
 _LINGER_SECONDS = 5.0
 _PIECE_BYTES = 1 << 18
 
@@ -144,13 +146,26 @@ def _join_process_group() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     options: dict[str, Any] = {"timeout": hook.group_timeout()}
     if backend == "nccl":
-        backend = "cpu:gloo,cuda:nccl"
+        backend = _BOTH_DEVICES
+        _keep_calling_it_nccl(dist)
         # torch would give a mixed group gloo's timeout, which is three times as long.
         options["timeout"] = options["timeout"] or getattr(dist.constants, "default_pg_nccl_timeout", None)
         if "device_id" in inspect.signature(dist.init_process_group).parameters:
             options["device_id"] = torch.device("cuda", torch.cuda.current_device())
     hasten_rendezvous()
     dist.init_process_group(backend, **{name: value for name, value in options.items() if value is not None})
+
+
+def _keep_calling_it_nccl(dist: Any) -> None:
+    """Much code takes the GPU if ``get_backend() == "nccl"``, and would else train on the CPU in silence."""
+    get_backend = dist.get_backend
+
+    @functools.wraps(get_backend)
+    def plain_name(group: object = None) -> Any:
+        name = get_backend(group)
+        return "nccl" if name == _BOTH_DEVICES else name
+
+    dist.get_backend = plain_name
 
 
 def _device_error() -> str | None:

@@ -38,5 +38,7 @@ class Policy:
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
                 raise SpecError(f"Policy.{name} must be a number of seconds, at least {least}; got {value!r}")
+        if (self.group_timeout or 0) > 1e9:  # torch counts it in nanoseconds, in 64 bits.
+            raise SpecError(f"Policy.group_timeout can be at most 1e9 seconds; got {self.group_timeout!r}")
         if isinstance(self.restarts, bool) or not isinstance(self.restarts, int) or self.restarts < 0:
             raise SpecError(f"Policy.restarts must be a whole number, 0 or more; got {self.restarts!r}")
