@@ -65,7 +65,7 @@ class EtcdNode:
     async def _get_ready(self) -> int:
         """A node joins only once it is sure to start, and to start quickly. Gives its number of GPUs."""
         await rehearse(self._request, self._preparer, [self._own])
-        return await self._preparer.count_gpus(self._own)
+        return self._preparer.count_gpus(await self._preparer.examine_alone(self._own))
 
     async def _take_part(self) -> AttemptEnd:
         supervisor, outcome = self._supervisor, AttemptEnd()

@@ -117,7 +117,8 @@ class _Node:
         hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots, gpus=0, problem=None)
         try:
             if not self._is_led:
-                [member] = await self._supervisor.unless_ended(self._preparer.examine_all([host])) or ()
+                member = await self._supervisor.unless_ended(self._preparer.examine_alone(host))
+                assert member
                 self._member, hello.gpus = member, self._preparer.count_gpus(member)
                 hello.scripts = await comparison.fingerprints(self._request, member)
                 if self._own:

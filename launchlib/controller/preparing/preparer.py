@@ -107,6 +107,10 @@ class Preparer:
             raise kind({host.name: reasons[host.name] for host in hosts if host.name in reasons})
         return found
 
+    async def examine_alone(self, host: Host) -> Member:
+        """Raises HostError if the host cannot run the job."""
+        return (await self.examine_all([host]))[0]
+
     def count_gpus(self, member: Member) -> int:
         """Those that ``"auto"`` can use."""
         facts = member.facts[self._lead.name]
