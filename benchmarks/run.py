@@ -16,6 +16,7 @@ import overhead
 import recovery
 import scale
 import starts
+import sweeps
 from support import hosts, namespaces
 
 
@@ -32,6 +33,7 @@ CASES = {
     "cold": starts.cold,
     "session": starts.session,
     "tests": starts.tests,
+    "pool": sweeps.pool,
     "recovery": recoveries,
     **{case.__name__: case for case in (scale.hosts, scale.output, scale.plan)},
     **{case.__name__: case for case in (overhead.steps, overhead.idle, overhead.imports)},

@@ -7,6 +7,7 @@ from launchlib.backends import Backend
 from launchlib.client.cluster import Cluster
 from launchlib.client.history import JobInfo
 from launchlib.client.job import Job
+from launchlib.client.pool import Pool
 from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.client.session import Session
 from launchlib.errors import HostError, LaunchError, SessionBroken, SpecError, Unavailable
@@ -53,6 +54,7 @@ __all__ = [
     "Place",
     "Plan",
     "Policy",
+    "Pool",
     "Process",
     "RankExited",
     "RankStarted",

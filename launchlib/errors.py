@@ -12,6 +12,8 @@ from launchlib.spec.ranges import fold_names
 class LaunchError(Exception):
     """The base of every error that launchlib raises."""
 
+    outcomes: list[Any]  # Only on the one that ``Pool.map`` raises: each item's values, or its error.
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of launchlib's own frames."""
         return jupyter.short_traceback(self)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from launchlib.client.connection import Connection
 from launchlib.client.job import Job
+from launchlib.client.pool import Pool
 from launchlib.client.result import Result
 from launchlib.client.session import Session
 from launchlib.client.starter import Describer, Hold, Runnable, Starter, access_for, send_when_dropped
@@ -54,6 +55,10 @@ class Cluster:
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """As ``Launcher.call``."""
         return self._starter.call(fn, *args, **kwargs)
+
+    def pool(self, ranks: int) -> Pool:
+        """For many jobs of so many ranks, each on slots and GPUs of its own. All pools share one queue."""
+        return Pool(self._launcher, self._connection, self._hold, ranks)
 
     def session(self) -> Session:
         """As ``Launcher.session``."""

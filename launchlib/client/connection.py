@@ -99,7 +99,7 @@ class Connection:
     @classmethod
     def to_running_job(cls, folder: Path) -> Connection | None:
         """None if no controller is there. Raises LaunchError if it is one that we cannot talk with."""
-        if (line := _dial(folder)) is None:
+        if (line := records.dial(folder)) is None:
             return None
         connection = cls(line)
         connection._is_greeted.wait()
@@ -214,24 +214,6 @@ class Connection:
                 if isinstance(message, control.Answer)
                 else control.Answer(error=LaunchError(str(message)))
             )
-
-
-def has_controller(folder: Path) -> bool:
-    """Waits for no answer, so it holds for a controller of any version, even a frozen one."""
-    if line := _dial(folder):
-        line.close()
-    return line is not None
-
-
-def _dial(folder: Path) -> socket.socket | None:
-    line = socket.socket(socket.AF_UNIX)
-    try:
-        with records.socket_path(folder) as path:
-            line.connect(path)
-    except OSError:
-        line.close()
-        return None
-    return line
 
 
 def _still_runs(child: int) -> bool:

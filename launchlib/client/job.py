@@ -97,10 +97,13 @@ class Job:
 
     def stop(self) -> Result:
         """Send SIGTERM to the ranks, and SIGKILL after ``Policy.grace``. Returns when all is gone."""
+        self._send_stop()
+        return self.wait(check=False)
+
+    def _send_stop(self) -> None:
         self._was_stopped_here = True
         if self._tracker.connection and not self._tracker.is_done:
             self._tracker.connection.send(control.StopJob(job=self.id))
-        return self.wait(check=False)
 
     def request_stop(self) -> bool:
         """Have ``should_stop()`` turn true on every rank, and return without waiting for the job.

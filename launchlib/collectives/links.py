@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from launchlib import Launcher, LaunchError, Session, SpecError
-from launchlib.collectives.progress import Progress
 from launchlib.collectives.ranks.timing import time_transfers
 from launchlib.collectives.tables import Section, Table, byte_size, figure
 from launchlib.collectives.target import Api, Target, verdict, whole_number
+from launchlib.display.progress import Progress
 
 Pair = tuple[int, int]
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import attrs
 
 from launchlib import Launcher, Session, SpecError
-from launchlib.collectives.progress import Progress
 from launchlib.collectives.ranks.cases import COLLECTIVES, WIDTHS
 from launchlib.collectives.ranks.timing import time_collective, time_transfers
 from launchlib.collectives.tables import Section, Table, byte_size, figure
 from launchlib.collectives.target import Api, Target, some_of, verdict, whole_number, whole_numbers
 from launchlib.collectives.timing import Timing
+from launchlib.display.progress import Progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

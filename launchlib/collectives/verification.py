@@ -18,10 +18,10 @@ from launchlib import (
     SpecError,
     Unavailable,
 )
-from launchlib.collectives.progress import Progress
 from launchlib.collectives.ranks.checks import CHECKS, run_check
 from launchlib.collectives.tables import Section, Table
 from launchlib.collectives.target import Api, Status, Target, some_of, verdict, whole_numbers
+from launchlib.display.progress import Progress
 
 _SECONDS_PER_CHECK = 120
 _SAME_AT_ANY_SIZE = EnvSpec({"OMP_NUM_THREADS": "1"})  # So that one warm interpreter serves them all.

@@ -21,7 +21,8 @@ from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
 from launchlib.controller.caller import CallerEnd
 from launchlib.controller.course import AttemptEnd
-from launchlib.controller.modes import one_caller
+from launchlib.controller.modes import in_pool, one_caller
+from launchlib.controller.modes.slot_queue import SlotQueue
 from launchlib.controller.preparing.preparer import Preparer
 from launchlib.controller.reporter import Reporter
 from launchlib.controller.supervisor import Supervisor
@@ -33,6 +34,7 @@ from launchlib.protocol import control
 from launchlib.report import HostReport
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
+from launchlib.spec.slots import Stock
 from launchlib.stacks import Stacks
 from launchlib.transport.reach import Reach
 
@@ -49,6 +51,7 @@ def main() -> None:
 class Controller:
     def __init__(self) -> None:
         self._link_set: LinkSet
+        self._slots: SlotQueue
         self._access: Access
         self._owner: CallerEnd
         self._clients: set[CallerEnd] = set()
@@ -79,6 +82,7 @@ class Controller:
         for preparer in self._surveyors:
             await _take_back(preparer)
         if hasattr(self, "_link_set"):
+            self._slots.close()
             await self._link_set.close()
         await asyncio.gather(*(caller.drain() for caller in self._clients))
         os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
@@ -87,14 +91,13 @@ class Controller:
     async def _configure(self, caller: CallerEnd, ask: control.Configure) -> None:
         access = ask.access
         if len(access.hosts) > 100:
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+            _allow_many_files()
         reach = Reach(access.hosts, access.ssh)
         interpreters = Interpreters(sys.executable, access.python, access.activate)
         self._link_set = LinkSet(
             LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, ask.journal)
         )
+        self._slots = SlotQueue(self._link_set)
         self._access, self._serves_one_job = access, ask.serves_one_job
 
     @control.ConnectHosts.handler
@@ -110,7 +113,11 @@ class Controller:
         supervisor = Supervisor(self._link_set, reporter, request.policy, ask.payload)
         preparer = Preparer(request, self._link_set, reporter.notice)
         reporter.set_state("starting")
-        strategy = supervisor.strategy = one_caller.choose(supervisor, request, preparer)
+        strategy = supervisor.strategy = (
+            in_pool.InPool(supervisor, request, preparer, self._slots)
+            if request.pool
+            else one_caller.choose(supervisor, request, preparer)
+        )
 
         async def run() -> AttemptEnd:
             if preparer.shipper:  # A folder that cannot be shipped is no host's fault.
@@ -183,6 +190,18 @@ class Controller:
         preparer = Preparer(ask.request, self._link_set, lambda notice: None)
         self._surveyors.append(preparer)
         return await Survey(ask.request, self._link_set, preparer, ask.timeout).run()
+
+    @control.TakeStock.handler
+    async def _take_stock(
+        self, caller: CallerEnd, ask: control.TakeStock
+    ) -> tuple[tuple[Stock, ...], dict[str, str]]:
+        _allow_many_files()  # Each job that waits holds a few.
+        preparer = Preparer(ask.request, self._link_set, lambda notice: None)
+        try:
+            return await in_pool.take_stock(ask.request, preparer)
+        finally:
+            await _take_back(preparer)
+            preparer.close()
 
     @control.DownloadFiles.handler
     async def _download(self, caller: CallerEnd, ask: control.DownloadFiles) -> list[Path]:
@@ -324,6 +343,12 @@ class Controller:
 async def _take_back(preparer: Preparer) -> None:
     if preparer.shipper:
         await preparer.shipper.take_back()
+
+
+def _allow_many_files() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _lock(descriptor: int, folder: Path) -> None:

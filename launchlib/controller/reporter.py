@@ -85,6 +85,9 @@ class Reporter:
     def set_agents(self, folders: Mapping[str, str]) -> None:
         self.record = attrs.evolve(self.record, agents=dict(folders))
 
+    def set_gpus(self, gpus: Mapping[str, list[str]]) -> None:
+        self.record = attrs.evolve(self.record, gpus=dict(gpus))
+
     def set_hosts(self, hosts: HostSet) -> None:
         """All that an elastic job has known, so that its files can be fetched from them later."""
         access = attrs.evolve(Access.from_dict(self.record.access), hosts=hosts)

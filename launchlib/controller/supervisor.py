@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import os
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from launchlib import failure
+from launchlib.controller import sharing
 from launchlib.controller.agents.link import Link
 from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
@@ -99,6 +101,15 @@ class Supervisor:
         if self.reporter.record.state != "waiting":
             self.reporter.set_state("waiting")
 
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """The time spent here does not count towards ``Policy.timeout``."""
+        left, self._deadline = self._deadline - time.monotonic(), math.inf
+        try:
+            yield
+        finally:
+            self._deadline = time.monotonic() + left
+
     async def unless_ended(
         self, work: Awaitable[T], seconds: float = math.inf, *unless: asyncio.Event
     ) -> T | None:
@@ -149,7 +160,11 @@ class Supervisor:
         await attempt.go_through(attempt.course.launch(prepared.launches, request.detach))
         if request.mode == "call":
             attempt.call(self._payload)
+        self.reporter.set_gpus(prepared.gpus)
         self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
+        # Of two jobs that start at once, the second to save sees the first.
+        if prepared.gpus and (text := await sharing.warning(self.reporter.record, prepared.links)):
+            self.publish(Notice(text, warning=True))
         if self.reporter.record.outlives_controller:
             await attempt.go_through(attempt.course.detach(prepared.links))
         self.has_begun.set()

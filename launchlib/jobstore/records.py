@@ -10,6 +10,7 @@ import errno
 import json
 import os
 import re
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -229,3 +230,30 @@ def socket_path(folder: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}/control"
     finally:
         os.close(descriptor)
+
+
+def has_controller(folder: Path) -> bool:
+    """Waits for no answer, so it holds for a controller of any version, even a frozen one."""
+    if line := dial(folder):
+        line.close()
+    return line is not None
+
+
+def dial(folder: Path) -> socket.socket | None:
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        with socket_path(folder) as path:
+            line.connect(path)
+    except OSError:
+        line.close()
+        return None
+    return line
+
+
+def running() -> Iterator[Record]:
+    """Those whose ranks run now, as far as this machine can tell without asking a host."""
+    for path in jobs_folder().glob("*/control"):
+        with contextlib.suppress(LaunchError):
+            record = Record.read(path.parent)
+            if record.state == "running" and (record.outlives_controller or has_controller(path.parent)):
+                yield record

@@ -218,7 +218,8 @@ class _RolePlanner:
         if not self._role.service:
             # Lightning takes its ranks from the variables only if it sees this one.
             defaults["TORCHELASTIC_RUN_ID"] = self._request.job_id
-        if ranks > 1:
+        pool = self._request.pool
+        if (len(pool.stock_of(site.host.name).slots) if pool else ranks) > 1:
             defaults["OMP_NUM_THREADS"] = "1"  # As torchrun does, so that ranks do not fight over the cores.
         interface = site.host.interface or (site.route.interface.name if site.route.interface else None)
         if interface:

@@ -20,6 +20,7 @@ from launchlib.spec.policy import Policy
 from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.role import Role
 from launchlib.spec.schedulers import batch
+from launchlib.spec.slots import PoolSpec
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Via
 
@@ -51,6 +52,7 @@ class Request:
     warm: bool | tuple[str, ...] | None = None
     mode: Literal["command", "call", "session"] = "command"
     detach: bool = False
+    pool: PoolSpec | None = None
 
     def __attrs_post_init__(self) -> None:
         for role in self.roles:

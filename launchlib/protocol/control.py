@@ -35,6 +35,7 @@ from launchlib.spec.facts import Mpi
 from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
 from launchlib.spec.role import Role
+from launchlib.spec.slots import PoolSpec, Stock
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Mpirun, Torchrun
 from launchlib.stacks import Collective, Frame, Stack, Stacks
@@ -62,7 +63,7 @@ class Discovered:
 # The classes of ours that messages hold, at any depth. A test says when one is missing.
 CODEC = Codec(
     *(Access, Caller, Request, Role, Argv, ShellText, Training, EnvSpec, Host, HostSet, Share, SSH, Policy),
-    *(Elastic, Etcd, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
+    *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
@@ -156,6 +157,12 @@ class ChangeHosts(Question[None]):
 class SurveyHosts(Question[list[HostReport]]):
     request: Request
     timeout: float
+
+
+class TakeStock(Question[tuple[tuple[Stock, ...], dict[str, str]]]):
+    """Answered with what the hosts can give to a pool, and why the others could not say."""
+
+    request: Request
 
 
 class DownloadFiles(Question[list[Path]]):

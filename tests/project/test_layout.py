@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parents[2] / "launchlib"
 # A module stands on the floor that names the longest start of its name.
 FLOORS = [
     "agent protocol rank",
-    "display.jupyter display.markup display.transcript errors failure report spec stacks",
+    "display.jupyter display.markup display.progress display.transcript errors failure report spec stacks",
     "transport",
     "backends elastic planning",
     "jobstore",
@@ -27,7 +27,8 @@ FLOORS = [
 FLOOR_OF = {name: number for number, names in enumerate(FLOORS) for name in names.split()}
 TOOLS = FLOORS[-1].split()
 PUBLIC = ["__init__", "backends", "parsing"]
-TEXT = ["display.jupyter", "display.markup", "display.transcript", "report"]  # They know nothing of launches.
+# They know nothing of launches.
+TEXT = ["display.jupyter", "display.markup", "display.progress", "display.transcript", "report"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(PACKAGE.rglob("*.py"))

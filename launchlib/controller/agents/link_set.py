@@ -35,6 +35,10 @@ class LinkSet:
             raise
         return link
 
+    def is_connected(self, host: Host) -> bool:
+        link, connecting = self._links.get(_login(host), (None, None))
+        return bool(link and connecting and connecting.done() and not link.lost)
+
     def release(self, link: Link) -> None:
         """A job has no more use for this host. Leave it, unless another job may have."""
         if self.jobs <= 1 and self._links.get(_login(link.host), [None])[0] is link:

@@ -64,14 +64,7 @@ class FixedHosts:
                 continue
             assert isinstance(decision, Start)
             try:
-                outcome = await shares.attempt(
-                    supervisor,
-                    self.request,
-                    self.preparer,
-                    decision.attempt,
-                    hosts,
-                    has_restart=state.failures < rules.restarts,
-                )
+                outcome = await self.attempt(decision.attempt, state.failures < rules.restarts)
             except HostError as error:
                 if not decision.attempt:
                     raise
@@ -79,6 +72,12 @@ class FixedHosts:
             if outcome.has_succeeded:
                 return outcome
             state = _after(supervisor, rules, state, outcome)
+
+    async def attempt(self, number: int, has_restart: bool) -> AttemptEnd:
+        request = self.request
+        return await shares.attempt(
+            self.supervisor, request, self.preparer, number, request.hosts, has_restart=has_restart
+        )
 
 
 class ChangingHosts:

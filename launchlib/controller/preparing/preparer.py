@@ -23,9 +23,11 @@ from launchlib.planning.planner import Site
 from launchlib.planning.process import Process
 from launchlib.planning.request import Request
 from launchlib.protocol import orders
-from launchlib.spec.command import python_call
+from launchlib.spec.command import Argv, python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share
+from launchlib.spec.programs import wrapped_python_call
+from launchlib.spec.slots import visible_gpus
 
 if TYPE_CHECKING:
     from launchlib.controller.files.sync import Shipper
@@ -36,12 +38,16 @@ _IMPORT_SECONDS = 700.0
 
 @attrs.frozen
 class Prepared:
-    """``launches`` are the plan's processes that are ours to start. ``notices`` go before them."""
+    """``launches`` are the plan's processes that are ours to start. ``notices`` go before them.
+
+    ``gpus`` holds, by host, those that the ranks will take.
+    """
 
     plan: Plan
     links: dict[str, Link]
     launches: list[orders.Launch]
     notices: Sequence[Notice] = ()
+    gpus: dict[str, list[str]] = attrs.Factory(dict)
 
 
 class Preparer:
@@ -122,6 +128,10 @@ class Preparer:
         backend = backends.get("gloo") if is_mixed else self._backend_asked
         self._request = attrs.evolve(self._request, job_id=job_id, backend=backend)
 
+    def narrow_to(self, hosts: Sequence[Host]) -> None:
+        """Plan as if the job had never had more than these slots of its pool."""
+        self._request = attrs.evolve(self._request, hosts=self._request.hosts._holding(hosts))
+
     async def prepare(self, run: str, attempt: int, hosts: Sequence[Host], share: Share | None) -> Prepared:
         """Open ``run`` on the hosts; with a ``share``, on this one alone. Whoever calls this closes it."""
         members = await self.examine_all([hosts[share.node_rank]] if share else hosts)
@@ -143,7 +153,9 @@ class Preparer:
                 link.send(orders.LetGo(token=run))
             raise
         warnings = [*self._request.warnings, *differences]
-        return Prepared(plan, links, launches, self._notices(plan, members, warnings))
+        return Prepared(
+            plan, links, launches, self._notices(plan, members, warnings), self._gpus(plan, members)
+        )
 
     def news(self, prepared: Prepared) -> Sequence[Notice]:
         """What to say as this attempt starts: nothing, if the last one was alike."""
@@ -167,6 +179,23 @@ class Preparer:
     def close(self) -> None:
         if self.shipper:
             self.shipper.close()
+
+    def _gpus(self, plan: Plan, members: Sequence[Member]) -> dict[str, list[str]]:
+        """Outside a pool, only a Python program with a backend for GPUs is known to take any."""
+        request, lead = self._request, self._lead
+        facts = {member.host.name: member.facts[lead.name] for member in members}
+        backend = needs.choose_backend(request, lead, list(facts.values()))
+        is_other_program = isinstance(lead.command, Argv) and not wrapped_python_call(lead.command.words)
+        if not request.pool and (is_other_program or not (backend and backend.needs_gpus)):
+            return {}
+        stocks = request.pool.stocks if request.pool else ()
+        shared_on_purpose = {stock.host.name for stock in stocks if len(stock.slots) > len(stock.gpus)}
+        return {
+            process.host: list(visible_gpus(facts[process.host])[1][: len(process.ranks)])
+            for process in plan.processes
+            if process.role == lead.name and process.host in facts.keys() - shared_on_purpose
+            if facts[process.host].gpus
+        }
 
     def _notices(self, plan: Plan, members: Sequence[Member], differences: Iterable[str]) -> list[Notice]:
         seen = {member.host.name: member.facts[self._lead.name] for member in members}
@@ -243,7 +272,11 @@ class Preparer:
         warm = warmth.decide(request, process, "torch" in member.facts[process.role].modules)
         wish: WarmWish | None = None
         if argv := warm.interpreter:
-            wish = {"argv": argv, "modules": warm.modules, "environment": launch.recipe, "cwd": process.cwd}
+            recipe = launch.recipe
+            if request.pool and (stock := request.pool.stock_of(process.host)).gpus:
+                # One interpreter serves all the slots. CUDA reads the variable only after the fork.
+                recipe["vars"] = {**recipe["vars"], stock.selector: ",".join(stock.gpus)}
+            wish = {"argv": argv, "modules": warm.modules, "environment": recipe, "cwd": process.cwd}
         has_setup = any(backend.setup for role in request.roles for backend in request.backends_of(role))
         if wish or has_setup or request.mode != "command":
             link.install_rank_files()

@@ -1,0 +1,185 @@
+"""Jobs that share a cluster, each on slots of its own."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import attrs
+
+from launchlib.client.connection import Connection
+from launchlib.client.job import Job
+from launchlib.client.result import Result
+from launchlib.client.starter import Describer, Hold, Runnable, Starter, function_request
+from launchlib.display.progress import Progress
+from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.planning.request import Request
+from launchlib.protocol import control
+from launchlib.spec.hosts import HostSet
+from launchlib.spec.ranges import counted, fold_names
+from launchlib.spec.role import Work
+from launchlib.spec.slots import SELECTORS, PoolSpec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Pool:
+    """Each job waits for so many free slots, and sees only their GPUs. It lasts as long as its cluster."""
+
+    def __init__(self, launcher: Describer, connection: Connection, hold: Hold, ranks: int) -> None:
+        hold.require_open()
+        request = function_request(launcher, "call")
+        request.hosts.spread(ranks)  # Refuses a bad number.
+        if request.elastic or request.hosts.share:
+            raise SpecError("a pool needs one caller for all its hosts, and no Elastic; name the hosts")
+        stocks, missed = connection.ask(control.TakeStock(request=request))
+        self._spec = spec = PoolSpec(ranks, stocks)
+        if spec.count() < ranks and missed:
+            raise HostError(missed)
+        if spec.count() < ranks:
+            raise SpecError(f"{ranks} ranks can never fit the cluster's {counted(spec.count(), 'slot')}")
+        for text in _doubts(spec, missed):
+            warnings.warn(f"launchlib: {text}", RuntimeWarning, stacklevel=3)
+        pooled = _Pooled(launcher, request.hosts._holding(stock.host for stock in stocks), spec)
+        self._starter = Starter(pooled, connection, hold)
+        self._quiet_starter, self._echo = Starter(pooled.replace(echo=False), connection, hold), launcher.echo
+
+    @property
+    def size(self) -> int:
+        """How many jobs can run at once."""
+        return self._spec.count() // self._spec.ranks
+
+    def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
+        """As ``Launcher.run``."""
+        return self._starter.run(command, check=check, name=name)
+
+    def start(self, command: Runnable, *, name: str | None = None) -> Job:
+        """As ``Launcher.start``. If no slots are free, it returns a job that is ``"waiting"``."""
+        return self._starter.start(command, name=name)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """As ``Launcher.call``."""
+        return self._starter.call(fn, *args, **kwargs)
+
+    def map(self, fn: Callable[[Item], Any], items: Iterable[Item], *, check: bool = True) -> list[Any]:
+        """Run ``fn(item)`` as a job for each item, and give each job's values by rank, in the items' order.
+
+        A job that fails stops no other, and its error takes the place of its values. With ``check``, the
+        first such error is raised at the end, and has the whole list as ``outcomes``.
+        """
+        if not callable(fn):
+            raise SpecError(f"map() takes a function of one item, not {type(fn).__name__}")
+        trials = [functools.partial(fn, item) for item in items]
+        with Progress(len(trials), None if self._echo else False) as progress:
+            outcomes = _Sweep(self._quiet_starter, progress).run(trials, self.size)
+        failed = [(index, one) for index, one in enumerate(outcomes) if isinstance(one, LaunchError)]
+        if check and failed:
+            index, error = failed[0]
+            error.outcomes = outcomes
+            sequel = f"This was item {index}; {len(failed)} of {len(trials)} failed. See .outcomes for all."
+            error.args = (f"{error}\n{sequel}",)
+            raise error
+        return outcomes
+
+    def __repr__(self) -> str:
+        return f"<Pool for {counted(self.size, 'job')} of {counted(self._spec.ranks, 'rank')} at once>"
+
+
+def _doubts(spec: PoolSpec, missed: dict[str, str]) -> Iterable[str]:
+    if missed:
+        yield f"the pool does without some hosts.\n{HostError(missed)}"
+    bare = [stock.host.name for stock in spec.stocks if not stock.gpus]
+    if 0 < len(bare) < len(spec.stocks):
+        yield f"the pool's jobs on {fold_names(bare)} will have no GPU, unlike those on its other hosts"
+
+
+@attrs.frozen
+class _Pooled:
+    """A launcher whose requests are for the pool."""
+
+    _launcher: Describer
+    _hosts: HostSet
+    _spec: PoolSpec
+
+    @property
+    def log_dir(self) -> str | None:
+        return self._launcher.log_dir
+
+    @property
+    def echo(self) -> bool:
+        return self._launcher.echo
+
+    def replace(self, **changes: Any) -> _Pooled:
+        return attrs.evolve(self, launcher=self._launcher.replace(**changes))
+
+    def _request(self, work: Work, **changes: Any) -> Request:
+        # A command that counts its ranks is measured against one job's slots, not the whole cluster's.
+        sample = self._hosts._holding(self._spec.hosts_for(self._spec.choose(())))
+        request = self._launcher._request(work, hosts=sample, **changes)
+        if request.hosts != sample or any(role.per_host and not role.service for role in request.roles):
+            raise SpecError(
+                f"the pool gives each job {counted(self._spec.ranks, 'rank')}; leave the count out"
+            )
+        if chosen := [name for role in request.roles for name in SELECTORS if name in role.command.env]:
+            raise SpecError(f"the pool sets {chosen[0]} for each job; leave it out of the command")
+        return attrs.evolve(request, hosts=self._hosts, pool=self._spec)
+
+
+class _Sweep:
+    """Starts a trial only as another ends, so that thousands cost no more than a few."""
+
+    def __init__(self, starter: Starter, progress: Progress) -> None:
+        self._starter, self._progress = starter, progress
+        self._lock = threading.Lock()
+        self._running: set[Job] = set()
+        self._failed = 0
+        self._is_called_off = False
+
+    def run(self, trials: list[functools.partial[Any]], at_once: int) -> list[Any]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(at_once, thread_name_prefix="launchlib-map") as threads:
+            try:
+                return list(threads.map(self._try, range(len(trials)), trials))
+            finally:
+                with self._lock:
+                    self._is_called_off, running = True, list(self._running)
+                for job in running:
+                    job._send_stop()
+
+    def _try(self, index: int, trial: functools.partial[Any]) -> Any:
+        from launchlib.client.calls import name_of
+
+        outcome: Any = None
+        try:
+            if not self._is_called_off:
+                outcome = self._see_through(trial, f"{name_of(trial).rpartition('.')[2][:80]}[{index}]")
+        except LaunchError as error:
+            outcome = error
+        with self._lock:
+            self._failed += isinstance(outcome, LaunchError)
+            self._progress.done += 1
+            self._show()
+        return outcome
+
+    def _see_through(self, trial: Runnable, name: str) -> list[Any] | None:
+        with self._starter.start(trial, name=name) as job:
+            with self._lock:
+                if self._is_called_off:
+                    return None
+                self._running.add(job)
+                self._show()
+            try:
+                return job.wait().values
+            finally:
+                with self._lock:
+                    self._running.discard(job)
+
+    def _show(self) -> None:
+        running = sum(job.state != "waiting" for job in self._running)
+        self._progress.show(f"{running} running" + (f", {self._failed} failed" if self._failed else ""))
