@@ -3,6 +3,7 @@
     chunks/ab/abcd...       pieces of files, named by their SHA-256 and shared by all jobs
     jobs/ID/build-X/work    a working folder in the making
     jobs/ID/shipped/work    the working folder
+    kept/PROJECT/...        folders that outlive jobs; each working folder of the project has links to them
 
 Chunks and working folders appear by a rename, so jobs and hosts that share a home need no lock.
 """
@@ -79,9 +80,7 @@ def build(order: files.BuildCopy) -> BuildProgress:
     root = root.resolve()
     done = 0
     for step in order.steps:
-        path = root / step["path"]
-        if root not in path.parents or path.parent.resolve() != path.parent or path.name == "..":
-            raise ValueError(f"{step['path']!r} is outside the working folder")
+        path = _inside(root, step["path"])
         try:
             if not _carry_out(step, path):
                 return {"done": done, "lacking": True}
@@ -103,6 +102,19 @@ def publish(order: files.PublishCopy) -> str:
         if not (shipped / "work").is_dir():
             raise
     return str(shipped / "work")
+
+
+@files.MergeCopy.answered_by
+def merge(order: files.MergeCopy) -> None:
+    """A host with the same home may be doing the same."""
+    root = (_job(order.job) / "shipped" / "work").resolve()
+    for name in order.removed:
+        with suppress(OSError):  # It is gone already, or is a folder that holds the job's outputs.
+            path = _inside(root, name)
+            path.rmdir() if _is_folder(path) else path.unlink()
+    for name in order.moved:
+        new, path = _build(order.job, order.build) / "work" / name, _inside(root, name)
+        path.mkdir(exist_ok=True) if _is_folder(new) else new.replace(path)
 
 
 @files.DiscardCopy.answered_by
@@ -132,10 +144,26 @@ def prune(order: files.PruneChunks) -> str | None:
     return None
 
 
+def _inside(root: Path, name: str) -> Path:
+    path = root / name
+    if root not in path.parents or path.parent.resolve() != path.parent or path.name == "..":
+        raise ValueError(f"{name!r} is outside the working folder")
+    return path
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def _carry_out(step: Step, path: Path) -> bool:
     if step["kind"] == "folder":
         path.mkdir()
         path.chmod((step["mode"] or 0) | stat.S_IRWXU)
+    elif step["kind"] == "kept":
+        _private("kept")
+        kept = cache_folder() / "kept" / _name(step["target"]) / step["path"]
+        kept.mkdir(parents=True, exist_ok=True)
+        os.symlink(kept, path)
     elif step["kind"] == "link":
         os.symlink(step["target"], path)
     else:

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Iterator
 
 from ..protocol import files
+from .files_in import cache_folder
 
 if TYPE_CHECKING:
     from ..protocol.shapes import FileList, Pieces
@@ -95,7 +96,7 @@ def _walk(
                 continue  # a broken link, or just removed
             raise
         is_folder = stat.S_ISDIR(info.st_mode)
-        if is_folder and os.path.islink(path):
+        if is_folder and os.path.islink(path) and not _is_kept(path):
             # It may lead to a data set or back up the tree, so it must be asked for by name.
             reached = _advance(pattern, {at for at in places if pattern[at : at + 1] == [name]}, name)
             if not reached:
@@ -106,6 +107,13 @@ def _walk(
             yield here, info if len(pattern) in reached else None
         if is_folder:
             yield from _walk(path, here, pattern, reached, after)
+
+
+def _is_kept(link: str) -> bool:
+    """Whether it is launchlib's own link to a kept folder. One inside such a folder could make a circle."""
+    kept = os.path.realpath(cache_folder() / "kept") + "/"
+    here, there = (os.path.realpath(path) + "/" for path in (os.path.dirname(link), link))
+    return there.startswith(kept) and not here.startswith(kept)
 
 
 def _advance(pattern: list[str], places: set[int], name: str) -> set[int]:

@@ -1,4 +1,4 @@
-"""``ls``, ``logs``, ``stacks``, ``stop`` and ``clean``."""
+"""``ls``, ``logs``, ``stacks``, ``stop``, ``download`` and ``clean``."""
 
 from __future__ import annotations
 
@@ -51,6 +51,11 @@ def add_commands(subparsers: Subparsers) -> None:
 
     add = command("stop", _stop, "stop jobs, and wait until they are gone")
     add("jobs", nargs="+", metavar="JOB", help=_JOB)
+
+    add = command("download", _download, "copy files from a job's folder on its hosts")
+    add("job", metavar="JOB", help=_JOB)
+    add("patterns", nargs="+", metavar="PATTERN", help="such as checkpoints or '**/*.pt'")
+    add("--to", default=".", metavar="FOLDER", help="where they go (default: this folder)")
 
     add = command("clean", _clean, "remove the shipped folders of ended jobs, with the outputs in them")
     add("jobs", nargs="*", metavar="JOB", help=_JOB)
@@ -207,6 +212,15 @@ def _stop(args: argparse.Namespace) -> int:
             print(f"{job.id} {job.stop().state}", flush=True)
 
     return _for_each(args.jobs, stop)
+
+
+def _download(args: argparse.Namespace) -> int:
+    def download(pattern: str) -> None:
+        for path in job.download(pattern, args.to):
+            print(path, flush=True)
+
+    with Job.attach(args.job) as job:
+        return _for_each(args.patterns, download)
 
 
 def _clean(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""``run``, ``plan`` and ``check``."""
+"""``run``, ``restart``, ``plan`` and ``check``."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from launchlib import HostSet, SpecError
+from launchlib import HostSet, Job, JobInfo, SpecError
+from launchlib.cli import rerun
 from launchlib.cli.options import add_launcher_options, launcher_from
 from launchlib.cli.signals import forwarding_to
 from launchlib.cli.streams import drop_unwritable_output, say
@@ -31,6 +32,12 @@ def add_commands(subparsers: Subparsers) -> None:
     run.add_argument("-d", "--detach", action="store_true", help="print the job's id and leave it running")
     run.add_argument("--name", help="what ls shows, and what the other commands take in place of the id")
     run.set_defaults(handler=_run)
+
+    summary = "stop a job if it runs, and run the same `launchlib run` again"
+    restart = subparsers.add_parser("restart", help=summary, description=summary)
+    restart.add_argument("job", metavar="JOB", help="an id, its start or end, a name, or a job's folder")
+    restart.add_argument("-d", "--detach", action="store_true", help="even if the job was not detached")
+    restart.set_defaults(handler=lambda args: _restart(args, vars(run.parse_args([]))))
 
     plan = _add_parser(subparsers, "plan", "print what would run, and touch no host")
     plan.add_argument("--json", action="store_true", help="print data in place of shell text")
@@ -72,10 +79,12 @@ def _run(args: argparse.Namespace) -> int:
         # A script takes the id from stdout, so the ranks' first output must not land there.
         with contextlib.redirect_stdout(sys.stderr):
             job = launcher.start(command, detach=True, name=args.name)
+            rerun.save(args, launcher.env, job.log_dir)
             job.close()
         print(job.id)
         return 0
     with launcher.start(command, name=args.name) as job:
+        rerun.save(args, launcher.env, job.log_dir)
         try:
             with forwarding_to(job):
                 job.wait()
@@ -84,6 +93,26 @@ def _run(args: argparse.Namespace) -> int:
             raise
     drop_unwritable_output()  # The exit code is the job's, also if nobody read its output to the end.
     return 0
+
+
+def _restart(args: argparse.Namespace, defaults: dict[str, Any]) -> int:
+    old = JobInfo.find(args.job)
+    flags, folder = rerun.load(old, defaults)
+    flags.detach |= args.detach
+    here = os.open(".", os.O_PATH)
+    try:
+        os.chdir(folder)
+        launcher = launcher_from(flags)
+        launcher.plan(_command(flags))  # What can be refused is, while the old job still runs.
+        if not old.has_ended:
+            with Job.attach(old.log_dir) as job:
+                say(f"job {job.id} {job.stop().state}")
+        if launcher.env.sync and not launcher.env.keep:
+            say(f"without --keep the job starts in a fresh copy; `launchlib download {old.id}` has the last")
+        return _run(flags)
+    finally:
+        os.fchdir(here)
+        os.close(here)
 
 
 def _require_that_the_hosts_stay(hosts: HostSet) -> None:

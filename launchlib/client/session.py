@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import attrs
@@ -38,6 +40,7 @@ class Session:
     def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
         request = function_request(launcher, "session")
         self._launcher, self._policy = launcher, request.policy
+        self._is_synced = bool(request.env.sync)
         self._owns_connection = connection is None
         self._connection = connection or Connection.to_new_controller(access_for(request))
         self._lock = threading.RLock()
@@ -132,6 +135,21 @@ class Session:
         live = self._live
         return live.tracker.result.metrics if live else []
 
+    def sync(self) -> list[str]:
+        """Bring the hosts' copies up to date with the synced folder. Gives the files that have changed."""
+        with self._lock:
+            self._require_open()
+            if not self._is_synced:
+                raise SpecError("the session has shipped no folder; start it with EnvSpec(sync=...)")
+            changed = self._last_job._ask(control.UpdateCopies(job=self._last_job.id))
+        if changed is None:
+            raise SessionBroken(f"The session's ranks have ended. {RESTART}")
+        return changed
+
+    def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
+        """As ``Job.download``. It also works during a call, and once the session is broken or closed."""
+        return self._last_job.download(pattern, to)
+
     def restart(self) -> None:
         """Replace the ranks with fresh ones."""
         self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
@@ -142,7 +160,7 @@ class Session:
             self._dismiss()
             request = function_request(self._launcher, "session")
             live = self._live = SessionRanks(self._launcher, request, self._connection)
-            self._plan = live.plan
+            self._plan, self._last_job = live.plan, live.job
             farewell = control.Close() if self._owns_connection else control.StopJob(job=live.job.id)
             self._on_collection = send_when_dropped(self, self._connection, farewell)
             # It is answered once the process group is ready.

@@ -203,6 +203,13 @@ class Controller:
             await _take_back(preparer)
             preparer.close()
 
+    @control.UpdateCopies.handler
+    async def _update_copies(self, caller: CallerEnd, ask: control.UpdateCopies) -> list[str]:
+        strategy = self._jobs[ask.job].strategy if ask.job in self._jobs else None
+        if not (isinstance(strategy, one_caller.FixedHosts) and strategy.preparer.shipper):
+            raise LaunchError(f"job {ask.job} has ended, or has shipped no folder")
+        return await strategy.preparer.shipper.update()
+
     @control.DownloadFiles.handler
     async def _download(self, caller: CallerEnd, ask: control.DownloadFiles) -> list[Path]:
         from launchlib.controller.files import on_hosts

@@ -165,6 +165,12 @@ class TakeStock(Question[tuple[tuple[Stock, ...], dict[str, str]]]):
     request: Request
 
 
+class UpdateCopies(Question[list[str]]):
+    """Ship a session's folder again. Answered with the files that have changed."""
+
+    job: str
+
+
 class DownloadFiles(Question[list[Path]]):
     """``folders`` holds the job's folder on each host."""
 

@@ -52,6 +52,15 @@ class PublishCopy(FileQuery[str]):
     build: str
 
 
+class MergeCopy(FileQuery[None]):
+    """Change the working folder: remove some paths, and then move others over from a finished build."""
+
+    job: str
+    build: str
+    removed: list[str]
+    moved: list[str]
+
+
 class DiscardCopy(FileQuery[bool]):
     """Remove one build if it is named, else all that the job has. Answers whether it is all gone."""
 

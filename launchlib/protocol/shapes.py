@@ -119,7 +119,7 @@ Stamp = Optional[List[int]]  # The size, then whatever else tells one version of
 
 
 class Step(TypedDict, total=False):
-    """``kind`` is "folder", "link" or "chunk"."""
+    """``kind`` is "folder", "link", "chunk" or "kept". The last has the project's name as its ``target``."""
 
     kind: str
     path: str

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.kept import to_kept
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.textfile import read_text
 
@@ -159,7 +160,8 @@ class EnvSpec:
     """Variables, working directory and interpreter of a job.
 
     ``forward``, ``secrets`` and ``unset`` are name patterns. ``prepend`` puts folders in front of a host's
-    own path variables. ``activate`` is shell text that runs first. ``sync`` is a local folder to ship.
+    own path variables. ``activate`` is shell text that runs first. ``sync`` is a local folder to ship,
+    and ``keep`` names folders in its copy that each host carries from one job to the next.
     """
 
     vars: FrozenMap
@@ -171,6 +173,7 @@ class EnvSpec:
     python: str | None
     activate: str | None
     sync: str | None
+    keep: tuple[str, ...]
 
     def __init__(
         self,
@@ -184,6 +187,7 @@ class EnvSpec:
         python: PathText | None = None,
         activate: str | None = None,
         sync: PathText | None = None,
+        keep: PathText | Iterable[PathText] = (),
     ) -> None:
         paths = _named_items({} if prepend is None else prepend)
         self.__attrs_init__(
@@ -196,6 +200,7 @@ class EnvSpec:
             _optional_text("python", python),
             _optional_text("activate", activate),
             _optional_text("sync", sync),
+            to_kept(keep),
         )
 
     @classmethod
@@ -245,6 +250,7 @@ class EnvSpec:
             python=other.python or self.python,
             activate=other.activate or self.activate,
             sync=other.sync or self.sync,
+            keep=self.keep + other.keep,
         )
 
     def __ror__(self, other: Mapping[str, Value]) -> EnvSpec:

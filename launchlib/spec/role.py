@@ -74,8 +74,10 @@ class Role:
                 raise SpecError(f"{name} of role {self.name} must be True or False, not {value!r}")
         if self.service and self.via is not None and self.via.name != "direct":
             raise SpecError(f"the service {self.name} needs no engine; leave via out")
-        if self.env.sync:
-            raise SpecError(f"role {self.name} cannot ship a folder; set sync in the launcher's EnvSpec")
+        if self.env.sync or self.env.keep:
+            raise SpecError(
+                f"role {self.name} cannot ship or keep a folder; set sync in the launcher's EnvSpec"
+            )
 
 
 Work = Command | Role | Sequence[Role]

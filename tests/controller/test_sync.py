@@ -13,7 +13,8 @@ from support import require
 from support.file_hosts import FileHost, contents, write
 
 from launchlib.agent import files_in
-from launchlib.controller.files.sync import Snapshot, discard, scan, ship
+from launchlib.controller.files.snapshot import ProjectSnapshot, scan
+from launchlib.controller.files.sync import discard, ship
 from launchlib.errors import HostError, LaunchError, SpecError
 from launchlib.protocol.files import FindCopy
 
@@ -183,14 +184,14 @@ def test_edit_during_shipping_does_not_reach_the_job(project):
 
 
 def test_file_that_changes_while_it_is_read(project, monkeypatch):
-    edits, keep = ["lr = 22"], Snapshot.keep
+    edits, keep = ["lr = 22"], ProjectSnapshot.keep
 
     def keep_and_edit(self, chunk):
         if edits:
             write(project, {"train.py": edits.pop()})
         return keep(self, chunk)
 
-    monkeypatch.setattr(Snapshot, "keep", keep_and_edit)
+    monkeypatch.setattr(ProjectSnapshot, "keep", keep_and_edit)
     assert contents(shipped(project)) == {"train.py": b"lr = 22"}
     edits += ["a", "bb", "ccc"]
     with pytest.raises(SpecError, match=r"train\.py: it keeps changing"):
@@ -269,7 +270,7 @@ def test_job_id_cannot_name_another_folder(job):
 
 @pytest.mark.parametrize("path", ["../x", "link/x", "{project}/x"])
 def test_build_stays_in_its_folder(project, path):
-    snapshot = Snapshot()
+    snapshot = ProjectSnapshot()
     snapshot.steps += [
         {"kind": "link", "path": "link", "target": str(project)},
         {"kind": "folder", "path": path.format(project=project), "mode": 0o755},

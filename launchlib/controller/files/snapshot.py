@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import heapq
 import os
+import re
 import stat
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from launchlib.agent.files_in import cache_folder
@@ -55,16 +56,19 @@ class ProjectSnapshot:
         return digest
 
 
-def scan(folder: str) -> ProjectSnapshot:
+def scan(folder: str, keep: Sequence[str] = ()) -> ProjectSnapshot:
     """Read all that is to be shipped. Contents decide what is new, never sizes or times."""
     root = Path(os.path.realpath(os.path.expanduser(folder)))
     try:
         if not root.is_dir():
             raise SpecError(f"sync={folder!r}: {root} is not a folder. Name the project's folder.")
-        entries = _within_limits(root, _walk(root, IgnoreRules.above(root), cache_folder().resolve()))
+        left_out = {cache_folder().resolve(), *(root / name for name in keep)}
+        entries = _within_limits(root, _walk(root, IgnoreRules.above(root), left_out))
         snapshot = ProjectSnapshot()
         for path, info in entries:
             snapshot.steps += _steps(snapshot, root, path, info)
+        for name in keep:
+            snapshot.steps += _kept_steps(snapshot, root, Path(name))
     except OSError as error:
         remedy = (
             "Make it readable, or list it in .gitignore."
@@ -75,11 +79,13 @@ def scan(folder: str) -> ProjectSnapshot:
     return snapshot
 
 
-def _walk(folder: Path, rules: IgnoreRules, cache: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def _walk(
+    folder: Path, rules: IgnoreRules, left_out: Collection[Path]
+) -> Iterator[tuple[Path, os.stat_result]]:
     rules = rules.entering(folder)
     for name in sorted(os.listdir(folder)):
         path = folder / name
-        if name in (".git", "__pycache__") or path == cache:
+        if name in (".git", "__pycache__") or path in left_out:
             continue
         try:
             info = path.lstat()
@@ -93,7 +99,7 @@ def _walk(folder: Path, rules: IgnoreRules, cache: Path) -> Iterator[tuple[Path,
         elif (is_folder or stat.S_ISLNK(info.st_mode)) and not _is_environment(path):
             yield path, info
             if is_folder:
-                yield from _walk(path, rules, cache)
+                yield from _walk(path, rules, left_out)
 
 
 def _is_environment(folder: Path) -> bool:
@@ -163,6 +169,18 @@ def _steps(snapshot: ProjectSnapshot, root: Path, path: Path, info: os.stat_resu
         }
         for number, digest in enumerate(digests, 1)
     ]
+
+
+def _kept_steps(snapshot: ProjectSnapshot, root: Path, kept: Path) -> list[Step]:
+    """Hosts know a project by its path here."""
+    kinds = {step["path"]: step["kind"] for step in snapshot.steps}
+    above = [str(parent) for parent in reversed(kept.parents[:-1])]
+    if (root / kept).is_file() or any(kinds.get(name, "folder") != "folder" for name in above):
+        raise SpecError(f"Cannot keep {kept}: a file or a link is in its way in {root}. Name a folder.")
+    title = re.sub(r"[^A-Za-z0-9]+", "_", root.name)[:40]
+    project = f"{title}_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
+    folders: list[Step] = [{"kind": "folder", "path": n, "mode": 0o755} for n in above if n not in kinds]
+    return [*folders, {"kind": "kept", "path": str(kept), "target": project}]
 
 
 def _copy(snapshot: ProjectSnapshot, path: Path) -> list[str]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from launchlib.controller.files.snapshot import ProjectSnapshot, scan
-from launchlib.controller.waiting import within
+from launchlib.controller.waiting import on_all, within
 from launchlib.errors import LaunchError
 from launchlib.protocol import files
 from launchlib.protocol.shapes import Step
@@ -33,8 +34,11 @@ class Ask(Protocol):
 class Shipper:
     """Gives every host of one job the same snapshot of ``folder``, and tells ``notice`` how far they are."""
 
-    def __init__(self, folder: str, job_id: str, notice: Callable[[str], None]) -> None:
-        self._folder, self._job_id, self._notice = folder, job_id, notice
+    def __init__(
+        self, folder: str, job_id: str, notice: Callable[[str], None], keep: Sequence[str] = ()
+    ) -> None:
+        self._folder, self._job_id, self._notice, self._keep = folder, job_id, notice, keep
+        self._doubtful: set[str] = set()  # Paths of an update that did not reach every host.
         self._scan: asyncio.Future[ProjectSnapshot] | None = None
         self._served: dict[str, Ask] = {}
         self._progress: dict[str, tuple[int, int]] = {}
@@ -43,7 +47,11 @@ class Shipper:
 
     async def snapshot(self) -> ProjectSnapshot:
         """The first call reads the folder. Raises SpecError if it cannot be shipped."""
-        self._scan = self._scan or asyncio.ensure_future(asyncio.to_thread(scan, self._folder))
+        if self._scan is None:
+            self._scan = self._read()
+            for name in self._keep:
+                if os.path.isdir(os.path.join(self._folder, name)):
+                    self._notice(f"{name} is not shipped, since the hosts keep their own")
         return await asyncio.shield(self._scan)
 
     async def ship_to(self, host: str, ask: Ask) -> str:
@@ -63,6 +71,33 @@ class Shipper:
             self._progress.clear()
         return folder
 
+    async def update(self) -> list[str]:
+        """Read the folder again, and change the copies where it has changed. Gives the files concerned."""
+        old, reading = await self.snapshot(), self._read()
+        new = await reading
+        before, after = _by_path(old), _by_path(new)
+        self._doubtful.update(path for path in {*before, *after} if before.get(path) != after.get(path))
+        changed = sorted(self._doubtful)
+        moved = [path for path in after if path in self._doubtful or after[path][0]["kind"] == "folder"]
+        was_folder = {path for path in before if before[path][0]["kind"] == "folder"}
+        is_folder = {path for path in after if after[path][0]["kind"] == "folder"}
+        retyped = {path for path in before.keys() & after if (path in was_folder) != (path in is_folder)}
+        removed = [path for path in reversed(changed) if path not in after or path in retyped]
+
+        async def update_on(ask: Ask) -> None:
+            steps = [step for path in moved for step in after[path]]
+            build = await _build(new, steps, ask, self._job_id, lambda sent, total: None)
+            for batch in batches(removed, len):
+                await ask(files.MergeCopy(job=self._job_id, build=build, removed=batch, moved=[]))
+            for batch in batches(moved, len):
+                await ask(files.MergeCopy(job=self._job_id, build=build, removed=[], moved=batch))
+            await _remove(ask, self._job_id, build)
+
+        await on_all(map(update_on, self._served.values() if changed else ()))
+        self._scan, self._doubtful = reading, set()
+        old.close()
+        return [path for path in changed if path in retyped or path not in was_folder | is_folder]
+
     async def take_back(self) -> None:
         """For a job that never began: it keeps no record, by which its copies could be found later."""
         removals = (_remove(ask, self._job_id) for ask in self._served.values())
@@ -71,6 +106,9 @@ class Shipper:
     def close(self) -> None:
         if self._scan and self._scan.done() and not self._scan.exception():
             self._scan.result().close()
+
+    def _read(self) -> asyncio.Future[ProjectSnapshot]:
+        return asyncio.ensure_future(asyncio.to_thread(scan, self._folder, self._keep))
 
     def _advance(self, host: str, sent: int, total: int) -> None:
         self._progress[host] = sent, total
@@ -82,6 +120,13 @@ class Shipper:
     def _totals(self) -> tuple[int, int]:
         counts = self._progress.values()
         return sum(sent for sent, _ in counts), sum(total for _, total in counts)
+
+
+def _by_path(snapshot: ProjectSnapshot) -> dict[str, list[Step]]:
+    found: dict[str, list[Step]] = {}
+    for step in snapshot.steps:
+        found.setdefault(step["path"], []).append(step)
+    return found
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], limit: int = BATCH_BYTES) -> Iterator[list[T]]:
@@ -106,6 +151,16 @@ async def ship(snapshot: ProjectSnapshot, ask: Ask, job_id: str, progress: Calla
     """
     if folder := await ask(files.FindCopy(job=job_id)):
         return folder
+    build = await _build(snapshot, snapshot.steps, ask, job_id, progress)
+    folder = await ask(files.PublishCopy(job=job_id, build=build))
+    await _remove(ask, job_id, build)  # still there if a host with the same home was faster
+    return folder
+
+
+async def _build(
+    snapshot: ProjectSnapshot, wanted: list[Step], ask: Ask, job_id: str, progress: Callable[[int, int], None]
+) -> str:
+    """Carry out some of the snapshot's steps in a new folder, and give that build's name."""
     sent = total = 0
 
     async def send_chunks(steps: list[Step]) -> None:
@@ -120,28 +175,25 @@ async def ship(snapshot: ProjectSnapshot, ask: Ask, job_id: str, progress: Calla
             sent += len(blob)
             progress(sent, total)
 
-    await send_chunks(snapshot.steps)
+    await send_chunks(wanted)
     build = uuid.uuid4().hex
     done = resends = 0
     while True:
-        steps = snapshot.steps[done : done + BATCH_FILES]
+        steps = wanted[done : done + BATCH_FILES]
         reply = await ask(files.BuildCopy(job=job_id, build=build, steps=steps, first=done == 0))
         done += reply["done"]
-        if done == len(snapshot.steps):
-            break
+        if done == len(wanted):
+            return build
         if reply["lacking"]:  # damaged, or pruned a moment ago
             resends = 1 if reply["done"] else resends + 1
             if resends > _RESENDS:
                 raise LaunchError(
-                    f"A host's cache keeps losing or damaging {snapshot.steps[done]['path']}. "
+                    f"A host's cache keeps losing or damaging {wanted[done]['path']}. "
                     "Check its disk, or set XDG_CACHE_HOME there to another folder."
                 )
             await send_chunks(steps[reply["done"] :])
         else:
             resends = 0
-    folder = await ask(files.PublishCopy(job=job_id, build=build))
-    await _remove(ask, job_id, build)  # still there if a host with the same home was faster
-    return folder
 
 
 async def discard(ask: Ask, job_id: str) -> None:

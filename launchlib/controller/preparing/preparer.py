@@ -61,7 +61,7 @@ class Preparer:
         if folder := request.sync_folder:
             from launchlib.controller.files import sync
 
-            self.shipper = sync.Shipper(folder, request.job_id, notice)
+            self.shipper = sync.Shipper(folder, request.job_id, notice, request.env.keep)
         self._told: set[str] = set()
         self._announced: Sequence[Notice] = ()
 
