@@ -14,7 +14,7 @@ def show_again(tracker: Tracker) -> bool:
     """False where no view can be shown, or where the running cell has one of this job already."""
     if not jupyter.is_live() or jobview.is_in_this_cell(tracker.record.id):
         return False
-    view = jobview.JobView(tracker.record.id, has_started_it=False)
+    view = jobview.JobView(tracker.record, has_started_it=False)
 
     def follow() -> None:
         try:

@@ -159,7 +159,7 @@ class Starter:
         connection = self._connection
         if connection is None or is_sole:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
-        watcher = watcher or watcher_for(launcher.echo, record.id)
+        watcher = watcher or watcher_for(launcher.echo, record)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
         tracker.replied = on_reply or tracker.replied
         wants_output = not isinstance(watcher, Silence)

@@ -14,6 +14,7 @@ from launchlib.display import jupyter
 from launchlib.display.curves import Latest, spell
 from launchlib.display.jobview import JobView, OutputView, speaker
 from launchlib.jobstore.events import Event, Metrics, Notice, Output
+from launchlib.jobstore.records import Record
 
 # An unfinished line waits this long for its end, so that ranks do not cut into each other.
 _HOLD_SECONDS = 0.25
@@ -43,9 +44,9 @@ class Silence:
         pass
 
 
-def watcher_for(echo: bool, job_id: str) -> Watcher:
+def watcher_for(echo: bool, record: Record) -> Watcher:
     """Call it in the thread that starts the job, which tells a notebook's cell."""
-    return Silence() if not echo else JobView(job_id) if jupyter.is_live() else Echo()
+    return Silence() if not echo else JobView(record) if jupyter.is_live() else Echo()
 
 
 def watcher_for_call(echo: bool) -> Watcher:

@@ -90,14 +90,13 @@ class OutputView:
 class JobView(OutputView):
     """Made in the cell's thread; it goes on updating that cell while later ones run.
 
-    Whoever feeds it sets ``record`` before closing it, for the job's times and the cause of its end.
+    Whoever feeds it renews ``record`` before closing it, for the job's times and the cause of its end.
     """
 
-    def __init__(self, job_id: str, has_started_it: bool = True) -> None:
+    def __init__(self, record: Record, has_started_it: bool = True) -> None:
         super().__init__()
-        self.record: Record | None = None
+        self.record = record
         self.cell, self.is_open = jupyter.this_cell(), True
-        self._job_id = job_id
         self._state: State = "starting"
         self._attempt = 0
         self._ranks: dict[tuple[str, int], RankView] = {}
@@ -107,7 +106,7 @@ class JobView(OutputView):
         views = _by_starter.items() if has_started_it else ()
         self._left_behind = [name for name, view in views if self.cell.repeats(view.cell)]
         if has_started_it:
-            _by_starter[job_id] = self
+            _by_starter[record.id] = self
         self._display.open()
 
     def close(self) -> None:
@@ -134,7 +133,7 @@ class JobView(OutputView):
             self._state = event.state
 
     def _render(self, is_last: bool) -> jupyter.Bundle:
-        if is_last and self.record and self.record.state in ENDED:
+        if is_last and self.record.state in ENDED:
             self._state = self.record.state  # No event tells of a controller that was killed.
         if is_last and self._state == "starting":
             return super()._render(is_last)  # The launch raised, and its error says the rest.
@@ -145,8 +144,8 @@ class JobView(OutputView):
         if not is_last:
             parts = [table, _output(lines)]
         elif self._state == "failed":  # Every rank's traceback would bury the cause.
-            words += [_cause(self.record)] if self.record and self.record.failures else []
-            whole = markup.details("Details", self.record.message) if self.record else ""
+            words += [_cause(self.record)] if self.record.failures else []
+            whole = markup.details("Details", self.record.message)
             parts = [table, whole, markup.fold("Output", markup.output(lines)) if lines else ""]
         else:
             parts = [_output(lines)]
@@ -155,8 +154,9 @@ class JobView(OutputView):
         if self._content != (content := (self._state, self._attempt, is_last, parts)):
             self._content, self._changed_at = content, time.time()
         title, tone = self._title(is_last), _TONES.get(self._state, "plain" if is_last else "busy")
+        aside = ", ".join(filter(None, [self.record.name, f"job {self.record.id}"]))
         return {
-            "text/html": markup.panel(title, *parts, tone=tone, aside=f"job {self._job_id}"),
+            "text/html": markup.panel(title, *parts, tone=tone, aside=aside),
             "text/plain": "\n".join([title, *map(markup.readable, words), self._plain(lines)]).rstrip(),
         }
 
@@ -171,7 +171,7 @@ class JobView(OutputView):
         record, moment = self.record, time.strftime("%b %d, %H:%M:%S", time.localtime(self._changed_at))
         if is_last and self._state not in ENDED:
             title = f"Not followed here since {moment}"
-        elif is_last and record and record.ended:
+        elif is_last and record.ended:
             title = f"{self._state.capitalize()} after {_duration(record.ended - record.created)}"
         else:
             title = f"{self._state.capitalize()} as of {moment}"

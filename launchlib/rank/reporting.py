@@ -74,8 +74,10 @@ class Reporting:
         while self._waiting and self._pipe is not None and self._hook.is_in_rank:
             poller = select.poll()
             poller.register(self._pipe, select.POLLOUT)
-            if not poller.poll(_FLUSH_SECONDS * 1000) or not self._write():
+            if not poller.poll(_FLUSH_SECONDS * 1000):
                 self._remark("the last metrics of a rank could not be sent")
+                return
+            if not self._write():
                 return
 
     def should_stop(self) -> bool:
@@ -90,26 +92,25 @@ class Reporting:
 
     def _write(self) -> bool:
         """Whether it could try. Another thread, or the code that a signal handler cut into, may be at it."""
-        if not self._writing.acquire(blocking=False):
+        if self._writing.locked():
             return False
         try:
-            if self._pipe is None:
-                self._pipe = self._open_pipe()
-            while self._waiting:
-                line = self._waiting[0]
-                count = os.write(self._pipe, line)
-                self._waiting_bytes -= count
-                if count < len(line):
-                    self._waiting[0] = line[count:]
-                else:
-                    self._waiting.popleft()
+            with self._writing:
+                if self._pipe is None:
+                    self._pipe = self._open_pipe()
+                while self._waiting:
+                    line = self._waiting[0]
+                    count = os.write(self._pipe, line)
+                    self._waiting_bytes -= count
+                    if count < len(line):
+                        self._waiting[0] = line[count:]
+                    else:
+                        self._waiting.popleft()
         except BlockingIOError:
             pass
         except OSError as error:
             self._remark(f"log_metrics cannot work: {error}")
             return False
-        finally:
-            self._writing.release()
         return True
 
     def _open_pipe(self) -> int:

@@ -86,7 +86,8 @@ def test_metrics_are_drawn_while_the_job_runs_and_a_quiet_view_is_not_redrawn(ke
         "for step in range(5000): log_metrics(step=step, loss=5000 - step)\n"
         "while not should_stop(): time.sleep(0.02)"
     )
-    cell = kernel.run(f"job = launcher.start({python(code)})")
+    cell = kernel.run(f"job = launcher.start({python(code)}, name='<baseline>')")
+    assert "&lt;baseline&gt;, job " in cell.html
     kernel.wait_until(lambda: [row[-1] for row in rows(cell)] == ["step=4,999  loss=1"] * 2)
     assert re.match(r"Running as of \w+ \d+, \d\d:\d\d:\d\d: 2 ranks", cell.text)
     line = [point.split(",") for point in re.search('polyline points="(.*?)"', cell.html)[1].split()]
