@@ -34,7 +34,7 @@ class Audience(Protocol):
     def reporter(self) -> Reporter: ...
     def publish(self, event: Event) -> None: ...
     def replied(self, attempt: Attempt, news: reports.Replied) -> None: ...
-    def warned(self, attempt: Attempt, signal: str) -> None: ...
+    def warned(self, signal: str) -> None: ...
 
 
 class Attempt:
@@ -184,7 +184,7 @@ class Attempt:
                 self._remarks.add(news.text)
                 self._warn(news.text)
             case reports.WantsStop():
-                self._audience.warned(self, news.signal)
+                self._audience.warned(news.signal)
             case reports.Started():
                 publish(RankStarted(self.number, host, news.role, news.rank, news.pid))
             case reports.Exited():

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-
-import attrs
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Protocol
 
 from launchlib.controller.agents.link import Link
 from launchlib.controller.attempt import Attempt
@@ -14,11 +13,26 @@ from launchlib.errors import HostError, LaunchError
 from launchlib.jobstore.events import Notice
 from launchlib.protocol import orders
 
-_ANSWER_SECONDS = orders.HOLD_SECONDS / 3
+# For each held rank: its role, its count of calls, and whether it had a limit. None if a host did not say.
+Held = list[tuple[str, int, bool]] | None
+Limits = dict[str, int]  # By role, the first call that is true.
+
+ANSWER_SECONDS = orders.HOLD_SECONDS / 4
 _RETRY_SECONDS = 1.0
-_NOT_ALL_OURS = (
-    "each host starts its own share of this job, so its ranks cannot be asked to stop at the same call"
+_UNREACHABLE = (
+    "ranks cannot be stopped together on etcd, in a session that every host starts,"
+    " or beside a host that runs launchlib 0.1.0"
 )
+
+
+class Fellows(Protocol):
+    """The other controllers, where each host starts its own share. The first decides for all."""
+
+    @property
+    def are_led_by_us(self) -> bool: ...
+    async def hold(self) -> Held: ...
+    def release(self, limits: Limits) -> None: ...
+    async def ask_the_first(self) -> Limits | None: ...
 
 
 class StopRequests:
@@ -27,88 +41,100 @@ class StopRequests:
     def __init__(self, publish: Callable[[Notice], object]) -> None:
         self._publish = publish
         self._attempt: Attempt | None = None
-        self._is_standing = self._has_refused = False
+        self._fellows: Fellows | None = None
+        self._is_standing = self._has_refused = self._has_no_ranks = False
         self._turn = asyncio.Lock()
         self._insisting: asyncio.Task[None] | None = None
         self._why = ""
 
+    def join(self, fellows: Fellows | None, has_ranks: bool = True) -> None:
+        """For one attempt."""
+        self._fellows, self._has_no_ranks = fellows, not has_ranks
+        if self._is_standing:
+            self.insist()
+
     def apply_to(self, attempt: Attempt | None) -> None:
         """One whose ranks are launched, or None once it is over."""
-        self._attempt = attempt
+        self._attempt, self._has_no_ranks = attempt, attempt is None
         if self._is_standing:
-            self._insist()
+            self.insist()
 
     async def make(self, ranks: Sequence[int] | None) -> bool:
         """Gives whether a rank is known to call ``should_stop``."""
-        if self._attempt and not _is_all_ours(self._attempt):
-            raise LaunchError(_NOT_ALL_OURS)
-        agreement = await self._try(ranks)
+        if self._is_out_of_reach:
+            raise LaunchError(_UNREACHABLE)
+        limits = await self._settle(ranks)
         self._is_standing |= ranks is None
-        if agreement is None and ranks is None:
-            self._insist()
-        return agreement is not None and agreement.has_listeners
+        if limits is None and ranks is None:
+            self.insist()
+        return _has_listeners(limits)
 
-    def heed(self, attempt: Attempt, signal: str) -> None:
+    def heed(self, signal: str) -> None:
         """Every rank may report the same signal."""
-        if _is_all_ours(attempt):
-            self._is_standing, self._why = True, f" because of {signal}"
-            self._insist()
+        if not self._is_out_of_reach:
+            self._why = f" because of {signal}"
+            self.insist()
         elif not self._has_refused:
             self._has_refused = True
-            self._publish(Notice(f"{signal} is passed over: {_NOT_ALL_OURS}", warning=True))
+            self._publish(Notice(f"{signal} is passed over: {_UNREACHABLE}", warning=True))
 
-    def _insist(self) -> None:
-        async def insist() -> None:
-            while self._attempt and _is_all_ours(self._attempt) and not await self._try(None):
+    def insist(self) -> None:
+        async def keep_trying() -> None:
+            while (self._attempt or self._fellows) and not self._is_out_of_reach:
+                if await self._settle(None) is not None:
+                    return
                 await asyncio.sleep(_RETRY_SECONDS)
 
+        self._is_standing = True
         if self._insisting is None or self._insisting.done():
-            self._insisting = asyncio.ensure_future(insist())
+            self._insisting = asyncio.ensure_future(keep_trying())
 
-    async def _try(self, ranks: Sequence[int] | None) -> Agreement | None:
+    async def hold_own(self, ranks: Sequence[int] | None = None) -> Held:
+        attempt = self._attempt
+
+        async def hold(link: Link, run: str) -> Held:
+            with contextlib.suppress(HostError):
+                return await link.ask(orders.HoldStopChecks(run=run, ranks=ranks), ANSWER_SECONDS) or []
+            return None
+
+        if attempt is None:
+            return [] if self._has_no_ranks else None
+        if any(link.is_silent for link in attempt.links.values()):
+            return None
+        return await from_all(hold(link, attempt.run) for link in attempt.links.values())
+
+    def release_own(self, limits: Limits) -> None:
+        if attempt := self._attempt:
+            for link in attempt.links.values():
+                link.send(orders.ReleaseStopChecks(run=attempt.run, limits=limits))
+
+    @property
+    def _is_out_of_reach(self) -> bool:
+        attempt = self._attempt
+        return attempt is not None and not self._fellows and not set(attempt.plan.hosts) <= set(attempt.links)
+
+    async def _settle(self, ranks: Sequence[int] | None) -> Limits | None:
+        """None if a host did not answer. Then nothing has changed, since its ranks may be ahead."""
         async with self._turn:
-            attempt = self._attempt
-            agreement = await _agree(attempt.run, attempt.links, ranks) if attempt else None
-        if attempt is not self._attempt:
-            return None
-        if agreement and agreement.is_new and agreement.has_listeners:
+            attempt, fellows, limits = self._attempt, self._fellows, Limits()
+            if fellows and not fellows.are_led_by_us:
+                return await fellows.ask_the_first()
+            held = await from_all([self.hold_own(ranks), *([fellows.hold()] if fellows else [])])
+            held = held if attempt is self._attempt else None
+            for role, count, _ in held or ():
+                limits[role] = max(count + 1, limits.get(role, 0))
+            self.release_own(limits)
+            if fellows:
+                fellows.release(limits)
+        if held and _has_listeners(limits) and not all(had_limit for _, _, had_limit in held):
             self._publish(Notice(f"the ranks were asked to stop{self._why}"))
-        return agreement
+        return None if held is None else limits
 
 
-def _is_all_ours(attempt: Attempt) -> bool:
-    return all(host in attempt.links for host in attempt.plan.hosts)
+async def from_all(holds: Iterable[Awaitable[Held]]) -> Held:
+    answers = await asyncio.gather(*holds)
+    return None if None in answers else [row for rows in answers for row in rows or ()]
 
 
-@attrs.frozen
-class Agreement:
-    is_new: bool
-    has_listeners: bool
-
-
-async def _agree(run: str, links: Mapping[str, Link], ranks: Sequence[int] | None) -> Agreement | None:
-    """None if a host does not answer. Then nothing has changed, since its ranks may be ahead of the rest."""
-    if any(link.is_silent for link in links.values()):
-        return None
-    calls: dict[str, int] = {}
-    answered, undecided = set(), set()
-
-    async def hold(name: str, link: Link) -> None:
-        with contextlib.suppress(HostError):
-            rows = await link.ask(orders.HoldStopChecks(run=run, ranks=ranks), _ANSWER_SECONDS)
-            answered.add(name)
-            for role, count, is_decided in rows or ():
-                calls[role] = max(count, calls.get(role, 0))
-                if not is_decided:
-                    undecided.add(name)
-
-    limits: dict[str, int] = {}
-    try:
-        await asyncio.gather(*(hold(name, link) for name, link in links.items()))
-        if answered != links.keys():
-            return None
-        limits = {role: count + 1 for role, count in calls.items()}
-        return Agreement(bool(undecided), any(calls.values()))
-    finally:
-        for link in links.values():
-            link.send(orders.ReleaseStopChecks(run=run, limits=limits))
+def _has_listeners(limits: Limits | None) -> bool:
+    return any(limit > 1 for limit in (limits or {}).values())

@@ -202,8 +202,8 @@ class Supervisor:
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
 
-    def warned(self, attempt: Attempt, signal: str) -> None:
-        self.stop_requests.heed(attempt, signal)
+    def warned(self, signal: str) -> None:
+        self.stop_requests.heed(signal)
 
     def replied(self, attempt: Attempt, news: reports.Replied) -> None:
         job, reply = self.reporter.record.id, news.reply

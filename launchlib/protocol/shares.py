@@ -46,6 +46,7 @@ class Hello(BetweenShares, op="hello"):
     address: str | None = None
     scripts: dict[str, str] | None = None  # Their fingerprints.
     mark: str | None = None  # A file in its working folder.
+    knows_stops: bool = False  # 0.1.0 would take a message about stopping for a lost host.
 
 
 class TurnedAway(BetweenShares, op="refused"):
@@ -57,10 +58,28 @@ class Roster(BetweenShares, op="roster"):
     entries: list[RosterEntry]
     problems: dict[str, str]
     warnings: Sequence[str] = ()
+    all_know_stops: bool = False
 
 
 class Alarm(BetweenShares, op="alarm"):
     """A share has failed. It comes ahead of the details, so that all ranks have their grace together."""
+
+
+class StopWanted(BetweenShares):
+    """To the first host, which then holds and releases every host's ``should_stop()``."""
+
+
+class HoldChecks(BetweenShares):
+    round: int
+
+
+class ChecksHeld(BetweenShares):
+    round: int
+    held: list[tuple[str, int, bool]] | None
+
+
+class ReleaseChecks(BetweenShares):
+    limits: dict[str, int]
 
 
 class ShareEnds(BetweenShares, op="reports"):

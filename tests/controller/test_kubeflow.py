@@ -268,3 +268,24 @@ def test_every_pod_warns_once_of_scripts_that_differ_and_of_a_folder_that_is_not
             output.count("[launchlib] the working folder of job-node-0-0.job is not shared with pod-1") == 1
         )
     assert not [mark for host in cluster.hosts for mark in host.disk(host.home).glob(".launchlib-*")]
+
+
+@pytest.mark.parametrize(("asker", "how"), [(0, "assert job.request_stop()"), (2, "job.signal('SIGUSR1')")])
+def test_one_pod_asks_all_to_stop_at_the_same_call(pod, asker, how):
+    source = f"""
+import os, time
+def train():
+    step = 0
+    while not should_stop():
+        log_metrics(step=(step := step + 1))
+        time.sleep(0.001 * (1 + int(os.environ["RANK"])))
+    return step
+job = plain().replace(warm=False).start(train)
+if os.environ["PET_NODE_RANK"] == "{asker}":
+    next(point for point in job.metrics() if point.values["step"] > 20)
+    {how}
+print("stopped at", set(job.wait().values))
+"""
+    outputs = [started.ends_with(0) for started in [pod(rank, source, pods=3) for rank in range(3)]]
+    [step] = {re.search(r"stopped at {(\d+)}", output)[1] for output in outputs}
+    assert int(step) > 20

@@ -23,6 +23,7 @@ from launchlib import (
     JobFailed,
     JobInfo,
     Launcher,
+    LaunchError,
     Output,
     Plan,
     Policy,
@@ -231,10 +232,11 @@ def test_it_cannot_attach_to_a_job_of_today_and_leaves_that_as_it_is(released):
 
 
 @pytest.mark.parametrize("own_rank", [0, 1])
-def test_its_host_and_one_of_today_run_their_shares_of_one_job(released, own_rank):
+def test_its_host_and_one_of_today_run_their_shares_of_one_job(released, own_rank, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    hosts, command = "127.0.0.1,127.0.0.2", "echo $RANK of $WORLD_SIZE"
+    hosts, gate = "127.0.0.1,127.0.0.2", tmp_path / "gate"
+    command = ["sh", "-c", f"echo $RANK of $WORLD_SIZE; until [ -e {gate} ]; do sleep 0.02; done"]
     ours = Launcher(HostSet(hosts, share=Share(own_rank, port)), via="direct", backend=None, echo=False)
     with ThreadPoolExecutor(1) as pool:
         theirs = pool.submit(
@@ -242,5 +244,10 @@ def test_its_host_and_one_of_today_run_their_shares_of_one_job(released, own_ran
             f"hosts, policy = HostSet({hosts!r}, share=Share({1 - own_rank}, {port})), Policy(timeout=60)\n"
             f"answer = launcher.replace(hosts=hosts, policy=policy).run({command!r}).stdout({1 - own_rank})",
         )
-        assert ours.replace(policy=Policy(timeout=30)).run(command).stdout(own_rank) == f"{own_rank} of 2\n"
+        with ours.replace(policy=Policy(timeout=30)).start(command) as job:
+            next(event for event in job.events() if isinstance(event, Output))
+            with pytest.raises(LaunchError, match="beside a host that runs launchlib"):
+                job.request_stop()
+            gate.touch()
+            assert job.wait().stdout(own_rank) == f"{own_rank} of 2\n"
         assert theirs.result() == f"{1 - own_rank} of 2\n"

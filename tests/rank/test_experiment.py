@@ -1,6 +1,7 @@
 """log_metrics and should_stop, from the rank to the caller."""
 
 import asyncio
+import itertools
 import json
 import logging
 import math
@@ -12,7 +13,7 @@ import threading
 import time
 
 import pytest
-from support import wait_until
+from support import alive, faults, wait_until
 
 import launchlib
 from launchlib import Job, Launcher, Metrics, Output, Policy, SpecError, log_metrics, should_stop
@@ -285,3 +286,27 @@ def test_a_jobs_steps_go_to_the_logger(caplog):
     assert [record.levelname for record in caplog.records if record.job == result.id].count("DEBUG") == 2
     assert caplog.messages[-1] == f"job {result.id}, attempt 0: succeeded"
     assert "not logged" not in caplog.text
+
+
+def test_a_request_waits_for_a_host_that_is_cut_off(network):
+    launcher = Launcher(network.hostset(1, count=2), ssh=network.ssh, via="direct", backend=None, echo=False)
+    with launcher.start(python(LISTENS.replace("0.002 *", "0 *"))) as job:
+        next(event for event in job.metrics() if event.rank == 1)
+        network.hosts[1].cut()
+        assert job.request_stop() is False
+        latest = max(event.position for event in job.metrics(follow=False))
+        assert len([*itertools.islice(job.metrics(after=latest), 200)]) == 200  # The other host goes on.
+        network.hosts[1].heal()
+        result = job.wait(120)
+    assert result.stdout(0) == result.stdout(1)
+
+
+def test_a_detached_job_keeps_each_point_once_without_its_controller():
+    with LAUNCHER.start(python(LISTENS), detach=True) as job:
+        next(event for event in job.metrics() if event.values["step"] > 50)
+    faults.kill(controller := faults.controller_pid())
+    wait_until(lambda: not alive(controller))
+    with Job.attach(job.id) as job:
+        assert job.request_stop()
+        result = job.wait(60)
+    assert values(result.metrics, 1) == [{"step": step} for step in range(int(result.stdout()) + 1)]

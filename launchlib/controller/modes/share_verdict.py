@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,11 +18,20 @@ _MOST_FAILURES = 16  # Of one host.
 
 
 class ShareVerdict:
-    """The first node has every other as a peer, and passes on what it hears. The others have only it."""
+    """The first node has every other as a peer, and passes on what it hears. The others have only it.
 
-    def __init__(self, names: Sequence[str], own: int, peers: Mapping[int, SharePeer]) -> None:
+    ``pass_on`` gets each message that is no alarm, and says whether more will follow.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        own: int,
+        peers: Mapping[int, SharePeer],
+        pass_on: Callable[[int, BetweenShares | None], bool],
+    ) -> None:
         self.alarm = asyncio.Event()
-        self._names, self._own, self._peers = names, own, peers
+        self._names, self._own, self._peers, self._pass_on = names, own, peers, pass_on
         self._reports: dict[int, ShareEnd] = {}
         self._failed: dict[int, None] = {}  # In the order in which the first node heard of them.
         self._absent_by_first_node: Sequence[dict[str, Any]] = []
@@ -94,8 +103,11 @@ class ShareVerdict:
             peer.send(message)
 
     async def _listen(self, node: int) -> None:
-        while isinstance(message := await self._peers[node].receive(), Alarm):
-            self.raise_alarm(node)
+        while True:
+            if isinstance(message := await self._peers[node].receive(), Alarm):
+                self.raise_alarm(node)
+            elif not self._pass_on(node, message):
+                break
         if isinstance(message, ShareEnds):
             if self._own:  # The first node's order holds for all.
                 self._failed = dict.fromkeys([*(r["node"] for r in message.reports), *self._failed])

@@ -15,6 +15,7 @@ import attrs
 from launchlib.controller.course import AttemptEnd, out_of_time
 from launchlib.controller.modes import share_peers
 from launchlib.controller.modes.share_peers import SharePeer
+from launchlib.controller.modes.share_stops import ShareStops
 from launchlib.controller.modes.share_verdict import ShareVerdict
 from launchlib.controller.preparing import comparison
 from launchlib.controller.preparing.member import Member
@@ -84,7 +85,11 @@ class _Node:
             raise HostError(roster.problems)
         for text in roster.warnings if self._is_first_attempt else ():
             supervisor.publish(Notice(text, warning=True))
-        verdict = ShareVerdict(self._hosts.names, self._own, self.peers)
+        stops = ShareStops(self._own, self.peers, supervisor.stop_requests)
+        verdict = ShareVerdict(self._hosts.names, self._own, self.peers, stops.hear)
+        # The hosts of a session may be in different calls.
+        if roster.all_know_stops and self._request.mode != "session":
+            supervisor.stop_requests.join(stops, has_ranks=not (self._is_led and self._own))
         called_off, stacks = asyncio.Event(), list[Stack]()
 
         async def call_off() -> None:
@@ -107,6 +112,7 @@ class _Node:
                 await within(verdict.wait(), supervisor.policy.grace + supervisor.policy.lease)
             raise
         finally:
+            supervisor.stop_requests.join(None)
             await verdict.close()
         failures, supervisor.timed_out = verdict.result()
         return attrs.evolve(outcome, has_succeeded=outcome.has_succeeded and not failures, failures=failures)
@@ -115,6 +121,7 @@ class _Node:
         host = self._hosts[self._own]
         # A default does not travel, and a first host of 0.1.0 needs every field.
         hello = Hello(node=self._own, nodes=len(self._hosts), slots=host.slots, gpus=0, problem=None)
+        hello.knows_stops = True
         try:
             if not self._is_led:
                 member = await self._supervisor.unless_ended(self._preparer.examine_alone(host))
@@ -144,6 +151,7 @@ class _Node:
             job=self._request.job_id,
             entries=[{"slots": e.slots, "gpus": e.gpus, "address": e.address} for e in entries],
             problems=problems or {names[node]: late for node in reception.missing},
+            all_know_stops=all(entry.knows_stops for entry in entries),
         )
         if self._member and not roster.problems:
             request, member = self._request, self._member
