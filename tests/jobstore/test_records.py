@@ -103,3 +103,22 @@ def test_an_unknown_job(name):
 def test_a_record_of_version_2_opens_with_its_name_and_values():
     result = Job.attach(Path(__file__).with_name("record_v2")).wait()
     assert (result.name, result.values) == ("baseline", [{"rank": "0"}, {"rank": "1"}])
+
+
+def test_stored_metrics_open_and_a_torn_line_costs_only_itself(tmp_path):
+    folder = Path(shutil.copytree(Path(__file__).with_name("record_v2_metrics"), tmp_path / "job"))
+
+    def losses():
+        return [(point.rank, str(point.values["loss"])) for point in Job.attach(folder).wait().metrics]
+
+    whole = [(rank, loss) for rank in (1, 0) for loss in ("2.5", "1.25", "nan")]
+    assert losses() == whole
+    path = folder / "attempt-0" / "worker-1.metrics"
+    path.write_bytes(b"\0\xff" + path.read_bytes()[2:-3])
+    assert losses() == [whole[1], *whole[3:]]
+
+
+def test_the_events_of_version_1_have_positions_but_no_time(folder):
+    job = Job.attach(folder)
+    first, *rest = job.events()
+    assert (first.time, list(job.events(after=first.position))) == (None, rest)
