@@ -1,6 +1,7 @@
-"""Unchanged Hugging Face and Lightning scripts on two hosts. tox -e trainers runs this."""
+"""Hugging Face and Lightning on two hosts. tox -e trainers runs this."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,19 @@ def test_every_rank_ends_with_the_same_weights(network, script, slots, via):
     said = [re.findall(rf"rank {rank} of {size}: weights (.*)", result.stdout(rank)) for rank in range(size)]
     assert len(said[0]) == 1
     assert said == said[:1] * size
+
+
+def test_a_trainer_reports_its_loss_and_saves_when_asked_to_stop(network, monkeypatch):
+    monkeypatch.syspath_prepend(HERE.parents[1] / "examples")
+    from watch_huggingface import train
+
+    with Launcher(network.hostset(1, 2), ssh=network.ssh).start(partial(train, 100_000)) as job:
+        losses = (event.values["loss"] for event in job.metrics() if "loss" in event.values)
+        first = next(losses)
+        assert any(loss < first / 2 for loss in losses)
+        assert job.request_stop()
+        steps, other = job.wait().values
+    assert steps == other < 100_000
+    host = network.hosts[0]
+    saved = host.disk(f"{job.plan.processes[0].cwd}/trainer-output/checkpoint-{steps}/model.safetensors")
+    assert saved.exists()
