@@ -301,3 +301,19 @@ def test_scancel_gives_the_ranks_their_grace_and_leaves_nothing(slurm, installed
     assert len(notes("saved")) == 4, batch_output(slurm)
     wait_until(lambda: not any(map(alive, pids)))
     wait_until(lambda: not any(node.disk.litter() for node in slurm.nodes), what="temporary folders to go")
+
+
+@pytest.mark.parametrize("target", [[], ["--batch"]], ids=["to the ranks", "to the script"])
+def test_slurms_warning_asks_code_that_listens_to_stop(slurm, installed, target):
+    source = (
+        "import itertools, time; from launchlib import should_stop\n"
+        "for step in itertools.takewhile(lambda _: not should_stop(), itertools.count()):\n"
+        "    time.sleep(0.01); step or print('listening')\n"
+        "print('saved at', step)"
+    )
+    job = submit(slurm, ["-N2", "--gres=gpu:2"], f"exec {shlex.join([*PLAIN, 'python', '-c', source])}")
+    wait_until(lambda: batch_output(slurm).count("listening") == 4, 150, "the ranks")
+    slurm.run("scancel", *target, "--signal=USR1", job)
+    wait_until(lambda: not slurm.jobs(), 60, "the job to end")
+    steps = re.findall(r"saved at (\d+)", batch_output(slurm))
+    assert (len(steps), len(set(steps))) == (4, 1), batch_output(slurm)
