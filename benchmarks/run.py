@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import measure
+import metrics
 import overhead
 import recovery
 import scale
@@ -35,6 +36,7 @@ CASES = {
     "tests": starts.tests,
     "pool": sweeps.pool,
     "recovery": recoveries,
+    "metrics": metrics.metrics,
     **{case.__name__: case for case in (scale.hosts, scale.output, scale.plan)},
     **{case.__name__: case for case in (overhead.steps, overhead.idle, overhead.imports)},
     "warm": starts.warm,  # Last, because torchrunx loads torch into this process.
