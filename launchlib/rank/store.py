@@ -1,4 +1,4 @@
-"""Waits for torch's store to listen."""
+"""Waits around torch's store: for it to listen, and for every rank to be through with it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,22 @@ def hasten_rendezvous() -> None:
         return create(hostname, port, rank, *args, **kwargs)
 
     module._create_c10d_store = create_once_it_listens
+
+
+def wait_for_all_to_join(dist: Any) -> None:
+    """gloo lets a rank go on while its peers still connect. If it then leaves, it takes their store along.
+
+    Only the store is used, so that the count of collectives stays the user's.
+    """
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    if rank:
+        store.set(f"launchlib/joined/{rank}", "")
+        store.wait(["launchlib/all"])
+        store.set(f"launchlib/through/{rank}", "")  # Gets no answer, which rank 0 might no longer give.
+    elif others := range(1, dist.get_world_size()):
+        store.wait([f"launchlib/joined/{other}" for other in others])
+        store.set("launchlib/all", "")
+        store.wait([f"launchlib/through/{other}" for other in others])
 
 
 def wait_for_store(address: str, port: int) -> None:

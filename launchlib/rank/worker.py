@@ -14,7 +14,7 @@ from ..protocol.message import local_frame
 from ..protocol.rank import AwaitsCalls, MakeCall, Returns
 from ..protocol.wire import Decoder
 from . import hook, progress, shipment
-from .store import hasten_rendezvous
+from .store import hasten_rendezvous, wait_for_all_to_join
 
 if TYPE_CHECKING:
     from ..protocol.shapes import CallEnd
@@ -154,6 +154,8 @@ def _join_process_group() -> None:
             options["device_id"] = torch.device("cuda", torch.cuda.current_device())
     hasten_rendezvous()
     dist.init_process_group(backend, **{name: value for name, value in options.items() if value is not None})
+    if "gloo" in backend:
+        wait_for_all_to_join(dist)
 
 
 def _keep_calling_it_nccl(dist: Any) -> None:

@@ -17,6 +17,7 @@ from support.launching import MPIS, engine
 from support.pythons import bare_python, other_pythons
 
 from launchlib import EnvSpec, HostError, JobFailed, Launcher, LaunchError, SpecError
+from launchlib.backends import Gloo
 
 PLAIN = Launcher("localhost:2", via="direct", backend=None, echo=False)
 
@@ -326,3 +327,23 @@ def test_a_folder_without_code_does_not_hide_the_hosts_package(project, tmp_path
 
 def test_a_local_module_may_have_the_name_of_a_standard_one(project, cluster):
     assert cluster.call(project.load("sched", "def mine(): return 1").mine) == [1, 1]
+
+
+def test_no_rank_leaves_while_a_peer_still_joins_the_group():
+    class Straggling(Gloo):
+        setup = """
+import time, torch.distributed as dist
+def join_slowly(*arguments, join=dist.init_process_group, **options):
+    join(*arguments, **options)
+    if dist.get_rank():
+        time.sleep(1)
+        dist.distributed_c10d._get_default_store().add("still joining", 1)
+dist.init_process_group = join_slowly
+"""
+
+    def leave():
+        import torch.distributed as dist
+
+        dist.destroy_process_group()
+
+    assert Launcher("localhost:2", via="direct", backend=Straggling()).call(leave) == [None, None]
