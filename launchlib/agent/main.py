@@ -19,6 +19,7 @@ from . import boot, comparison, network, processes
 from . import facts as facts  # It answers a query.
 from .context import AgentContext
 from .environment import in_words
+from .journal import Journal
 from .keepers import Keepers
 from .lease import Lease, Orphaned
 from .loop import Loop, Peer, close_all
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from ..protocol.message import T
     from ..protocol.shapes import BootOptions
 
-_JOURNAL = "journal"  # It gets this name once it is whole; boot.py then starts an agent to replay it.
+_JOURNAL = "journal"  # Where an agent has left this file, boot.py starts an agent to replay it.
 _ACCEPT_AGAIN_SECONDS = 0.1
 
 
@@ -75,9 +76,10 @@ class Agent:
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
         self._lease = Lease(options["lease"], options["allowance"], options["beat"], time.monotonic())
-        self._journal = os.path.join(folder, _JOURNAL if options["folder"] else f"{_JOURNAL}.part")
-        journal = self._journal if options["journal"] else None
-        self.uplink = Uplink(self.loop, self._lease, journal, self._obey, self._hung_up)
+        self._journal = Journal(os.path.join(folder, _JOURNAL)) if options["journal"] else None
+        if self._journal and options["purpose"] == "adopt":
+            self._journal.start_over()
+        self.uplink = Uplink(self.loop, self._lease, self._journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
         self.context = AgentContext(folder, null, self.loop, self.uplink)
@@ -104,9 +106,7 @@ class Agent:
             held.close()
         self.keepers.close()
         processes.sweep(time.monotonic() + 0.2)
-        if self._keeps_journal and self.uplink.channel.save():
-            os.rename(self._journal, os.path.join(self.folder, _JOURNAL))
-        else:
+        if not (self._keeps_journal and self._journal and self._journal.keep()):
             processes.remove_tree(self.folder)
         os._exit(0)
 
@@ -179,6 +179,11 @@ class Agent:
     def _detach(self, order: orders.Detach) -> None:
         self._lease.is_detached = self._keeps_journal = True
         self.uplink.answer(order, None)
+
+    @orders.Forget.handler
+    def _forget(self, order: orders.Forget) -> None:
+        if self._journal:
+            self._journal.forget(order.offset)
 
     @orders.Leave.handler
     def _on_leave(self, order: orders.Leave) -> None:

@@ -90,7 +90,7 @@ class OutputPipe:
 
     def _report_gap(self) -> None:
         if self._dropped:
-            note = f"\n[launchlib: {self._dropped} bytes of output were dropped: this host's disk is full]\n"
+            note = f"\n[launchlib: {self._dropped} bytes of output were dropped: the host had no room]\n"
             self._uplink.send(self._label(note.encode()))
             self._dropped = 0
 

@@ -122,7 +122,8 @@ class Run:
 
     @orders.SendSignal.handler
     def _send_signal(self, order: orders.SendSignal) -> None:
-        running = [rank for rank in self._ranks(order.ranks) if rank.code is None]
+        chosen = (rank for rank in self._ranks(order.ranks) if order.role in (None, rank.place["role"]))
+        running = [rank for rank in chosen if rank.code is None]
         missed: Missed = {"missed": [rank.number for rank in running if not rank.deliver(order.number)]}
         self.context.uplink.answer(order, missed)
 

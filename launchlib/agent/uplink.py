@@ -6,7 +6,7 @@ import os
 import time
 
 from ..protocol.orders import Order
-from ..protocol.reports import Answered, HostNews, OutputGap, Wrote
+from ..protocol.reports import Answered, HostNews
 from ..protocol.spool import MEMORY_BYTES, Spool
 from ..protocol.wire import Channel, WireError
 from .lease import Lease
@@ -17,23 +17,23 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
     from ..protocol.message import T
+    from .journal import Journal
 
 
 class Uplink:
-    """``journal`` names the file that keeps a detached job's whole story."""
+    """``journal`` keeps a detached job's story."""
 
     def __init__(
         self,
         loop: Loop,
         lease: Lease,
-        journal: str | None,
+        journal: Journal | None,
         on_message: Callable[[Order[Any]], object],
         on_hangup: Callable[[], object],
     ) -> None:
         self.loop = loop
-        self.channel = Channel(Spool(journal), replayable=journal is not None)
+        self.channel, self._journal = Channel(journal or Spool()), journal
         self._lease, self._on_message, self._on_hangup = lease, on_message, on_hangup
-        self._landmarks: list[HostNews] | None = [] if journal else None  # The journal without its bulk.
         self._descriptors: list[int] = []
         self._standin: Peer | None = None
         self._unwritten = memoryview(b"")
@@ -69,19 +69,13 @@ class Uplink:
             self._standin.close()
 
     def start_over(self) -> None:
-        """Tell a new controller everything; or, if the disk had no room for that, all but the output."""
+        """Tell a new controller the whole story."""
         self.disconnect()
-        if self.channel.outbox.is_whole:
-            self.channel.meet_new_peer(0)
-            return
-        self.channel.outbox.close()
-        self.channel = Channel(Spool())
-        for news in [OutputGap(), *(self._landmarks or ())]:
-            self.channel.send(news.taken_apart()[0])
+        if self._journal:
+            self._journal.start_over()
+        self.channel.meet_new_peer(0)
 
     def send(self, news: HostNews) -> None:
-        if self._landmarks is not None and not isinstance(news, (Wrote, Answered)):
-            self._landmarks.append(news)
         self.channel.send(*news.taken_apart())
         self._flush()
 

@@ -21,7 +21,7 @@ from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 from launchlib.display import jupyter
 from launchlib.errors import LaunchError
 from launchlib.failure import describe_exit
-from launchlib.jobstore import records
+from launchlib.jobstore import presence
 from launchlib.protocol import control, unversioned
 from launchlib.protocol.wire import Decoder
 from launchlib.spec.access import Access
@@ -99,7 +99,7 @@ class Connection:
     @classmethod
     def to_running_job(cls, folder: Path) -> Connection | None:
         """None if no controller is there. Raises LaunchError if it is one that we cannot talk with."""
-        if (line := records.dial(folder)) is None:
+        if (line := presence.dial(folder)) is None:
             return None
         connection = cls(line)
         connection._is_greeted.wait()

@@ -12,7 +12,7 @@ import attrs
 from launchlib.client.connection import Connection
 from launchlib.client.result import Result
 from launchlib.errors import LaunchError, SpecError
-from launchlib.jobstore import records
+from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, State
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control
@@ -88,7 +88,7 @@ class JobInfo:
 def _describe(folder: Path) -> JobInfo:
     record, is_orphan = Record.read(folder), False
     is_run_here = record.state not in ENDED and record.controller_host == os.uname().nodename
-    if is_run_here and not records.has_controller(folder):
+    if is_run_here and not presence.has_controller(folder):
         record = Record.read(folder)  # It may have ended just now.
         is_orphan = record.state not in ENDED
     result = Result(record, folder)

@@ -15,7 +15,7 @@ from launchlib.client.showing import show_again
 from launchlib.client.tracker import Tracker, track
 from launchlib.display import jupyter
 from launchlib.errors import LaunchError, SpecError
-from launchlib.jobstore import records
+from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, State
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
@@ -38,7 +38,7 @@ class Job:
     def attach(cls, job: str | os.PathLike[str]) -> Job:
         """A handle for a job of this user, by its id, name or folder, running or not."""
         folder = records.find_folder(job)
-        with contextlib.suppress(records.Taken):
+        with contextlib.suppress(presence.Taken):
             return cls(track(folder), owns_job=False)
         return cls(track(folder), owns_job=False)
 
@@ -112,8 +112,10 @@ class Job:
         """
         return bool(self._ask(control.RequestStop(job=self.id)))
 
-    def signal(self, sig: int | str, ranks: Iterable[int] | None = None) -> list[int]:
-        """Send a signal to each rank once.
+    def signal(
+        self, sig: int | str, ranks: Iterable[int] | None = None, *, role: str | None = None
+    ) -> list[int]:
+        """Send a signal to each rank once: of ``role``, or else of every role.
 
         SIGUSR1 and SIGUSR2 are withheld from a rank that has no handler yet, since they would kill it.
         Returns the ranks that did not get the signal.
@@ -123,7 +125,10 @@ class Job:
         except (KeyError, ValueError):
             raise SpecError(f"{sig!r} is not a signal; pass one such as signal.SIGUSR1") from None
         chosen = None if ranks is None else [*ranks]
-        return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen)) or []
+        roles = dict.fromkeys(process.role for process in self.plan.processes) if role is not None else {}
+        if roles and role not in roles:
+            raise SpecError(f"job {self.id} has no role {role!r}, only {', '.join(roles)}")
+        return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen, role=role)) or []
 
     def stacks(self) -> Stacks:
         """Where each rank is now; for a job that has ended, where they were when it was stopped."""

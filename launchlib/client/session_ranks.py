@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import queue
+import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +13,7 @@ import attrs
 
 from launchlib import failure
 from launchlib.client.connection import TICK_SECONDS, Connection
+from launchlib.client.inbox import Inbox
 from launchlib.client.job import ASKED_TO_STOP, Job
 from launchlib.client.lockstep import SessionStep
 from launchlib.client.result import JobFailed, JobTimeout
@@ -21,7 +22,7 @@ from launchlib.display.echo import Echo, Silence, Watcher
 from launchlib.errors import SessionBroken
 from launchlib.failure import Failure, causes
 from launchlib.failure.wordings import Meaning
-from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited
+from launchlib.jobstore.events import Event, Notice, Output
 from launchlib.planning.request import Request
 from launchlib.protocol import control
 from launchlib.spec.role import DEFAULT_ROLE
@@ -35,7 +36,7 @@ RESTART = "Call restart() on the session; the ranks' state is lost."
 _FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
 # A rank heeds one interrupt a call, and none while the call is still on its way to it.
 _INTERRUPTS, _INTERRUPT_SECONDS = 3, 0.5
-_MOST_WAITING = 256
+_OVERTIME_SECONDS = 2.0  # For output that is still to be shown once a call is overdue or interrupted.
 
 
 @attrs.define
@@ -49,55 +50,28 @@ class Watch:
     failures: list[Failure] = attrs.Factory(list)
     _began: float = attrs.Factory(time.monotonic)
     _last_output: float = attrs.Factory(time.monotonic)
+    _shows_until: float = math.inf
 
     def show(self, event: Event, is_echoed: bool) -> None:
         self._last_output = time.monotonic()
+        if self._last_output > self._shows_until and isinstance(event, Output):
+            return  # It is in the logs.
         if self.on_output and isinstance(event, Output):
             self.on_output(event)
         elif is_echoed:
             self.watcher.show(event)
             self.watcher.tick()
 
+    def hurry(self) -> None:
+        self._shows_until = min(self._shows_until, time.monotonic() + _OVERTIME_SECONDS)
+
     def why_overdue(self) -> str | None:
         if self.timeout and time.monotonic() - self._began > self.timeout:
+            self.hurry()
             return f"the call did not end within its timeout of {self.timeout:g} s"
         if self.stall_timeout and time.monotonic() - self._last_output > self.stall_timeout:
             return f"no rank printed anything for {self.stall_timeout:g} s (Policy.stall_timeout)"
         return None
-
-
-class _Inbox:
-    """Hands what arrives to the thread that is in a call, so that output lands in that call's cell."""
-
-    def __init__(self, idle: Watcher) -> None:
-        self.items: queue.SimpleQueue[Event | control.RankReply | None] = queue.SimpleQueue()
-        self._idle = idle
-        self.exited: set[int] = set()
-        self.is_in_call = False
-        # Holding the connection's thread back is only safe while the calling thread asks it nothing.
-        self.may_hold_back = False
-
-    def show(self, event: Event) -> None:
-        if isinstance(event, RankExited):
-            if event.exit_code == 0:  # Any other end fails the job, which then gives its own verdict.
-                self.exited.add(event.rank)
-        elif not self.is_in_call:
-            self._idle.show(event)
-        else:
-            self.hand_over(event)
-
-    def hand_over(self, event: Event) -> None:
-        if self.is_in_call and isinstance(event, Output | Notice | Metrics):
-            while self.items.qsize() > _MOST_WAITING and self.may_hold_back:
-                time.sleep(0.005)  # The controller spools meanwhile.
-            self.items.put(event)
-
-    def tick(self) -> None:
-        self._idle.tick()
-
-    def close(self) -> None:
-        self._idle.close()
-        self.items.put(None)
 
 
 class SessionRanks:
@@ -105,12 +79,12 @@ class SessionRanks:
 
     def __init__(self, launcher: Describer, request: Request, connection: Connection) -> None:
         self._connection, self._mask, self._grace = connection, request.mask, request.policy.grace
-        inbox = self._inbox = _Inbox(Echo() if launcher.echo else Silence())
+        inbox = self._inbox = Inbox(Echo() if launcher.echo else Silence())
         policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
         self.tracker = Starter(launcher, connection).launch(
             attrs.evolve(request, policy=policy, elastic=None),
             "session",
-            on_reply=inbox.items.put,
+            on_reply=inbox.put,
             watcher=inbox,
         )
         self.tracker.unechoed = inbox.hand_over  # `on_output` and the stall timeout hear every rank.
@@ -145,6 +119,7 @@ class SessionRanks:
             watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
             if type(error) is KeyboardInterrupt:
                 self._let_ranks_leave(watch)
+            watch.hurry()
             self._interrupt(watch)
             if why := self.why_unusable():
                 Echo().show(Notice(why))
@@ -190,14 +165,10 @@ class SessionRanks:
 
     def _follow(self, watch: Watch) -> str | None:
         """Until all have answered or something is amiss. Gives the reason if time ran out."""
-        self._inbox.may_hold_back = True
-        try:
-            while self._busy and not (watch.failures or self._has_ended or self._inbox.exited):
-                if overdue := watch.why_overdue():
-                    return overdue
-                self._receive(watch, TICK_SECONDS)
-        finally:
-            self._inbox.may_hold_back = False
+        while self._busy and not (watch.failures or self._has_ended or self._inbox.exited):
+            if overdue := watch.why_overdue():
+                return overdue
+            self._receive(watch, TICK_SECONDS)
         return None
 
     def _wind_up(self, watch: Watch, overdue: str | None) -> JobFailed | SessionBroken:
@@ -247,18 +218,16 @@ class SessionRanks:
         deadline = time.monotonic() + seconds
         while self._busy and not self.tracker.is_done and (left := deadline - time.monotonic()) > 0:
             self._receive(watch, min(left, TICK_SECONDS))
-        for _ in range(self._inbox.items.qsize()):
+        for _ in range(self._inbox.waiting):
             self._receive(watch, 0)
 
     def _receive(self, watch: Watch, seconds: float) -> None:
-        try:
-            item = self._inbox.items.get(timeout=seconds)
-        except queue.Empty:
+        item = self._inbox.take(seconds)
+        if item is None:
             watch.watcher.tick()
-            return
-        if isinstance(item, control.RankReply):
+        elif isinstance(item, control.RankReply):
             self._take_reply(watch, item)
-        elif item is not None:
+        else:
             watch.show(item, self.tracker.is_echoed(item))
 
     def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:

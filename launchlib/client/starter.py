@@ -154,7 +154,7 @@ class Starter:
             name=name and request.mask(name),
             has_values=bool(payload) and on_reply is None,
         )
-        folder = records.create_folder(record.id, launcher.log_dir)
+        folder = records.create_folder(record.id, launcher.log_dir, request.detach)
         is_sole = self._connection is None or request.detach
         connection = self._connection
         if connection is None or is_sole:

@@ -102,13 +102,15 @@ class Attempt:
             if ranks is None or any(rank in process.ranks for rank in ranks):
                 self.links[process.host].send(orders.PassCall(run=self.run, ranks=ranks, blob=payload))
 
-    async def signal(self, number: int, ranks: Sequence[int] | None) -> list[int]:
+    async def signal(self, number: int, ranks: Sequence[int] | None, role: str | None) -> list[int]:
         """Gives the ranks that it was withheld from, whose host is silent, or that are named in vain."""
-        absent = set(ranks or ()).difference(*self.course.running.values())
+        running = [own for name, own in self.course.running.items() if role in (None, name)]
+        absent = set(ranks or ()).difference(*running)
         answers = await self._ask_all(
-            orders.SendSignal(run=self.run, number=number, ranks=ranks), self._policy.lease
+            orders.SendSignal(run=self.run, number=number, ranks=ranks, role=role), self._policy.lease
         )
-        absent.update(rank for p in self._processes if p.host not in answers for rank in p.ranks)
+        silent = (p for p in self._processes if p.host not in answers and role in (None, p.role))
+        absent.update(rank for process in silent for rank in process.ranks)
         missed = absent.union(*(answer["missed"] for answer in answers.values() if answer))
         return sorted(missed if ranks is None else missed.intersection(ranks))
 
@@ -189,12 +191,12 @@ class Attempt:
                 publish(RankStarted(self.number, host, news.role, news.rank, news.pid))
             case reports.Exited():
                 publish(RankExited(self.number, host, news.role, news.rank, *exit_status(news.code)))
+            case reports.Skipped():
+                self._audience.reporter.pass_over(news.role, news.rank, host, news.stream, news.size)
             case reports.OutputGap():
                 own = (process for process in self._processes if process.host == host)
-                self._audience.reporter.logs.skip_nothing(
-                    (self.number, process.role, number, host)
-                    for process in own
-                    for number in (None, *process.ranks)
+                self._audience.reporter.skip_nothing(
+                    [(self.number, p.role, number, host) for p in own for number in (None, *p.ranks)]
                 )
                 self._warn(f"the temporary folder of {host} was full, so the logs lack some of its output")
             case reports.LinkSilent():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from launchlib.errors import LaunchError
 from launchlib.protocol import control, unversioned
-from launchlib.protocol.spool import Spool
+from launchlib.protocol.spool import UNSHOWN_BYTES, Spool
 from launchlib.protocol.wire import Decoder
 
 
@@ -29,7 +29,7 @@ class CallerEnd:
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder(bytes)
         self._is_understood: bool | None = None
-        self._spool, self._sent = Spool(), 0
+        self._spool, self._sent = Spool(limit=UNSHOWN_BYTES), 0
         self._is_waiting = False
         os.set_blocking(outgoing, False)
         self._loop.add_reader(incoming, self._read)

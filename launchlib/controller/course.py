@@ -78,6 +78,10 @@ class AttemptEnd:
     lost: dict[str, float] = attrs.Factory(dict)
     remarks: Sequence[str] = ()
 
+    @property
+    def began_in_a_rank(self) -> bool:
+        return any(cause.rank is not None and not cause.is_consequence for cause in self.failures[:1])
+
     def accounted(self, rules: Rules, state: State, now: float, why_stopped: str = "") -> State:
         """The job's state after an attempt that did not succeed."""
         for name, moment in self.lost.items():
@@ -133,6 +137,7 @@ class Course:
         self._stacks = Stacks()
         self._has_succeeded = self._has_failed = self._is_stopping = self._is_looking = False
         self._last_moment: float | None = None
+        self._followed_until = now
         self._next_look, self._look_pause = now, _DEADLOCK_SECONDS
 
     @property
@@ -225,6 +230,7 @@ class Course:
             elif not self._is_looking:
                 next_look = self._next_look
             yield Pause(min(stalls_at, next_look, self._deadline))
+        self._followed_until = self.now
         self.ends_the_job = not self.is_over and self._must_end()
         self.timed_out = not (self.is_over or self.is_job_stopped)
         if self.timed_out:
@@ -262,7 +268,9 @@ class Course:
             for host, contact in self._contacts.items()
             if contact.lost or host in evidence.lost_hosts
         }
-        failures = evidence.failures(mask) if self._has_failed else []
+        # A rank may have raised just before the stop, with its report still on the way.
+        was_late = self.ends_the_job and evidence.exceptions and evidence.had_cause_at(self._followed_until)
+        failures = evidence.failures(mask) if self._has_failed or was_late else []
         return AttemptEnd(self._has_succeeded, failures, Stacks(stacks), lost, remarks)
 
     def _has_work(self, host: str) -> bool:
@@ -281,7 +289,7 @@ class Course:
     def _stalls_at(self) -> float:
         if self._policy.stall_timeout is None:
             return math.inf
-        if any(contact.is_silent(self.now) and not contact.lost for contact in self._contacts.values()):
+        if any((c.is_silent(self.now) or c.is_held_back) and not c.lost for c in self._contacts.values()):
             self._last_output = self.now  # A host that cannot be heard may be printing; its lease decides.
         return self._last_output + self._policy.stall_timeout
 

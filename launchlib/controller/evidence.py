@@ -57,6 +57,9 @@ class Evidence:
     def has_consequence(self) -> bool:
         return any(found.is_consequence for _, found in self._found.values())
 
+    def had_cause_at(self, moment: float) -> bool:
+        return any(at <= moment and causes.is_cause(found) for at, found in self._found.values())
+
     def has_raised(self, role: str, rank: int) -> bool:
         return (role, rank) in self.exceptions
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import resource
 import signal
-import socket
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
 from launchlib.controller.caller import CallerEnd
 from launchlib.controller.course import AttemptEnd
+from launchlib.controller.door import open_door
 from launchlib.controller.modes import in_pool, one_caller
 from launchlib.controller.modes.slot_queue import SlotQueue
 from launchlib.controller.preparing.preparer import Preparer
@@ -28,7 +27,7 @@ from launchlib.controller.reporter import Reporter
 from launchlib.controller.supervisor import Supervisor
 from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError, LaunchError
-from launchlib.jobstore import records
+from launchlib.jobstore import presence, records
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control
 from launchlib.report import HostReport
@@ -108,11 +107,10 @@ class Controller:
     @control.StartJob.handler
     async def _start(self, caller: CallerEnd, ask: control.StartJob) -> None:
         request = ask.request
-        reporter = Reporter(ask.record, ask.folder, request.mask)
+        reporter = Reporter(ask.record, ask.folder, self._link_set.settings.scribe, request.mask)
         reporter.followers[caller] = ask.wants_output
         supervisor = Supervisor(self._link_set, reporter, request.policy, ask.payload)
         preparer = Preparer(request, self._link_set, reporter.notice)
-        reporter.set_state("starting")
         strategy = supervisor.strategy = (
             in_pool.InPool(supervisor, request, preparer, self._slots)
             if request.pool
@@ -120,6 +118,9 @@ class Controller:
         )
 
         async def run() -> AttemptEnd:
+            reporter.set_state("starting")  # Only now, or a reader would find a job with no controller.
+            if request.detach and (error := await reporter.saved()):
+                raise records.cannot_be_found_again(ask.folder, error)
             if preparer.shipper:  # A folder that cannot be shipped is no host's fault.
                 await supervisor.unless_ended(preparer.shipper.snapshot())
             return await strategy.run()
@@ -132,13 +133,13 @@ class Controller:
     @control.AdoptJob.handler
     async def _adopt(self, caller: CallerEnd, ask: control.AdoptJob) -> None:
         folder = ask.folder
-        reporter = Reporter(Record.read(folder), folder)
+        reporter = Reporter(Record.read(folder), folder, self._link_set.settings.scribe)
         reporter.followers[caller] = False
         supervisor = Supervisor(self._link_set, reporter, self._access.policy)
 
         async def run() -> AttemptEnd:
             if not records.is_left_running(folder):  # Only now is the lock held.
-                raise records.Taken(f"another process has just seen {folder.name} to its end; try again")
+                raise presence.Taken(f"another process has just seen {folder.name} to its end; try again")
             return await supervisor.adopt(self._access.hosts)
 
         await self._supervise(supervisor, run)
@@ -171,7 +172,7 @@ class Controller:
     @control.SignalRanks.handler
     async def _signal(self, caller: CallerEnd, ask: control.SignalRanks) -> list[int]:
         attempt = self._attempt_of(ask.job)
-        return await attempt.signal(ask.number, ask.ranks) if attempt else []
+        return await attempt.signal(ask.number, ask.ranks, ask.role) if attempt else []
 
     @control.CallRanks.handler
     async def _call(self, caller: CallerEnd, ask: control.CallRanks) -> None:
@@ -244,9 +245,15 @@ class Controller:
         """Returns once the job has begun, and leaves it running."""
         reporter, job = supervisor.reporter, supervisor.reporter.record.id
 
+        scribe = self._link_set.settings.scribe
+
+        def visit(descriptor: int) -> None:
+            self._welcome(descriptor, os.dup(descriptor))
+
         async def see_through() -> None:
             try:
-                with self._listening(reporter.folder):
+                async with open_door(reporter.folder, scribe, visit), contextlib.aclosing(reporter):
+                    await reporter.open()
                     await supervisor.see_through(run)
                 if self._serves_one_job:
                     await self._link_set.close()  # Whoever hears of the end may rely on clean hosts.
@@ -259,7 +266,6 @@ class Controller:
             finally:
                 if preparer:
                     preparer.close()
-                reporter.logs.close()
                 del self._jobs[job]
                 self._changed.set()
 
@@ -269,33 +275,7 @@ class Controller:
         begun.cancel()
         if task.done():
             task.result()
-
-    @contextlib.contextmanager
-    def _listening(self, folder: Path) -> Iterator[None]:
-        """Let other processes attach. The lock keeps two of them from adopting one job."""
-        loop = asyncio.get_running_loop()
-
-        def accept() -> None:
-            descriptor = server.accept()[0].detach()
-            self._welcome(descriptor, os.dup(descriptor))
-
-        with contextlib.ExitStack() as undo:
-            server = undo.enter_context(socket.socket(socket.AF_UNIX))
-            try:
-                lock = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
-                undo.callback(os.close, lock)
-                _lock(lock, folder)
-                for name in ("control", "lock"):
-                    undo.callback((folder / name).unlink, missing_ok=True)
-                (folder / "control").unlink(missing_ok=True)
-                with records.socket_path(folder) as path:
-                    server.bind(path)
-                server.listen()
-                loop.add_reader(server, accept)
-                undo.callback(loop.remove_reader, server)
-            except OSError:
-                pass  # A full disk, or one without sockets, costs only the attaching.
-            yield
+        await reporter.saved()  # The caller may hand the job's id to another process at once.
 
     def _welcome(self, incoming: int, outgoing: int) -> CallerEnd:
         caller = CallerEnd(
@@ -356,12 +336,3 @@ def _allow_many_files() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _lock(descriptor: int, folder: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise records.Taken(f"another process is attaching to {folder.name}; try again") from None
-    except OSError:
-        pass  # Some network file systems have no locks.

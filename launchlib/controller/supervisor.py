@@ -62,7 +62,7 @@ class Supervisor:
         self._payload = payload
         self._replies = 0
         self._stop_reason = self._last_told = ""
-        self._last = AttemptEnd()
+        self._last = self._last_failed = AttemptEnd()
         self._deadline = (
             time.monotonic() + (policy.timeout or math.inf) - (time.time() - reporter.record.created)
         )
@@ -98,7 +98,7 @@ class Supervisor:
     def waiting(self, reason: str) -> None:
         self.tell(reason)
         self.timed_out = False
-        if self.reporter.record.state != "waiting":
+        if self.reporter.record.state != "waiting" and not self.is_stopping.is_set():
             self.reporter.set_state("waiting")
 
     @contextlib.contextmanager
@@ -118,7 +118,10 @@ class Supervisor:
             work, min(seconds, self._deadline - time.monotonic()), self.is_stopping, *unless
         )
         if result is None and (self.is_stopping.is_set() or time.monotonic() >= self._deadline):
-            self._last = AttemptEnd()
+            is_on_its_heels = self.is_stopping.is_set() and self.reporter.record.state == "stopping"
+            self._last = (
+                self._last_failed if is_on_its_heels and self._last_failed.began_in_a_rank else AttemptEnd()
+            )
             raise JobOver
         return result
 
@@ -161,13 +164,23 @@ class Supervisor:
         if request.mode == "call":
             attempt.call(self._payload)
         self.reporter.set_gpus(prepared.gpus)
-        self.reporter.set_state("running")  # Saved first: only the record leads back to a detached host.
-        # Of two jobs that start at once, the second to save sees the first.
-        if prepared.gpus and (text := await sharing.warning(self.reporter.record, prepared.links)):
-            self.publish(Notice(text, warning=True))
-        if self.reporter.record.outlives_controller:
+        self.reporter.set_state("running")
+        # Saved first: only the record leads back to a detached host. Without it, the hosts keep their lease.
+        if self.reporter.record.outlives_controller and await self._is_saved():
             await attempt.go_through(attempt.course.detach(prepared.links))
+        # Of two jobs that start at once, the second to save sees the first.
+        may_share = prepared.gpus and await self._is_saved()
+        if may_share and (text := await sharing.warning(self.reporter.record, prepared.links)):
+            self.publish(Notice(text, warning=True))
         self.has_begun.set()
+
+    async def _is_saved(self) -> bool:
+        """Waits for the record to reach the disk, but a disk that hangs delays no stop and no timeout."""
+
+        async def save() -> bool:
+            return not await self.reporter.saved()
+
+        return bool(await within(save(), self._deadline - time.monotonic(), self.is_stopping))
 
     async def adopt(self, hosts: Sequence[Host]) -> AttemptEnd:
         """Follow an attempt whose controller is gone. Its agents replay all that they have said."""
@@ -180,7 +193,7 @@ class Supervisor:
         }
         # Nothing is touched until the hosts answer: the caller may simply be off the network.
         missed = await self.link_set.adopt_all(links.values())
-        self.reporter.logs.rewind(record.attempt)
+        self.reporter.rewind_logs()
         attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
         for link in links.values():
             link.contact.outlasts_silence = True
@@ -198,6 +211,10 @@ class Supervisor:
         if course.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
             self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - course.ended_at))
         return outcome
+
+    def note(self, outcome: AttemptEnd) -> None:
+        """How the latest attempt ended. A stop that comes on the heels of a failure does not hide it."""
+        self._last, self._last_failed = outcome, outcome if outcome.failures else AttemptEnd()
 
     def publish(self, event: Event) -> None:
         self.reporter.publish(event)
@@ -219,7 +236,7 @@ class Supervisor:
     def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
         self.reporter.set_attempt(number, run, plan)
         self.reporter.set_agents({name: link.folder for name, link in links.items()})
-        self._replies = 0
+        self._replies, self._last_failed = 0, AttemptEnd()
         self.current = Attempt(number, run, plan, links, self.policy, self._deadline, self)
         if self.is_stopping.is_set():
             self.current.stop_job()
@@ -240,7 +257,7 @@ class Supervisor:
         await attempt.go_through(course.end(has_restart))
         attempt.close()
         self.current, self.exceptions = None, evidence.exceptions
-        self._last = course.outcome(self.reporter.mask)
+        self.note(course.outcome(self.reporter.mask))
         if course.ends_the_job:
             raise JobOver
         return self._last
@@ -259,5 +276,8 @@ class Supervisor:
                 else out_of_time(self.policy)
             ]
         lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
+        if not outcome.failures and (last := self._last_failed).failures:  # It was to start again.
+            lines.insert(-1, f"Before that, {failure.explain(last.failures, last.stacks)}")
+            failures = [*failures, *last.failures]
         state: State = "stopped" if is_stopped else "failed"
         reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)

@@ -23,6 +23,13 @@ _RULE = "1px solid rgba(128,128,128,.35)"
 _TONES = {"plain": "rgba(128,128,128,.6)", "good": "#2e9e5b", "bad": "#e5534b", "busy": "#3b8eea"}
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#39;"})
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: object) -> str:
+    """For our own messages, which quote ranks and hosts: no colours, and nothing that a terminal obeys."""
+    plain = _TERMINAL_CODES.sub("", str(text)).replace("\r\n", "\n")
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], plain)
 
 
 def readable(text: object) -> str:

@@ -7,6 +7,7 @@ readers parse them. The job record's version covers all this.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -89,6 +90,19 @@ class LogWriter:
                 self._known_bytes[path] = path.stat().st_size
             else:  # The last controller may have died between a piece of output and its entry.
                 os.truncate(path, self._known_bytes.get(path, 0))
+
+    def pass_over(self, place: tuple[int, str, int | None, str, str], size: int) -> bool:
+        """A host will not tell the first bytes of this stream again. Says whether they are here."""
+        path = output_path(self._folder, *place)
+        known = self._known_bytes.pop(path, 0)
+        if known > size:
+            self._known_bytes[path] = known - size
+        return known >= size
+
+    def sync(self) -> None:
+        for descriptor in self._files.values():
+            with contextlib.suppress(OSError):
+                os.fsync(descriptor)
 
     def skip_nothing(self, places: Iterable[tuple[int, str, int | None, str]]) -> None:
         """Undo ``rewind`` for the ranks of a host that cannot tell their output again."""

@@ -10,7 +10,6 @@ import errno
 import json
 import os
 import re
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import attrs
 
 from launchlib.errors import LaunchError, SpecError
 from launchlib.failure import Failure
+from launchlib.jobstore import presence
 from launchlib.jobstore.events import State
 from launchlib.planning.plan import Plan
 from launchlib.spec.access import Access
@@ -28,10 +28,6 @@ from launchlib.stacks import Stack
 VERSION = 2  # It added fields that have defaults, so version 1 is read as it is.
 _RECORD = "job.json"
 _LONGEST_NAME = 100
-
-
-class Taken(LaunchError):
-    """Another process was first to give a job a new controller."""
 
 
 @attrs.frozen(kw_only=True)
@@ -116,7 +112,7 @@ def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> Re
     sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
     message, failures = f"{why}\nWithout it, {sequel}.\nLogs: {folder}", [Failure(reason=why).to_dict()]
     record = attrs.evolve(record, state="failed", ended=ended, message=message, failures=failures)
-    if not can_adopt:
+    if not can_adopt and not presence.has_controller(folder):
         with contextlib.suppress(OSError):
             record.write(folder)
     return record
@@ -146,19 +142,40 @@ def jobs_folder() -> Path:
     return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "launchlib", "jobs")
 
 
-def create_folder(job_id: str, log_dir: str | None) -> Path:
+def create_folder(job_id: str, log_dir: str | None, detach: bool) -> Path:
+    """A full disk is reported later and stops nothing, unless the job is one that must be found again."""
     folder = Path(log_dir or jobs_folder(), job_id)
     try:
-        folder.parent.mkdir(0o777 if log_dir else 0o700, parents=True, exist_ok=True)
+        if log_dir:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+        _make_private(folder.parent)
         folder.mkdir(0o700)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk is reported, and stops nothing.
+        if detach or error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise SpecError(f"cannot make the log folder {folder}: {error.strerror}; set log_dir") from None
     if folder.parent != jobs_folder():
-        with contextlib.suppress(OSError):  # Without the link, the job can still be attached by its path.
-            jobs_folder().mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            _make_private(jobs_folder())
             (jobs_folder() / job_id).symlink_to(folder)
+        except OSError as error:  # Without the link, the job can still be attached by its path.
+            if detach and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                remove_folder(folder)
+                raise cannot_be_found_again(jobs_folder(), error) from None
     return folder
+
+
+def cannot_be_found_again(folder: Path, error: OSError) -> LaunchError:
+    return LaunchError(
+        f"cannot write to {folder}: {error.strerror}. Nothing was started, since a detached job could not be "
+        "found again; make room there"
+    )
+
+
+def _make_private(folder: Path) -> None:
+    """``mkdir(parents=True)`` leaves the parents to the umask, and whoever may write there can swap a job."""
+    for path in (*reversed(folder.parents), folder):
+        if not path.is_dir():
+            path.mkdir(0o700, exist_ok=True)
 
 
 def remove_folder(folder: Path) -> None:
@@ -191,7 +208,7 @@ def find_folder(job: str | os.PathLike[str]) -> Path:
     """From a job's folder, its id, its name, or the start or end of its id. A name means its newest job."""
     name = os.fspath(job)
     is_id = re.fullmatch(r"[\w-]+", name)
-    if is_id and (jobs_folder() / name / _RECORD).exists():
+    if is_id and os.path.exists(jobs_folder() / name / _RECORD):
         return (jobs_folder() / name).resolve()
     if isinstance(job, str) and "/" not in job and (named := _newest_called(job)):
         return named
@@ -201,8 +218,9 @@ def find_folder(job: str | os.PathLike[str]) -> Path:
         return found[0]
     if found:
         raise SpecError(f"{name!r} fits {len(found)} jobs; give more of the id")
-    if Path(name, _RECORD).exists():
+    if os.path.exists(Path(name, _RECORD)):
         return Path(name).resolve()
+    name = name if len(name) <= 200 else f"{name[:197]}..."
     if not is_id:
         raise SpecError(f"{name!r} is neither a job id nor a job's folder or name")
     raise SpecError(f"there is no job {name!r} in {jobs_folder()}; `launchlib ls` lists them")
@@ -218,42 +236,12 @@ def _newest_called(name: str) -> Path | None:
     return max(found)[1] if found else None
 
 
-@contextlib.contextmanager
-def socket_path(folder: Path) -> Iterator[str]:
-    """Where a running job's controller listens. A socket's path holds only about 100 bytes."""
-    path = str(folder / "control")
-    if len(os.fsencode(path)) < 100:
-        yield path
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/control"
-    finally:
-        os.close(descriptor)
-
-
-def has_controller(folder: Path) -> bool:
-    """Waits for no answer, so it holds for a controller of any version, even a frozen one."""
-    if line := dial(folder):
-        line.close()
-    return line is not None
-
-
-def dial(folder: Path) -> socket.socket | None:
-    line = socket.socket(socket.AF_UNIX)
-    try:
-        with socket_path(folder) as path:
-            line.connect(path)
-    except OSError:
-        line.close()
-        return None
-    return line
-
-
 def running() -> Iterator[Record]:
     """Those whose ranks run now, as far as this machine can tell without asking a host."""
     for path in jobs_folder().glob("*/control"):
         with contextlib.suppress(LaunchError):
             record = Record.read(path.parent)
-            if record.state == "running" and (record.outlives_controller or has_controller(path.parent)):
+            if record.state == "running" and (
+                record.outlives_controller or presence.has_controller(path.parent)
+            ):
                 yield record

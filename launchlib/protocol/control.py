@@ -20,8 +20,9 @@ import attrs
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
 from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
-from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted, StateChanged
-from launchlib.jobstore.records import Record, Taken
+from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.presence import Taken
+from launchlib.jobstore.records import Record
 from launchlib.planning.request import Caller, Request
 from launchlib.protocol.codec import Codec
 from launchlib.protocol.message import Fields, frame
@@ -48,6 +49,7 @@ T = TypeVar("T")
 VERSION = 1
 # The same in every version. It reads as a pickled question, so that the controller of 0.1.0 answers it too.
 HELLO = b"(dVop\nVhello\nsVask\nI0\ns."
+TOO_FAR_BEHIND = "the caller is too far behind, so some output is only in the logs"
 
 
 @attrs.frozen
@@ -64,7 +66,7 @@ class Discovered:
 CODEC = Codec(
     *(Access, Caller, Request, Role, Argv, ShellText, Training, EnvSpec, Host, HostSet, Share, SSH, Policy),
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
-    *(Record, StateChanged, Output, RankStarted, RankExited, Notice, HostReport, Finding, Mpi),
+    *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
@@ -133,11 +135,12 @@ class GetStacks(Question[Stacks]):
 
 
 class SignalRanks(Question[list[int]]):
-    """Answered with the ranks that did not get the signal. ``ranks=None`` means all."""
+    """Answered with the ranks that did not get the signal. None means all ranks, or all roles."""
 
     job: str
     number: int
     ranks: list[int] | None
+    role: str | None = None
 
 
 class CallRanks(Question[None]):

@@ -132,6 +132,12 @@ class Detach(Order[None], op="detach"):
     """From now on, outlast the controller."""
 
 
+class Forget(Order[None]):
+    """The output among the first ``offset`` bytes that the agent has sent us is safe in the logs."""
+
+    offset: int
+
+
 class Leave(Order[None], op="leave"):
     pass
 
@@ -201,6 +207,11 @@ class PassCall(RunOrder[None]):
 class SendSignal(RunOrder["Missed | None"], op="signal"):
     number: int
     ranks: Sequence[int] | None
+    role: str | None = None
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return self.role is None
 
 
 class HoldStopChecks(RunOrder["list[tuple[str, int, bool]] | None"]):

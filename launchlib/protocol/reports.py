@@ -42,7 +42,7 @@ class Terminated(HostNews, op="terminated"):
 
 
 class OutputGap(HostNews, op="gap"):
-    """A replay lacks the output, for which the disk had no room."""
+    """From version 1: a replay lacks the output, for which the disk had no room."""
 
 
 class LinkLost(HostNews):
@@ -76,6 +76,15 @@ class Wrote(RunNews, op="output"):
     role: str
     rank: int | None
     stream: StreamName
+
+
+class Skipped(RunNews):
+    """A replay leaves out the first ``size`` bytes of this stream, which an earlier controller has logged."""
+
+    role: str
+    rank: int | None
+    stream: StreamName
+    size: int
 
 
 class WantsDaemon(RunNews, op="daemon"):

@@ -5,82 +5,75 @@ from __future__ import annotations
 import os
 
 MEMORY_BYTES = 16 << 20
-_LIMIT_BYTES = 4 << 30
+UNSHOWN_BYTES = 256 << 20  # The limit for output that only waits to be shown, and is in the logs as well.
+UNLOGGED_BYTES = 4 << 30
+FILE_BYTES = 64 << 20
 
 
 class Spool:
     """Bytes are addressed by their offset since the first. Older ones lie on disk, newer in memory.
 
-    With ``path`` the file has that name, and a spool made later reads what ``save`` left there.
+    On disk they fill one nameless file after another, so that what is released is freed while more arrives.
+    ``file`` is an open one that holds the first bytes.
     """
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, limit: float = UNLOGGED_BYTES, file: int | None = None) -> None:
         self.disk_failed = False
-        self._path = path
-        self._file: int | None = None
-        self._disk_start = self._memory_start = 0
-        self._memory = bytearray()
-        if path is not None and os.path.exists(path):
-            self._memory_start = os.fstat(self._open()).st_size
+        self.start = 0  # Of what has not been released.
+        self._limit = limit
+        self._files = [] if file is None else [(0, file)]  # Each with the offset at which it begins.
+        self._memory, self._memory_start = bytearray(), 0 if file is None else os.fstat(file).st_size
 
     @property
     def end(self) -> int:
         return self._memory_start + len(self._memory)
 
     @property
-    def is_whole(self) -> bool:
-        return self._disk_start == 0
-
-    @property
     def full(self) -> bool:
         """Whether the writer should drop what it can do without."""
-        on_disk = 0 if self._path else self._memory_start - self._disk_start
-        return len(self._memory) > MEMORY_BYTES or on_disk > _LIMIT_BYTES
+        return len(self._memory) > MEMORY_BYTES or self.end - self.start > self._limit
 
     def append(self, data: bytes) -> None:
         self._memory += data
         if len(self._memory) > MEMORY_BYTES:
-            self.save()
+            try:
+                self._save()
+            except OSError:
+                self.disk_failed = True
 
     def read(self, offset: int, size: int) -> bytes:
         if offset >= self._memory_start:
             start = offset - self._memory_start
             return bytes(self._memory[start : start + size])
-        if offset < self._disk_start:
+        if offset < self.start:
             return b""
-        return os.pread(self._open(), min(size, self._memory_start - offset), offset - self._disk_start)
+        start, file = next(entry for entry in reversed(self._files) if entry[0] <= offset)
+        data = os.pread(file, size, offset - start)
+        return data + self.read(offset + len(data), size - len(data)) if 0 < len(data) < size else data
 
     def release(self, offset: int) -> None:
         """Forget the bytes before ``offset``."""
-        if offset < self._memory_start:
-            return
-        if self._memory_start > self._disk_start:
-            os.ftruncate(self._open(), 0)
-        del self._memory[: offset - self._memory_start]
-        self._disk_start = self._memory_start = offset
-
-    def save(self) -> bool:
-        """Move all to disk. Says whether every byte since the first is there."""
-        try:
-            while self._memory:
-                written = os.pwrite(self._open(), self._memory, self._memory_start - self._disk_start)
-                del self._memory[:written]
-                self._memory_start += written
-        except OSError:
-            self.disk_failed = True
-        return self.is_whole and not self._memory
+        self.start = max(self.start, offset)
+        while len(self._files) > 1 and self._files[1][0] <= offset:
+            os.close(self._files.pop(0)[1])
+        if offset >= self._memory_start:
+            self.close()
+            del self._memory[: offset - self._memory_start]
+            self._memory_start = offset
 
     def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
+        while self._files:
+            os.close(self._files.pop()[1])
 
-    def _open(self) -> int:
-        if self._file is None and self._path is not None:
-            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        elif self._file is None:
-            import tempfile
+    def _save(self) -> None:
+        import tempfile
 
-            self._file, name = tempfile.mkstemp(prefix="launchlib-spool-")
+        if not self._files or self._memory_start - self._files[-1][0] >= FILE_BYTES:
+            file, name = tempfile.mkstemp(prefix="launchlib-spool-")
+            self._files.append((self._memory_start, file))
             os.unlink(name)
-        return self._file
+        start, file = self._files[-1]
+        while self._memory:
+            written = os.pwrite(file, self._memory, self._memory_start - start)
+            del self._memory[:written]
+            self._memory_start += written

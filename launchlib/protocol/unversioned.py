@@ -45,8 +45,11 @@ class _Pickler(pickle.Pickler):
 def encode(message: control.ControlMessage, number: int | None = None) -> bytes:
     if type(message) not in _QUESTIONS:
         raise LaunchError(f"the job is run by launchlib 0.1.0, which lacks {type(message).__name__}")
+    fields = dict(vars(message))
+    if isinstance(message, control.SignalRanks) and fields.pop("role", None) is not None:
+        raise LaunchError("the job is run by launchlib 0.1.0, which cannot signal one role alone")
     head = io.BytesIO()
-    _Pickler(head).dump({"op": _QUESTIONS[type(message)], "ask": number, **vars(message)})
+    _Pickler(head).dump({"op": _QUESTIONS[type(message)], "ask": number, **fields})
     return frame(head.getvalue())
 
 

@@ -12,14 +12,26 @@ import struct
 import zlib
 
 from .message import frame
-from .spool import Spool
 
 TYPE_CHECKING = False  # Importing typing would slow every host's start.
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, List, Tuple
+    from typing import Any, Callable, Dict, List, Protocol, Tuple
 
     Head = Dict[str, Any]
     Received = List[Tuple[Head, bytes]]
+
+    class Outbox(Protocol):
+        """As a ``Spool``."""
+
+        @property
+        def end(self) -> int: ...
+        @property
+        def full(self) -> bool: ...
+        def append(self, data: bytes) -> None: ...
+        def read(self, offset: int, size: int) -> bytes: ...
+        def release(self, offset: int) -> None: ...
+        def close(self) -> None: ...
+
 
 _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
@@ -49,6 +61,11 @@ class Decoder:
         self._loads = loads
         self._buffer = bytearray()
 
+    @property
+    def held(self) -> int:
+        """How many bytes it has of a message that is not whole yet."""
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> list[tuple[Any, bytes]]:
         buffer = self._buffer
         buffer += data
@@ -67,12 +84,12 @@ class Decoder:
 
 
 class Channel:
-    """One end of the stream. With ``replayable`` it keeps all it ever sent, for a controller to come."""
+    """One end of the stream. Nothing past ``accepts_until`` is acknowledged, which slows the peer down."""
 
-    def __init__(self, outbox: Spool, replayable: bool = False) -> None:
+    def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
         self.peer_clock: float | None = None
-        self._replayable = replayable
+        self.accepts_until = 1 << 62
         self._acknowledged = self._sent = 0
         self._received = self._reported = 0
         self._incoming = bytearray()
@@ -83,14 +100,14 @@ class Channel:
     def backlog(self) -> int:
         return self.outbox.end - self._acknowledged
 
+    @property
+    def received(self) -> int:
+        return self._received
+
     def send(self, message: Head, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))
-        if self.outbox.disk_failed:  # Make room now: until the next acknowledgement, output would be dropped.
+        if self.outbox.full:  # Make room now: until the next acknowledgement, output would be dropped.
             self.outbox.release(self._acknowledged)
-
-    def save(self) -> bool:
-        """Says whether the disk now holds all that was ever sent."""
-        return self._replayable and self.outbox.save()
 
     def reconnected(self) -> None:
         self._sent = self._acknowledged
@@ -105,11 +122,12 @@ class Channel:
         """The next packet to write, or nothing."""
         room = min(PACKET_BYTES, self._acknowledged + WINDOW_BYTES - self._sent)
         payload = self.outbox.read(self._sent, room)
-        if not (payload or even_if_empty or self._received - self._reported >= WINDOW_BYTES // 4):
+        accepted = min(self._received, self.accepts_until)
+        if not (payload or even_if_empty or accepted - self._reported >= WINDOW_BYTES // 4):
             return b""
-        header = _HEADER.pack(_MAGIC, self._sent, self._received, now, len(payload))
+        header = _HEADER.pack(_MAGIC, self._sent, accepted, now, len(payload))
         self._sent += len(payload)
-        self._reported = self._received
+        self._reported = accepted
         return b"".join((header, payload, _checksum(header, payload)))
 
     def feed(self, data: bytes) -> Received:
@@ -146,5 +164,4 @@ class Channel:
     def _acknowledge(self, offset: int) -> None:
         self._acknowledged = max(self._acknowledged, offset)
         self._sent = max(self._sent, offset)
-        if not self._replayable or self.outbox.disk_failed:
-            self.outbox.release(self._acknowledged)
+        self.outbox.release(self._acknowledged)

@@ -1,5 +1,6 @@
 """A detached job, and coming back to it."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import alive, faults, wait_until
@@ -26,6 +28,7 @@ from launchlib import (
     Role,
 )
 from launchlib.client.connection import Connection
+from launchlib.jobstore import presence
 
 
 def detach(launcher, victim):
@@ -51,6 +54,14 @@ def assert_whole(job):
         text = "".join(e.text for e in told if isinstance(e, Output) and e.stream == "stdout")
         assert text == result.stdout(rank)
         assert [type(e) for e in told if not isinstance(e, Output)] == [RankStarted, RankExited]
+
+
+def held_on_disk(pid):
+    """The bytes in the files that a process has open."""
+    with contextlib.suppress(FileNotFoundError):
+        found = [path.stat() for path in Path(f"/proc/{pid}/fd").iterdir()]
+        return sum(status.st_size for status in found if stat.S_ISREG(status.st_mode))
+    return None
 
 
 def wait_until_idle(hosts):
@@ -281,24 +292,73 @@ def test_an_agent_that_was_killed_while_nobody_looked(network, shared):
         assert str(failure_of(job)).startswith("the host node1 was lost: its agent is gone")
 
 
-@pytest.mark.filterwarnings("ignore:launchlib. the temporary folder of node0 was full")
 @pytest.mark.parametrize("has_room", [True, False])
-def test_more_output_than_a_host_keeps_in_memory(network, shared, has_room):
+def test_a_host_forgets_the_output_that_is_in_the_logs(network, shared, has_room):
     host, go = network.hosts[0], shared / "go"
     if not has_room:
         host.hide("/var/small")
         host.run("mount -o remount,size=2m /var/small")
         host.write(".bashrc", "export TMPDIR=/var/small")
-    script = f"head -c 20000000 /dev/zero; until [ -e {go} ]; do sleep 0.05; done; echo end"
+    script = f"head -c 60000000 /dev/zero; until [ -e {go} ]; do sleep 0.05; done; echo end"
     with launcher_on(network).replace(hosts="node0:1").start(["sh", "-c", script], detach=True) as job:
         log = job.log_dir / "attempt-0" / "worker-0.stdout"
-        wait_until(lambda: log.exists() and log.stat().st_size == 20_000_000, 60)
+        wait_until(lambda: log.exists() and log.stat().st_size == 60_000_000, 60)
+        wait_until(lambda: held_on_disk(faults.helpers(host)["agent"]) == 0)
     switch_off()
     with Job.attach(job.id) as job:
         go.touch()
         result = job.wait(60)
     assert result.stdout(0).endswith("\0end\n")
-    assert len(result.stdout(0)) == 20_000_004 if has_room else "was full" in result.notices[-1]
+    assert len(result.stdout(0)) == 60_000_004
+
+
+@pytest.mark.filterwarnings("ignore:launchlib. the logs lack")
+@pytest.mark.parametrize("loses_logs", [False, True])
+def test_a_journal_that_has_forgotten_much_is_replayed_after_the_job(tmp_path, loses_logs):
+    go = tmp_path / "go"
+    script = f"seq 1000000; until [ -e {go} ]; do sleep 0.05; done; seq 1000001 1001000; exit 3"
+    whole = "".join(f"{number}\n" for number in range(1, 1_001_001))
+    with launcher_on(None).replace(hosts="localhost:1").start(["sh", "-c", script], detach=True) as job:
+        log = job.log_dir / "attempt-0" / "worker-0.stdout"
+        wait_until(lambda: log.exists() and log.stat().st_size == whole.index("1000001"))
+        job.stacks()  # Its order follows the one to forget.
+        guard = faults.helpers(None)["guard"]
+    switch_off()
+    go.touch()
+    wait_until(lambda: not alive(guard))
+    if loses_logs:
+        (job.log_dir / "events.jsonl").unlink()
+    with Job.attach(job.id) as job:
+        result = job.wait(60, check=False)
+    assert result.returncode == 3 and result.failures[0].tail.endswith("1001000\n")
+    assert whole.endswith(result.stdout(0)) and (result.stdout(0) != whole) == loses_logs
+    assert ("the logs lack some" in result.notices[-1]) == loses_logs
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_job_whose_socket_and_lock_are_removed(detach):
+    with launcher_on(None).start(["sleep", "600"], detach=detach) as job:
+        controller, record = faults.controller_pid(), (job.log_dir / "job.json").read_bytes()
+        faults.kill(controller, number=signal.SIGSTOP)
+        try:
+            for name in ("control", "lock"):
+                (job.log_dir / name).unlink()
+            info = JobInfo.find(job.id)
+            assert info.state == "running"
+            with pytest.raises(LaunchError, match="has not ended"):
+                info.remove_logs()
+            with (
+                pytest.MonkeyPatch.context() as patch,
+                pytest.raises(LaunchError, match="Nothing was changed"),
+            ):
+                patch.setattr(presence, "RETURN_SECONDS", 0.01)
+                Job.attach(job.id)
+            assert (job.log_dir / "job.json").read_bytes() == record
+        finally:
+            faults.kill(controller, number=signal.SIGCONT)
+        with Job.attach(job.id) as outside:
+            assert outside.stop().state == "stopped"
+        assert job.wait(30, check=False).state == "stopped"
 
 
 def test_a_job_that_is_not_detached_can_be_watched_and_stopped_from_outside(tmp_path):

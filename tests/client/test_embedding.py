@@ -11,7 +11,7 @@ import pytest
 from support import alive, namespaces, require_mpirun
 from support.faults import Victim, launcher_on
 
-from launchlib import Job, JobFailed, Output, RankExited, RankStarted, StateChanged
+from launchlib import Job, JobFailed, LaunchError, Output, RankExited, RankStarted, StateChanged
 
 PRELUDE = """
 import os, signal, sys
@@ -144,6 +144,19 @@ def test_a_log_disk_that_is_full_from_the_start(small_disk):
     subprocess.run(f"cat /dev/zero > {small_disk}/filler", shell=True, check=False, capture_output=True)
     with pytest.warns(RuntimeWarning, match="No space left on device"):
         assert launcher_on(None).replace(log_dir=small_disk).run(["echo", "hello"]).ok
+
+
+@pytest.mark.parametrize("full", ["logs", "state"])
+def test_a_detached_job_is_refused_on_a_full_disk(small_disk, tmp_path_factory, monkeypatch, full):
+    roomy = tmp_path_factory.mktemp("roomy")
+    subprocess.run(f"cat /dev/zero > {small_disk}/filler", shell=True, check=False, capture_output=True)
+    if full == "state":  # With room for the logs, but not for the link that leads to them.
+        subprocess.run(["mount", "-o", "remount,nr_inodes=2", small_disk], check=True)
+        monkeypatch.setenv("XDG_STATE_HOME", str(small_disk))
+    launcher = launcher_on(None).replace(log_dir=small_disk if full == "logs" else roomy)
+    with pytest.raises(LaunchError, match=r"No space left on device\. Nothing was started"):
+        launcher.start(["touch", roomy / "ran"], detach=True).stop()
+    assert [path.name for path in (*small_disk.iterdir(), *roomy.iterdir())] == ["filler"]
 
 
 def test_no_thread_is_left_once_a_job_is_waited_for():

@@ -112,3 +112,21 @@ def test_a_rank_that_lost_its_peer_waits_for_the_cause_and_then_all_is_ended_in_
     attempt.contacts["a"].last_heard = 2
     assert attempt.steps(end, 42) == [Abandon("a", "it stopped answering")]
     assert attempt.cause() == "rank 1 on b raised KeyError: 'x'"
+
+
+def test_an_exception_whose_report_comes_after_the_stop_counts_if_it_was_raised_before():
+    for raised_at, causes in ((4, ["rank 1 on b raised KeyError: 7"]), (6, [])):
+        attempt = Attempt()
+        attempt.course.is_job_stopped = True
+        attempt.steps(attempt.course.follow(), 5)
+        attempt.steps(attempt.course.end(False), 5)
+        attempt.hear(
+            "b", reports.Raised(run="run", role="worker", rank=1, at=raised_at, traceback="KeyError: 7")
+        )
+        assert list(map(str, attempt.course.outcome(str).failures)) == causes
+
+
+def test_output_that_waits_for_the_logs_is_no_stall():
+    attempt = Attempt(stall_timeout=5)
+    follow, attempt.contacts["a"].is_held_back = attempt.course.follow(), True
+    assert attempt.steps(follow, 9) == [Pause(14)]

@@ -289,3 +289,21 @@ print("stopped at", set(job.wait().values))
     outputs = [started.ends_with(0) for started in [pod(rank, source, pods=3) for rank in range(3)]]
     [step] = {re.search(r"stopped at {(\d+)}", output)[1] for output in outputs}
     assert int(step) > 20
+
+
+def test_pods_that_are_deleted_just_after_an_exception_still_name_it(pod, cluster):
+    stubborn = "trap 'echo told' TERM; echo up; while :; do sleep 0.1; done"
+    fails = "until [ -e go ]; do sleep 0.1; done; exec python -c 'raise KeyError(7)'"
+    text = f'if [ "$RANK" = 0 ]; then echo up; {fails}; fi; {stubborn}'
+    pods = [pod(rank, shell(text, grace=2)) for rank in range(2)]
+    until_up(pods)
+    cluster.hosts[0].write("go", "")
+    wait_until(lambda: all("told" in one.output for one in pods))
+    for one in pods:
+        one.process.terminate()
+    for one, host in zip(pods, cluster.hosts, strict=False):
+        one.process.wait(30)
+        (record,) = host.disk(host.home).glob(".local/state/launchlib/jobs/*/job.json")
+        assert json.loads(record.read_text())["message"].startswith(
+            "rank 0 on job-node-0-0.job raised KeyError"
+        )

@@ -12,7 +12,7 @@ from support.elastic import Ledger, said
 from support.etcd import EtcdCluster
 
 from launchlib import Elastic, HostError, HostSet, JobFailed, Launcher, Policy, SpecError
-from launchlib.jobstore import records
+from launchlib.jobstore import presence
 
 
 @pytest.fixture(scope="module")
@@ -124,8 +124,7 @@ def test_the_ranks_of_a_frozen_node_are_gone_before_the_next_attempt(etcd, start
 
 
 def controller_of(job):
-    with socket.socket(socket.AF_UNIX) as line, records.socket_path(job.log_dir) as path:
-        line.connect(path)
+    with presence.dial(job.log_dir) as line:
         return line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
 
 

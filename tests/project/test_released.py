@@ -126,6 +126,11 @@ def test_its_detached_job_is_attached_followed_and_stopped(request, is_switched_
     with Job.attach(job_id) as job, Job.attach(job_id) as second:
         assert (job.state, job.plan.world_size) == ("running", 2)
         assert [stack.frames[0].function for stack in second.stacks()] == ["<module>"] * 2
+        if is_switched_off:  # Its agents know no roles, so no rank gets the signal.
+            assert job.signal(signal.SIGKILL, role="worker") == [0, 1]
+        else:
+            with pytest.raises(LaunchError, match="cannot signal one role alone"):
+                job.signal(signal.SIGKILL, role="worker")
         assert job.signal(signal.SIGUSR1, ranks=[1]) == []
         poked = next(event for event in job.events() if getattr(event, "stream", "") == "stderr")
         assert (poked.rank, poked.data) == (1, b"poked")

@@ -36,7 +36,7 @@ from launchlib import (
 )
 from launchlib.controller import main
 from launchlib.elastic.client import EtcdError
-from launchlib.jobstore.records import Taken
+from launchlib.jobstore.presence import Taken
 from launchlib.planning.needs import Lack
 from launchlib.protocol import control
 from launchlib.protocol.message import frame

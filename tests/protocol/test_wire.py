@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -26,13 +27,14 @@ def _tiny_limits():
         patch.setattr(wire, "PACKET_BYTES", 40)
         patch.setattr(wire, "WINDOW_BYTES", 120)
         patch.setattr(spool, "MEMORY_BYTES", 100)
+        patch.setattr(spool, "FILE_BYTES", 150)
         yield
 
 
 @contextlib.contextmanager
-def channel(path=None):
-    with contextlib.closing(Spool(path)) as outbox:
-        yield Channel(outbox, replayable=path is not None)
+def channel():
+    with contextlib.closing(Spool()) as outbox:
+        yield Channel(outbox)
 
 
 def pump(sender, receiver):
@@ -142,27 +144,35 @@ def test_a_silent_peer_is_sent_no_more_than_the_window():
 
 
 @quick
-@given(st.lists(messages, max_size=4), st.lists(messages, max_size=4))
-def test_a_journal_is_replayed_to_the_old_peer_and_to_a_new_one(tmp_path_factory, heard, missed):
-    path = str(tmp_path_factory.mktemp("journal") / "journal")
-    with channel() as old, channel() as new:
-        with channel(path) as agent:
-            for message in heard:
-                agent.send(*message)
-            assert pump(agent, old) == heard
-            for message in missed:
-                agent.send(*message)
-            assert agent.save()
-        for peer, expected in ((old, missed), (new, heard + missed)):
-            with channel(path) as agent:
-                assert pump(agent, peer) == expected
+@given(st.lists(st.binary(max_size=90) | st.integers(0, 200), max_size=60))
+def test_a_spool_gives_back_what_it_got_and_frees_what_was_read(script):
+    whole = b""
+    with contextlib.closing(Spool()) as queue:
+        for step in script:
+            if isinstance(step, bytes):
+                queue.append(step)
+                whole += step
+            else:
+                queue.release(min(queue.start + step, queue.end))
+            assert queue.read(queue.start, len(whole)) == whole[queue.start :]
+            on_disk = sum(os.fstat(file).st_size for _, file in queue._files)
+            assert on_disk <= queue.end - queue.start + spool.FILE_BYTES + spool.MEMORY_BYTES + 90
 
 
-def test_a_journal_with_no_disk_makes_room_before_the_next_acknowledgement(tmp_path):
-    host, controller = Channel(Spool(str(tmp_path / "gone/journal")), replayable=True), Channel(Spool())
-    while not host.outbox.disk_failed:
-        host.send({}, b"x")
-        assert not host.outbox.full, "output would be dropped, though the controller keeps up"
-        while packet := host.packet(0):
-            controller.feed(packet)
-        host.feed(controller.packet(0, even_if_empty=True))
+def test_a_spool_is_full_by_what_waits_and_not_by_what_has_passed():
+    with contextlib.closing(Spool(limit=1000)) as queue:
+        for _ in range(100):
+            queue.append(bytes(90))
+            queue.release(max(0, queue.end - 900))
+            assert not queue.full
+        queue.append(bytes(101))
+        assert queue.full
+
+
+def test_what_is_not_accepted_is_not_acknowledged():
+    with channel() as sender, channel() as receiver:
+        sender.send({}, bytes(1000))
+        receiver.accepts_until = 200
+        assert pump(sender, receiver) == [] and receiver.received == 200 + wire.WINDOW_BYTES
+        receiver.accepts_until = 2000
+        assert pump(sender, receiver) == [({}, bytes(1000))]

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from support.launching import engine
 from support.pythons import bare_python
 
 from launchlib import EnvSpec, JobFailed, JobTimeout, Launcher, Policy, SessionBroken, SpecError
-from launchlib.client.lockstep import Lockstep
+from launchlib.client.lockstep import SessionStep
 
 PLAIN = Launcher("localhost:2", via="direct", backend=None, echo=False, policy=Policy(grace=1))
 PRELUDE = "import os, signal, sys, time; rank = int(os.environ['RANK'])"
@@ -242,8 +243,21 @@ def test_bad_arguments_are_refused(session):
     ],
 )
 def test_a_backend_that_counts_nothing_is_trusted_only_after_equal_endings(endings, is_in_step):
-    lockstep = Lockstep()
+    lockstep = SessionStep()
     for rank, ending in enumerate(endings):
         lockstep.record(rank, {"0": (None, 0)}, ending)
     lockstep.compare()
     assert (lockstep.why_lost is None) == is_in_step
+
+
+def test_on_output_may_ask_for_stacks_in_a_flood_and_the_timeout_still_holds():
+    flood, seen = "import os\nwhile True: os.write(1, bytes(1 << 16))", []
+    with Launcher("localhost:2", via="direct", backend=None, echo=False).session() as session:
+
+        def look(event):
+            time.sleep(0.5)  # A slow consumer, behind which the output piles up.
+            seen.append(len(session.stacks()))
+
+        with pytest.raises(JobTimeout):
+            session.execute(flood, on_output=look, timeout=1)
+    assert set(seen) == {2}

@@ -61,6 +61,7 @@ class Contact:
         self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.
         self.outlasts_silence = False  # The agent has been detached.
         self.is_leaving = False  # It has been told to exit.
+        self.is_held_back = False  # Its output waits for our logs.
         self.is_connected = False
         self.last_heard = self._last_spoke = now
         self._lease, self._is_ssh = policy.lease, is_ssh

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
+from launchlib.controller.scribe import Scribe
 from launchlib.errors import HostError
 from launchlib.spec.hosts import Host
 from launchlib.spec.policy import Policy
@@ -32,6 +33,7 @@ class LinkSettings:
     policy: Policy
     boot_seconds: float
     journal: bool
+    scribe: Scribe = attrs.Factory(Scribe)
 
 
 class Line:

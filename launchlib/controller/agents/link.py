@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from launchlib.controller.agents.bootstrap import rank_files
 from launchlib.controller.agents.contact import Contact, Decision, Dial, Lose, Miss
 from launchlib.controller.agents.line import Line, LinkSettings
+from launchlib.controller.agents.pace import Pace
 from launchlib.controller.waiting import within
 from launchlib.errors import HostError
 from launchlib.protocol import orders
@@ -45,6 +46,7 @@ class Link:
         self._settings, self._version = settings, orders.VERSION
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(Spool())
+        self._pace = Pace(settings.scribe, settings.journal, self._logged)
         self._line: Line | None = None
         self._dialling: Line | None = None
         # Closed only once the agent speaks on a newer line: until then it would take that for our death.
@@ -215,7 +217,15 @@ class Link:
             self.contact.read_clock(self._channel.peer_clock, arrived)
         for parts in messages:
             self._dispatch(HostNews.from_parts(*parts))
+        self._pace.taken(self._channel.received)
+        self.contact.is_held_back = self._pace.is_holding_back
         self._flush(even_if_empty=self.contact.owes_heartbeat(arrived))
+
+    def _logged(self, offset: int) -> None:
+        if self.keeps_journal:
+            self.send(orders.Forget(offset=offset))
+        if not self.lost:
+            self._flush()
 
     def _dispatch(self, news: HostNews) -> None:
         if isinstance(news, Answered):
@@ -228,6 +238,7 @@ class Link:
                 listener(self, news)
 
     def _flush(self, even_if_empty: bool = False) -> None:
+        self._channel.accepts_until = self._pace.limit(awaits_answer=bool(self._answers))
         while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):
             self._line.write(packet)
             self.contact.spoke(time.monotonic())

@@ -33,7 +33,7 @@ from launchlib.stacks import Stack
 
 T = TypeVar("T")
 
-_QUIET_SECONDS = 5.0
+_QUIET_SECONDS = _REPORT_SECONDS = 5.0
 _DOOMED_SECONDS = 30.0  # A host that cannot take part waits no longer than this to tell the others.
 
 
@@ -106,7 +106,12 @@ class _Node:
             if not self._is_led:
                 await supervisor.unless_ended(verdict.wait())
         except Exception as error:
+            had_failed = verdict.alarm.is_set() and supervisor.is_stopping.is_set()
             verdict.report(*self._reason_to_leave(error))
+            if had_failed:  # A scheduler stops every host once one has failed. Its report is on the way.
+                await within(verdict.wait(), _REPORT_SECONDS)
+                if (agreed := AttemptEnd(failures=verdict.result()[0])).began_in_a_rank:
+                    supervisor.note(agreed)
             if self._is_led and self._own:
                 # A container ends with this process, and would take with it the ranks that have their grace.
                 await within(verdict.wait(), supervisor.policy.grace + supervisor.policy.lease)
