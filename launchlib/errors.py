@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from launchlib.display import jupyter
+from launchlib.display import jupyter, markup
 from launchlib.spec.ranges import fold_names
 
 
@@ -13,6 +13,9 @@ class LaunchError(Exception):
     """The base of every error that launchlib raises."""
 
     outcomes: list[Any]  # Only on the one that ``Pool.map`` raises: each item's values, or its error.
+
+    def __str__(self) -> str:
+        return markup.inert(super().__str__())
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of launchlib's own frames."""

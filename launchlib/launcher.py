@@ -31,6 +31,7 @@ from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.policy import Policy
 from launchlib.spec.role import Work, to_roles
 from launchlib.spec.ssh import SSH
+from launchlib.spec.text import require_passable
 from launchlib.spec.via import Via, to_via
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Launcher:
                 raise SpecError(f"{name} must be {kind.__name__}(...) or None, not {type(value).__name__}")
         if not isinstance(log_dir, str | os.PathLike | None):
             raise SpecError(f"log_dir must be a path, not {log_dir!r}")
+        require_passable("log_dir", os.fsdecode(log_dir or ""))
         self.__attrs_init__(
             _detect(elastic) if hosts is None else HostSet.parse(hosts),
             EnvSpec._of(env),

@@ -208,8 +208,9 @@ def _remove(path: Path, deadline: float) -> bool:
 
 def _private(name: str) -> None:
     try:
-        for folder in (cache_folder().parent, cache_folder(), cache_folder() / name):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (*reversed(cache_folder().parents), cache_folder(), cache_folder() / name):
+            if not folder.is_dir():
+                folder.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise _cannot_write(error) from error
 

@@ -184,13 +184,13 @@ def _stacks(args: argparse.Namespace) -> int:
             say(f"job {job.id} has no stacks to show; its state is {job.state}")
             return 1
     if args.rank is None:
-        print(stacks.details())
+        print(markup.inert(stacks.details()))
         return 0
     try:
         stack = stacks[args.rank]
     except KeyError:
         raise SpecError(f"job {job.id} has no stack of rank {args.rank}, only: {stacks}") from None
-    print(stack.text.rstrip() or stack.where)
+    print(markup.inert(stack.text.rstrip() or stack.where))
     return 0
 
 

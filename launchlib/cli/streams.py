@@ -6,6 +6,8 @@ import contextlib
 import os
 import sys
 
+from launchlib.display import markup
+
 BAD_ARGUMENTS = 2
 COULD_NOT_RUN = 125  # As timeout(1) and env(1) have it.
 
@@ -13,7 +15,7 @@ COULD_NOT_RUN = 125  # As timeout(1) and env(1) have it.
 def say(message: object) -> None:
     if sys.stderr:
         with contextlib.suppress(OSError):  # The exit code still tells.
-            print(f"launchlib: {message}", file=sys.stderr, flush=True)
+            print(f"launchlib: {markup.inert(message)}", file=sys.stderr, flush=True)
 
 
 def drop_unwritable_output() -> None:

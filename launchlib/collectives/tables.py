@@ -49,7 +49,7 @@ class Table(abc.ABC):
         rows, text = self.to_dicts(), io.StringIO()
         writer = csv.DictWriter(text, list(rows[0]) if rows else [], lineterminator="\n")
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows({name: _as_cell(value) for name, value in row.items()} for row in rows)
         return text.getvalue()
 
     def __bool__(self) -> bool:
@@ -69,6 +69,14 @@ class Table(abc.ABC):
             parts.append(markup.table(section.head, section.rows))
         parts += [markup.pre("\n".join(remarks))] if (remarks := self._remarks()) else []
         return markup.panel(self._summary(), *parts, tone="good" if self.ok else "bad")
+
+
+def _as_cell(value: object) -> object:
+    """A spreadsheet would take some texts for formulas, and a carriage return for the row's end."""
+    if not isinstance(value, str):
+        return value
+    text = markup.inert(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def byte_size(count: float) -> str:

@@ -43,8 +43,8 @@ class Failure:
 
     def __str__(self) -> str:
         if self.rank is None or self.role is None:
-            return self.reason
-        return f"{name_ranks(self.role, [self.rank])} on {self.host} {self.reason}"
+            return markup.inert(self.reason)
+        return markup.inert(f"{name_ranks(self.role, [self.rank])} on {self.host} {self.reason}")
 
     def to_dict(self) -> dict[str, Any]:
         fields = attrs.asdict(self, filter=lambda field, _: field.name != "exception")
@@ -180,4 +180,5 @@ def _excerpt(text: str, most: int = _SCREEN_LINES, head: int = 0) -> list[str]:
 
 
 def _clip(line: str, width: int = _SCREEN_WIDTH) -> str:
+    line = markup.inert(line)
     return line if len(line) <= width else f"{line[: width - 3]}..."

@@ -25,6 +25,7 @@ from launchlib.spec.programs import (
 )
 from launchlib.spec.shell import ASSIGNMENT, Token, scan
 from launchlib.spec.statements import KEYWORDS, Statement, statements
+from launchlib.spec.text import require_passable
 
 __all__ = [
     "Argv",
@@ -51,15 +52,10 @@ def _to_words(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     for number, word in enumerate(words, 1):
         if not isinstance(word, str):
             raise SpecError(f"word {number} of the command is {type(word).__name__}; pass text or a path")
-        _refuse_nul(word)
+        require_passable("the command", word)
     if not words or not words[0].strip():
         raise SpecError(_EMPTY)
     return words
-
-
-def _refuse_nul(text: str) -> None:
-    if "\0" in text:
-        raise SpecError("the command holds a NUL character, which no process can receive")
 
 
 @attrs.frozen
@@ -112,7 +108,7 @@ def parse_command(command: Command) -> Argv | ShellText:
         argv = Argv(command)
         _refuse_launcher(argv.words)
         return argv
-    _refuse_nul(command)
+    require_passable("the command", command)
     tokens, variables = scan(command)
     found = statements(tokens)
     if not command.strip() or all(token.kind == "operator" for token in tokens):
@@ -151,7 +147,7 @@ def _without_secrets(text: str, found: list[Statement]) -> tuple[str, dict[str, 
 
 def locate_training(text: str) -> Training:
     """The one command in the text that a launcher should wrap."""
-    _refuse_nul(text)
+    require_passable("the command", text)
     return _training(statements(scan(text).tokens))
 
 

@@ -14,6 +14,7 @@ import attrs
 from launchlib.errors import SpecError
 from launchlib.spec.kept import to_kept
 from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.text import require_passable
 from launchlib.spec.textfile import read_text
 
 PathText = str | os.PathLike[str]
@@ -116,8 +117,7 @@ def _text(what: str, value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise SpecError(f"{what} must be text or a path, not {type(value).__name__}")
-    if "\0" in text:
-        raise SpecError(f"{what} holds a NUL character, which no process can receive")
+    require_passable(what, text)
     return text
 
 

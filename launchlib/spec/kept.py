@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from launchlib.errors import SpecError
+from launchlib.spec.text import require_passable
 
 
 def to_kept(given: object) -> tuple[str, ...]:
@@ -22,6 +23,7 @@ def _folder(given: object) -> str:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or any(character in text for character in "\0*?"):
         raise SpecError(f"keep takes the names of folders, with no pattern, not {given!r}")
+    require_passable("keep", text)
     path = PurePosixPath(text)
     if not path.parts or path.is_absolute() or ".." in path.parts or text.startswith("~"):
         raise SpecError(f"keep takes folders inside the synced one, such as 'checkpoints', not {text!r}")

@@ -8,6 +8,7 @@ import os
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.text import require_passable
 
 _HOST_KEY_MODES = ("strict", "accept-new", "off")
 
@@ -19,6 +20,7 @@ def _absolute_path(value: str | os.PathLike[str] | None) -> str | None:
     if not isinstance(path, str) or not path or any(c in path for c in "\0\r\n"):
         # The value stays out of the message: it may be the text of a private key.
         raise SpecError("SSH config_file and key must each be the path of one file, such as '~/.ssh/id_rsa'")
+    require_passable("SSH config_file or key", path)
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -12,23 +12,27 @@ import attrs
 
 from launchlib.errors import SpecError
 from launchlib.spec.options import Option, local_ranks_filter, read_options
+from launchlib.spec.text import require_passable
 
 
 def _to_options(given: str | Iterable[str | int]) -> tuple[str, ...]:
     try:
         if isinstance(given, Mapping):
             raise TypeError("a mapping would lose its values")
-        return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
+        words = tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
     except (TypeError, ValueError) as error:
         raise SpecError(
             f"options must be text such as '--bind-to numa', or a list of words: {error}"
         ) from None
+    require_passable("an option", "".join(words))
+    return words
 
 
 def _to_program(given: str | os.PathLike[str]) -> str:
     program = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not (isinstance(program, str) and program.strip()):
         raise SpecError(f"program must be mpirun's name or path on the hosts, not {given!r}")
+    require_passable("program", program)
     return program
 
 

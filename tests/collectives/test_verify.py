@@ -149,6 +149,12 @@ def test_the_matrix_as_text_and_data():
     assert not Verification("x", tuple(outcomes[2:])).ok, "a backend that refuses everything"
 
 
+def test_cells_stay_text_in_a_spreadsheet():
+    reasons = {"=1+1": "'=1+1", " @SUM(A1)": "' @SUM(A1)", "10%\r=2": "10%\\r=2", "a - b": "a - b"}
+    text = Verification("x", tuple(Outcome("ddp", 2, "failed", reason) for reason in reasons)).to_csv()
+    assert [row["reason"] for row in csv.DictReader(io.StringIO(text, newline=""))] == [*reasons.values()]
+
+
 @pytest.mark.parametrize(
     ("launcher", "options", "words"),
     [
