@@ -56,7 +56,7 @@ class Rank:
         self._env = env
         self._pipes: list[OutputPipe] = []
         self._metrics: MetricsPipe | None = None
-        self._stop_path = stop_path(group.run.folder, self.token)
+        self._stop_paths = {kind: stop_path(group.run.folder, self.token, kind) for kind in (False, True)}
         self._worker: Peer | None = None
         self._watcher: Peer | None = None
         self._stack_request: StackRequest | None = None
@@ -100,24 +100,25 @@ class Rank:
         group.run.spawn(request, self._spawned, self._exited)
 
     def call(self, payload: bytes) -> None:
-        if payload:
+        for path in self._stop_paths.values() if payload else ():
             with contextlib.suppress(FileNotFoundError):
-                os.truncate(self._stop_path, 0)  # A request to stop is for one of a session's calls.
+                os.truncate(path, 0)  # A request to stop is for one of a session's calls.
         if self._worker:
             self._worker.send(said.MakeCall(blob=payload))
         else:
             self._calls.append(payload)
 
-    def hold_stop_checks(self) -> tuple[str, int, bool]:
+    def hold_stop_checks(self, of_steps: bool) -> tuple[str, int, bool]:
         try:
-            with contextlib.closing(StopMark(self._stop_path)) as mark:
+            with contextlib.closing(StopMark(self._stop_paths[of_steps])) as mark:
                 return self.place["role"], mark.hold(), mark.is_decided
         except OSError:  # The disk is full, which the rank reports.
             return self.place["role"], 0, False
 
     def release_stop_checks(self, limit: int) -> None:
-        with contextlib.suppress(OSError), contextlib.closing(StopMark(self._stop_path)) as mark:
-            mark.release(limit)
+        for path in self._stop_paths.values():  # Only the one that is held takes it.
+            with contextlib.suppress(OSError), contextlib.closing(StopMark(path)) as mark:
+                mark.release(limit)
 
     def deliver(self, number: int) -> bool:
         """Signal the rank once. A notification that nobody handles would kill it, and is withheld."""

@@ -135,7 +135,9 @@ class Run:
 
         self._hold = order
         self.context.loop.later(orders.HOLD_SECONDS, give_up)
-        rows = [rank.hold_stop_checks() for rank in self._ranks(order.ranks) if rank.code is None]
+        rows = [
+            rank.hold_stop_checks(order.of_steps) for rank in self._ranks(order.ranks) if rank.code is None
+        ]
         self.context.uplink.answer(order, rows)
 
     @orders.ReleaseStopChecks.handler

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import signal
 import time
@@ -18,6 +19,7 @@ from launchlib.client.job import ASKED_TO_STOP, Job
 from launchlib.client.lockstep import SessionStep
 from launchlib.client.result import JobFailed, JobTimeout
 from launchlib.client.starter import Describer, Starter
+from launchlib.client.training import MOST_SECONDS, TrainingWatch
 from launchlib.display.echo import Echo, Silence, Watcher
 from launchlib.errors import SessionBroken
 from launchlib.failure import Failure, causes
@@ -25,6 +27,7 @@ from launchlib.failure.wordings import Meaning
 from launchlib.jobstore.events import Event, Notice, Output
 from launchlib.planning.request import Request
 from launchlib.protocol import control
+from launchlib.protocol.stopmark import SAFE_POINT
 from launchlib.spec.role import DEFAULT_ROLE
 from launchlib.stacks import Stacks, name_ranks
 
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
     from launchlib.client.sources import Source
 
 RESTART = "Call restart() on the session; the ranks' state is lost."
+_AT_A_STEP = Notice("stopping all ranks after the same optimizer step; interrupt to force it")
+_FOR_A_HOST = Notice("waiting for a silent host, to stop all ranks together; interrupt to force it")
 _FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
 # A rank heeds one interrupt a call, and none while the call is still on its way to it.
 _INTERRUPTS, _INTERRUPT_SECONDS = 3, 0.5
@@ -92,13 +97,15 @@ class SessionRanks:
         self.plan = self.job.plan
         self.hosts = self.tracker.result._own_ranks()
         self._busy: set[int] = set()
-        self._lockstep = SessionStep()
+        self._lockstep, self._training = SessionStep(), TrainingWatch()
         self._call: Call | None = None
         self._modules: set[str] = set()
         self._delivered: dict[int, dict[str, Source]] = {}
 
     def run(self, call: Call, watch: Watch, ranks: Sequence[int], imports: Iterable[str] = ()) -> None:
         """Returns once the call has its values. Ask ``why_unusable`` first."""
+        if doubt := self._training.take_doubt():  # A rank came back late.
+            Echo().show(Notice(doubt))
         # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
         modules = call.read_modules([*self._modules, *imports])
         self._modules.update(modules)
@@ -109,6 +116,7 @@ class SessionRanks:
         self._inbox.is_in_call, self._call = True, call
         try:
             self._busy = set(ranks)
+            self._training.begin_call(time.monotonic())
             self._connection.send(control.CallRanks(job=self.job.id, ranks=ranks, payload=payload))
             overdue = self._follow(watch)
             if self._busy or watch.failures:
@@ -119,9 +127,12 @@ class SessionRanks:
             watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
             if type(error) is KeyboardInterrupt:
                 self._let_ranks_leave(watch)
+            most_seconds = MOST_SECONDS if type(error) is KeyboardInterrupt else self._grace
+            with contextlib.suppress(KeyboardInterrupt):
+                self._stop_between_steps(watch, most_seconds)
             watch.hurry()
             self._interrupt(watch)
-            if why := self.why_unusable():
+            if why := self.why_unusable() or self._training.take_doubt():
                 Echo().show(Notice(why))
             raise
         finally:
@@ -193,10 +204,11 @@ class SessionRanks:
         self._busy -= set(self._inbox.exited)
         stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
         failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
+        if overdue:
+            self._stop_between_steps(watch, self._grace)
         self._interrupt(watch)
-        message = (
-            f"{failure.explain(failures, stacks)}\n{self.why_unusable() or 'The session is still usable.'}"
-        )
+        sequel = self.why_unusable() or self._training.take_doubt() or "The session is still usable."
+        message = f"{failure.explain(failures, stacks)}\n{sequel}"
         result = self.tracker.result
         return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
 
@@ -206,6 +218,24 @@ class SessionRanks:
             if self._busy and self.job._heeds_interrupt(self._busy):
                 watch.watcher.show(ASKED_TO_STOP)
                 self._follow(watch)
+
+    def _stop_between_steps(self, watch: Watch, most_seconds: float) -> None:
+        """Returns at once if no rank is known to train, and leaves busy those that reach no safe point."""
+        deadline, steps = time.monotonic() + most_seconds, None
+        for tries in itertools.count():
+            if not self._busy or self._has_ended or watch.failures or time.monotonic() > deadline:
+                return
+            if tries == 1:
+                watch.watcher.show(_FOR_A_HOST)
+            steps = self.job._ask(control.StopAfterStep(job=self.job.id, ranks=[*self._busy]))
+            if steps is not None:
+                break
+            self._receive_for(watch, _INTERRUPT_SECONDS)
+        if patience := self._training.patience(steps or 0, time.monotonic()):
+            self._receive_for(watch, min(patience, _INTERRUPT_SECONDS))
+            if self._busy:
+                watch.watcher.show(_AT_A_STEP)
+                self._receive_for(watch, min(patience, most_seconds))
 
     def _interrupt(self, watch: Watch) -> None:
         for _ in range(_INTERRUPTS):
@@ -233,7 +263,10 @@ class SessionRanks:
     def _take_reply(self, watch: Watch, whole: control.RankReply) -> None:
         rank, reply = whole.rank, whole.reply
         assert reply is not None
-        self._lockstep.record(rank, reply["progress"], reply["traceback"])
+        is_safe = reply["stopped_in"] == SAFE_POINT
+        ending = f"after step {reply['steps']}" if is_safe and reply["traceback"] else reply["traceback"]
+        self._lockstep.record(rank, reply["progress"], ending)
+        self._training.record(rank, reply["steps"], reply["stopped_in"], time.monotonic())
         if reply["device_error"]:
             self._lockstep.device_failed(rank, reply["device_error"])
         if reply["traceback"] is None:

@@ -164,6 +164,10 @@ class Controller:
     async def _request_stop(self, caller: CallerEnd, ask: control.RequestStop) -> bool:
         return ask.job in self._jobs and await self._jobs[ask.job].stop_requests.make(ask.ranks)
 
+    @control.StopAfterStep.handler
+    async def _stop_after_step(self, caller: CallerEnd, ask: control.StopAfterStep) -> int | None:
+        return await self._jobs[ask.job].stop_requests.after_step(ask.ranks) if ask.job in self._jobs else 0
+
     @control.GetStacks.handler
     async def _stacks(self, caller: CallerEnd, ask: control.GetStacks) -> Stacks:
         attempt = self._attempt_of(ask.job)

@@ -69,6 +69,11 @@ class StopRequests:
             self.insist()
         return _has_listeners(limits)
 
+    async def after_step(self, ranks: Sequence[int]) -> int | None:
+        """For a session. Gives the most optimizer steps that a rank has made, or None if a host is silent."""
+        limits = Limits() if self._is_out_of_reach else await self._settle(ranks, of_steps=True)
+        return None if limits is None else max(limits.values(), default=1) - 1
+
     def heed(self, signal: str) -> None:
         """Every rank may report the same signal."""
         if not self._is_out_of_reach:
@@ -89,12 +94,13 @@ class StopRequests:
         if self._insisting is None or self._insisting.done():
             self._insisting = asyncio.ensure_future(keep_trying())
 
-    async def hold_own(self, ranks: Sequence[int] | None = None) -> Held:
+    async def hold_own(self, ranks: Sequence[int] | None = None, of_steps: bool = False) -> Held:
         attempt = self._attempt
 
         async def hold(link: Link, run: str) -> Held:
             with contextlib.suppress(HostError):
-                return await link.ask(orders.HoldStopChecks(run=run, ranks=ranks), ANSWER_SECONDS) or []
+                order = orders.HoldStopChecks(run=run, ranks=ranks, of_steps=of_steps)
+                return await link.ask(order, ANSWER_SECONDS) or []
             return None
 
         if attempt is None:
@@ -113,20 +119,21 @@ class StopRequests:
         attempt = self._attempt
         return attempt is not None and not self._fellows and not set(attempt.plan.hosts) <= set(attempt.links)
 
-    async def _settle(self, ranks: Sequence[int] | None) -> Limits | None:
+    async def _settle(self, ranks: Sequence[int] | None, of_steps: bool = False) -> Limits | None:
         """None if a host did not answer. Then nothing has changed, since its ranks may be ahead."""
         async with self._turn:
             attempt, fellows, limits = self._attempt, self._fellows, Limits()
             if fellows and not fellows.are_led_by_us:
                 return await fellows.ask_the_first()
-            held = await from_all([self.hold_own(ranks), *([fellows.hold()] if fellows else [])])
+            held = await from_all([self.hold_own(ranks, of_steps), *([fellows.hold()] if fellows else [])])
             held = held if attempt is self._attempt else None
             for role, count, _ in held or ():
                 limits[role] = max(count + 1, limits.get(role, 0))
             self.release_own(limits)
             if fellows:
                 fellows.release(limits)
-        if held and _has_listeners(limits) and not all(had_limit for _, _, had_limit in held):
+        is_new = not all(had_limit for _, _, had_limit in held or ())
+        if is_new and _has_listeners(limits) and not of_steps:
             self._publish(Notice(f"the ranks were asked to stop{self._why}"))
         return None if held is None else limits
 

@@ -130,6 +130,16 @@ class RequestStop(Question[bool]):
     ranks: list[int] | None = None
 
 
+class StopAfterStep(Question[int | None]):
+    """Have a session's ranks interrupt themselves after the same optimizer step.
+
+    Answers with the steps that their call has made, or None if a host is silent and nothing has changed.
+    """
+
+    job: str
+    ranks: list[int]
+
+
 class GetStacks(Question[Stacks]):
     job: str
 

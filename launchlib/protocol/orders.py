@@ -218,9 +218,11 @@ class HoldStopChecks(RunOrder["list[tuple[str, int, bool]] | None"]):
     """Make ``should_stop()`` wait, for ``HOLD_SECONDS`` at most.
 
     Answers for each running rank with its role, its count of calls, and whether it had a limit already.
+    With ``of_steps`` it is a session's optimizer steps that wait and are counted.
     """
 
     ranks: Sequence[int] | None
+    of_steps: bool = False
 
 
 class ReleaseStopChecks(RunOrder[None]):

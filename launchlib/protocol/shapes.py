@@ -97,6 +97,8 @@ class CallEnd(TypedDict):
     is_backend_error: bool
     device_error: str | None
     progress: dict[str, tuple[int | None, int]]
+    steps: int
+    stopped_in: str | None
 
 
 StreamName = Literal["stdout", "stderr", "engine", "metrics"]

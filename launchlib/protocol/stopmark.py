@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import time
 
+SAFE_POINT = "a safe point"  # Where a session's rank is stopped by the mark that counts optimizer steps.
 _COUNT, _LIMIT = 0, 8  # Offsets. A file that is too short holds zeros.
 _HELD = -1
 _POLL_SECONDS = 0.001
@@ -53,5 +54,5 @@ class StopMark:
         os.pwrite(self._file, number.to_bytes(8, "little", signed=True), offset)
 
 
-def stop_path(folder: str, token: str) -> str:
-    return os.path.join(folder, f"stop-{token.replace('/', '-')}")
+def stop_path(folder: str, token: str, of_steps: bool = False) -> str:
+    return os.path.join(folder, f"{'steps' if of_steps else 'stop'}-{token.replace('/', '-')}")

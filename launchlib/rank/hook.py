@@ -118,12 +118,16 @@ class Hook:
     def reporting(self) -> Reporting:
         """``experiment.py`` of any version relies on this name, and on ``is_in_rank``."""
         if self._reporting is None:
-            from ..protocol.stopmark import stop_path
             from .reporting import Reporting
 
-            made = Reporting(self, stop_path(self._folder, self._token))
+            made = Reporting(self, self.stop_path())
             self._reporting = self._reporting or made  # Another thread may have been quicker.
         return self._reporting
+
+    def stop_path(self, of_steps: bool = False) -> str:
+        from ..protocol.stopmark import stop_path
+
+        return stop_path(self._folder, self._token, of_steps)
 
     def flush_metrics(self) -> None:
         if self._reporting:

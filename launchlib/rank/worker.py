@@ -14,9 +14,12 @@ from ..protocol.message import local_frame
 from ..protocol.rank import AwaitsCalls, MakeCall, Returns
 from ..protocol.wire import Decoder
 from . import hook, progress, shipment
+from .safe_point import SafePoint
 from .store import hasten_rendezvous, wait_for_all_to_join
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from ..protocol.shapes import CallEnd
 
 _BOTH_DEVICES = "cpu:gloo,cuda:nccl"
@@ -29,7 +32,9 @@ def main() -> None:
     hook.installed.pickle_exception = _pickle_exception
     is_session = sys.argv.pop() == "session"
     vars(sys.modules["__main__"]).pop("w", None)
-    worker = _Worker(hook.installed.connect(AwaitsCalls()))
+    worker = _Worker(
+        hook.installed.connect(AwaitsCalls()), SafePoint(hook.installed.stop_path(of_steps=True))
+    )
     try:
         _join_process_group()
         worker.serve() if is_session else worker.call_once()
@@ -42,8 +47,8 @@ def main() -> None:
 
 
 class _Worker:
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
+    def __init__(self, agent: Any, safe_point: SafePoint) -> None:
+        self._agent, self._safe_point = agent, safe_point
         self._decoder = Decoder(marshal.loads)
         self._arrived: list[tuple[Any, bytes]] = []
         self._is_interruptible = False
@@ -66,21 +71,24 @@ class _Worker:
         """A method of its own, so that nothing of the call stays in memory until the next."""
         if not payload:
             return False
+        self._safe_point.begin_call()
         try:
             try:
                 self._is_interruptible = True
                 value = _call(payload)
             finally:
                 self._is_interruptible = False
+                self._safe_point.disarm()
         except BaseException as error:
             self._reply(_pickle_exception(error), error)
         else:
             self._reply(value, None)
         return True
 
-    def _interrupt(self, *_: object) -> None:
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._is_interruptible:
             self._is_interruptible = False
+            self._safe_point.note_interrupt(frame)
             raise KeyboardInterrupt
 
     def _receive(self) -> bytes:
@@ -109,6 +117,8 @@ class _Worker:
             "is_backend_error": is_backend_error,
             "device_error": _device_error(),
             "progress": progress.read(),
+            "steps": self._safe_point.steps,
+            "stopped_in": self._safe_point.stopped_in,
         }
         for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
             piece = Returns(reply=reply if end >= len(blob) else None, blob=blob[end - _PIECE_BYTES : end])
