@@ -103,6 +103,7 @@ class JobView(OutputView):
         self._heard: dict[tuple[str, int | None], tuple[float, Event]] = {}
         self._content: object = None
         self._changed_at = time.time()
+        self._replays_until = 0.0 if has_started_it else self._changed_at
         views = _by_starter.items() if has_started_it else ()
         self._left_behind = [name for name, view in views if self.cell.repeats(view.cell)]
         if has_started_it:
@@ -115,7 +116,7 @@ class JobView(OutputView):
 
     def _take(self, event: Event) -> None:
         if isinstance(event, Output | Metrics):
-            self._heard[event.role, event.rank] = time.monotonic(), event
+            self._heard[event.role, event.rank] = self._heard_at(event), event
         if isinstance(event, Output | Notice | Metrics):
             super()._take(event)
             return
@@ -128,9 +129,13 @@ class JobView(OutputView):
             self._ranks[event.role, event.rank] = RankView(
                 event.role, event.rank, event.host, _state_of(event)
             )
-            self._heard.setdefault((event.role, event.rank), (time.monotonic(), event))
+            self._heard.setdefault((event.role, event.rank), (self._heard_at(event), event))
         else:
             self._state = event.state
+
+    def _heard_at(self, event: Event) -> float:
+        """By our clock, since hosts' clocks differ; but a new view of a job gets all its past at once."""
+        return event.time if event.time and event.time < self._replays_until else time.time()
 
     def _render(self, is_last: bool) -> jupyter.Bundle:
         if is_last and self.record.state in ENDED:

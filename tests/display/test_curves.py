@@ -4,12 +4,15 @@ import math
 import random
 import re
 
+import attrs
 import pytest
 
-from launchlib import Metrics, Stack
+from launchlib import Launcher, Metrics, RankStarted, Stack, StateChanged
 from launchlib.display.curves import Curve, Curves
 from launchlib.display.echo import Echo
+from launchlib.display.jobview import JobView
 from launchlib.display.rankrows import RankView, into_rows
+from launchlib.jobstore.records import Record
 
 
 def logged(rank=0, attempt=0, **values):
@@ -103,3 +106,14 @@ def test_a_silent_rank_stands_apart_from_ranks_that_all_differ():
 def test_a_stack_is_never_placed_in_the_import_machinery(files, where):
     text = "Thread 1:\n" + "".join(f'  File "{file}", line 1 in f\n' for file in reversed(files))
     assert Stack("worker", 0, "host", text).where == where
+
+
+@pytest.mark.parametrize(("has_started_it", "count"), [(False, 1), (True, 0)], ids=["replayed", "slow clock"])
+def test_a_new_view_knows_which_rank_fell_silent_before(has_started_it, count):
+    record = Record.read(Launcher("localhost:1", via="direct", backend=None, echo=False).run("true").log_dir)
+    view = JobView(attrs.evolve(record, state="running"), has_started_it)
+    view.show(StateChanged(0, "running"))
+    for rank in range(3):
+        view.show(RankStarted(0, "a", "worker", rank, 1, time=100))
+        view.show(Metrics(0, "a", "worker", rank, {"loss": 1}, time=101 if rank == 2 else 200))
+    assert view._render(False)["text/html"].count("running, silent") == count
