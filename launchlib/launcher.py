@@ -21,6 +21,7 @@ from launchlib.display import jupyter
 from launchlib.errors import SpecError
 from launchlib.jobstore import records
 from launchlib.planning import planner
+from launchlib.planning.adoption import adopted
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Caller, Request
 from launchlib.report import Report
@@ -148,9 +149,8 @@ class Launcher:
             name: getattr(self, name)
             for name in ("hosts", "env", "backend", "via", "ssh", "policy", "elastic", "warm")
         }
-        return Request(
-            caller=caller, roles=to_roles(work), **{"job_id": records.new_job_id(), **own, **changes}
-        )
+        fields = {"job_id": records.new_job_id(), **own, **changes}
+        return adopted(Request(caller=caller, roles=to_roles(work), **fields))
 
 
 def _detect(elastic: Elastic | None) -> HostSet:

@@ -157,4 +157,16 @@ conda() {
   echo "found no conda; start activate with: source CONDA_FOLDER/etc/profile.d/conda.sh &&" >&2
   return 127
 }
+micromamba() {
+  unset -f micromamba
+  for f in "${MAMBA_EXE-}" "$(command -v micromamba)" ~/.local/bin/micromamba ~/micromamba/bin/micromamba; do
+    if [ -x "$f" ]; then eval "$("$f" shell hook -s bash)"; "${f##*/}" "$@"; return; fi
+  done
+  echo 'found no micromamba; start activate with: eval "$(FOLDER/micromamba shell hook -s bash)" &&' >&2
+  return 127
+}
+mamba() {
+  # It lies beside conda, in every release, and shares its environments.
+  case $1 in activate | deactivate) conda "$@" ;; *) command mamba "$@" ;; esac
+}
 """

@@ -14,10 +14,11 @@ import time
 
 from ..protocol.keeper import Spawn
 from ..protocol.rank import StandsIn, ToAgent
-from ..protocol.reports import Broke, Finished, Incident, RunNews, WantsDaemon, Wrote
+from ..protocol.reports import Broke, Finished, Incident, Remarked, RunNews, WantsDaemon, Wrote
 from . import environment, mpi, processes
 from .loop import Peer, close_all
 from .output import OutputPipe
+from .place import PLACE
 from .rank import Rank
 
 TYPE_CHECKING = False
@@ -68,6 +69,9 @@ class Group:
         """mpirun fails the job if it loses a daemon, even one whose ranks have finished."""
         return not self.is_finished or "daemon" in self._helpers
 
+    def place_in(self, env: dict[str, str]) -> dict[str, str]:
+        return {} if self.process["service"] else {name: env[name] for name in PLACE if name in env}
+
     def start(self) -> None:
         if self.process["shell"] is None:
             self._begin()
@@ -88,6 +92,9 @@ class Group:
             said = [news.traceback or "", *(pipe.recent_text for pipe in self._pipes)]
             news.exposed = [secret for secret in self._secrets if any(secret in text for text in said)]
         self.run.context.uplink.send(news)
+
+    def tell(self, text: str, warning: bool = False) -> None:
+        self.emit(Remarked(run=self.run.id, text=text, warning=warning))
 
     def pipe(self, rank: int | None, stream: StreamName) -> OutputPipe:
         pipe = OutputPipe(
@@ -166,7 +173,13 @@ class Group:
 
     def _enter(self, peer: Peer, report: StandsIn) -> None:
         self._entry, self._entry_fds = peer, [*report.fds.values()]
-        self.program, self.cwd, self._inherit, self._env = report.argv, report.cwd, report.inherit, report.env
+        self.program, self.cwd, self._inherit = report.argv, report.cwd, report.inherit
+        # Text that was written for one launcher on each host often has its own idea of these.
+        place = self.place_in(self._env)
+        for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            if name in place and report.env.get(name, place[name]) != place[name]:
+                self.tell(f"the command sets another {name}, but the hosts decide what the ranks get", True)
+        self._env = {**report.env, **place}
         for number, descriptor in report.fds.items():
             captured = [name for name, pipe in self._shell_pipes.items() if pipe.is_at(descriptor)]
             self.streams[number] = captured[0] if captured else descriptor

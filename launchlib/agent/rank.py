@@ -11,7 +11,7 @@ from ..protocol import rank as said
 from ..protocol import reports
 from ..protocol.keeper import Spawn
 from ..protocol.stopmark import StopMark, stop_path
-from . import processes
+from . import nesting, processes
 from .loop import Peer, close_all
 from .output import MetricsPipe
 from .stack import StackRequest, without_our_frames
@@ -36,12 +36,15 @@ if TYPE_CHECKING:
         streams: dict[int, int | str]
 
         def emit(self, news: reports.RunNews) -> None: ...
+        def tell(self, text: str, warning: bool = False) -> None: ...
+        def place_in(self, env: dict[str, str]) -> dict[str, str]: ...
         def pipe(self, rank: int | None, stream: StreamName) -> OutputPipe: ...
         def rank_exited(self, rank: Rank) -> None: ...
 
 
 _LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
 _STUCK_SECONDS = 5.0
+_FIRST_LOOK_SECONDS, _MOST_LOOK_SECONDS = 0.1, 5.0  # Between two looks for a launcher in the rank.
 
 
 class Rank:
@@ -75,6 +78,10 @@ class Rank:
     def is_gone(self) -> bool:
         return not self.is_running and not any(map(processes.is_alive, self._signalled or ()))
 
+    @property
+    def _hook_folder(self) -> str:
+        return os.path.join(self.group.run.context.folder, "_launchlib", "rank", "site")
+
     def start(self, env: dict[str, str], extra_fds: dict[int, int], inherit: ProcessSettings) -> None:
         group = self.group
         try:
@@ -90,10 +97,13 @@ class Rank:
         own = {"stdout": self._pipes[0].write_end, "stderr": self._pipes[1].write_end}
         fds = {n: own[to] if isinstance(to, str) else to for n, to in group.streams.items()}
         env = {**env, **self._env}
-        hook_folder = os.path.join(context.folder, "_launchlib", "rank", "site")
+        hook_folder = self._hook_folder
         env["PYTHONPATH"] = f"{hook_folder}:{env['PYTHONPATH']}" if "PYTHONPATH" in env else hook_folder
         setup, python, fds = group.order.backend_setup, group.order.warm_call, {**extra_fds, **fds}
-        env["LAUNCHLIB_HOOK"] = "\n".join([context.address, self.token, group.run.folder, setup])
+        place = " ".join(map("=".join, group.place_in(env).items()))
+        env["LAUNCHLIB_HOOK"] = "\n".join([context.address, self.token, group.run.folder, place, setup])
+        if not os.path.basename(group.program[0]).startswith("python"):
+            env = nesting.with_bash_env(env, hook_folder, group.run.folder)
         request = Spawn(
             argv=group.program, env=env, cwd=group.cwd, fds=fds, inherit=inherit, python=python, is_rank=True
         )
@@ -150,14 +160,15 @@ class Rank:
         )
 
     def ask_for_stack(self) -> StackRequest:
-        hooked = (pid for pid in self._family() if os.path.exists(self._dump_path(pid)))
-        pid = next((pid for pid in hooked if processes.catches(pid, signal.SIGURG)), 0)
+        pid = self._hooked()
         self._stack_request = StackRequest(pid, self._dump_path(pid), self._watcher)
         return self._stack_request
 
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
-        return f"{state['Name']}, {state['State'][2:].strip('()')}" if state else "starting"
+        text = f"{state['Name']}, {state['State'][2:].strip('()')}" if state else "starting"
+        why = None if self._hooked() else nesting.why_unhooked(self._family())
+        return f"{text}; {why}" if why else text
 
     def close(self) -> None:
         del self.group.run.context.listeners[self.token]
@@ -169,6 +180,20 @@ class Rank:
 
     def _family(self) -> list[int]:
         return [self.pid, *processes.descendants(self.pid)] if self.pid and self.is_running else []
+
+    def _hooked(self) -> int:
+        """The innermost process that has the hook, or 0."""
+        hooked = (pid for pid in reversed(self._family()) if os.path.exists(self._dump_path(pid)))
+        return next((pid for pid in hooked if processes.catches(pid, signal.SIGURG)), 0)
+
+    def _look_for_a_launcher(self, pause: float) -> None:
+        def look() -> None:
+            if warning := nesting.separate_worlds(self._family(), self._hook_folder):
+                self.group.tell(warning, warning=True)
+            elif self.is_running:
+                self._look_for_a_launcher(min(pause * 1.2, _MOST_LOOK_SECONDS))
+
+        self.group.run.context.loop.later(pause, look)
 
     def _dump_path(self, pid: int) -> str:
         return os.path.join(self.group.run.folder, f"stack-{self.token.replace('/', '-')}-{pid}")
@@ -196,6 +221,10 @@ class Rank:
     def _spawned(self, pid: int) -> None:
         self.pid = pid
         self._emit(reports.Started(**self.place, pid=pid))
+        # One rank speaks for its host. What only rank 0 starts is no separate world.
+        process = self.group.order.process
+        if self.number and self.number == process["ranks"][-1] and not process["service"]:
+            self._look_for_a_launcher(_FIRST_LOOK_SECONDS)
         if self._signalled is not None:  # Its grace ran out before it had a process to kill.
             self.kill()
 
@@ -245,7 +274,7 @@ class Rank:
 
     @said.Remarks.handler
     def _remarks(self, message: said.Remarks) -> None:
-        self._emit(reports.Remarked(run=self.group.run.id, text=message.text))
+        self._emit(reports.Remarked(run=self.group.run.id, text=message.text, warning=message.warning))
 
     @said.WasWarned.handler
     def _was_warned(self, message: said.WasWarned) -> None:

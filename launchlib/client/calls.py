@@ -10,6 +10,7 @@ import linecache
 import pickle
 import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -24,6 +25,10 @@ from launchlib.protocol.control import RankReply
 from launchlib.rank import reducers
 
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_SHARDS = (
+    "the ranks returned a {}, as in an FSDP state_dict(), which holds only one rank's shard. Return "
+    "tensor.full_tensor(), or get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
+)
 
 
 class Call:
@@ -131,6 +136,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, (type, types.FunctionType)):
             with _by_value_while_importing(getattr(value, "__module__", None)):
                 reduced = super().reducer_override(value)
+            if kind is types.FunctionType and reduced is not NotImplemented:
+                reduced = reducers.reduce_compiled(value) or reduced
         else:
             reduced = reducers.reduce(value) or super().reducer_override(value)
         if kind is types.CodeType:
@@ -174,6 +181,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("_launchlib."):
             module = module.removeprefix("_launchlib.") if "cloudpickle" in module else module[1:]
+        if module.startswith("torch.distributed.") and name in ("DTensor", "ShardedTensor"):
+            warnings.warn(_SHARDS.format(name), RuntimeWarning, stacklevel=2)
         found = super().find_class(module, name)
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return _load_storage

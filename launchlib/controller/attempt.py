@@ -184,7 +184,7 @@ class Attempt:
                 self._audience.replied(self, news)
             case reports.Remarked() if news.text not in self._remarks:
                 self._remarks.add(news.text)
-                self._warn(news.text)
+                publish(Notice(news.text, warning=news.warning))
             case reports.WantsStop():
                 self._audience.warned(news.signal)
             case reports.Started():

@@ -18,7 +18,8 @@ from launchlib.spec.ranges import counted, fold_names, fold_numbers
 class Plan:
     """``str(plan)`` is shell text for each host that runs the same job without launchlib.
 
-    ``notes`` say what was assumed in place of asking the hosts.
+    ``notes`` say what was assumed in place of asking the hosts, and what became of a launcher that the
+    command named.
     """
 
     processes: tuple[Process, ...]
@@ -58,7 +59,7 @@ class Plan:
         by_host: dict[str, list[Process]] = {}
         for process in self.processes:
             by_host.setdefault(process.host, []).append(process)
-        head = "\n".join(f"# {line}" for line in (self._summary(), *self.notes))
+        head = "\n".join(f"# {line}" for line in "\n".join([self._summary(), *self.notes]).split("\n"))
         return "\n\n".join(
             [head, *(f"# On {host}:\n{script.for_host(own)}" for host, own in by_host.items())]
         )

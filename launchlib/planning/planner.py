@@ -42,6 +42,27 @@ def ports_needed(role: Role, host: Host, facts: HostFacts, is_first: bool) -> in
 
 
 def make_plan(request: Request, sites: Sequence[Site], attempt: int = 0) -> Plan:
+    plan = _plan(request, sites, attempt)
+    _require_true_places(request, sites, plan, _PER_RANK)
+    return plan
+
+
+def _require_true_places(request: Request, sites: Sequence[Site], plan: Plan, names: Sequence[str]) -> None:
+    """An env file may repeat what launchlib tells the ranks, but not contradict it."""
+    hosts, roles = {site.host.name: site.host for site in sites}, {role.name: role for role in request.roles}
+    shared = {name: request.env_of(role).vars for name, role in roles.items()}
+    for process in (process for process in plan.processes if not process.service):
+        host = hosts[process.host]
+        given = request.env_of(roles[process.role], host).vars if host.env else shared[process.role]
+        for name, rank in itertools.product(filter(given.__contains__, names), process.ranks):
+            if (true := {**process.env, **process.variables_of(rank)}[name]) != given[name]:
+                raise SpecError(
+                    f"launchlib sets {name} for each rank, and it is {true} for rank {rank}, not "
+                    f"{given[name]!r}; leave it out, and describe the hosts"
+                )
+
+
+def _plan(request: Request, sites: Sequence[Site], attempt: int) -> Plan:
     processes: list[Process] = []
     names = []
     for role in request.roles:
@@ -51,7 +72,8 @@ def make_plan(request: Request, sites: Sequence[Site], attempt: int = 0) -> Plan
     stores = [p.env["MASTER_PORT"] for p in processes if p.via == "torchrun" and p.ranks.start == 0]
     if len(set(stores)) < len(stores):
         raise SpecError("two roles have the same MASTER_PORT; leave it out, or set it in each role's env")
-    return Plan(tuple(processes), next(iter(names), None))
+    warnings = (f"Warning: {conflict}." for conflict in request.conflicts)
+    return Plan(tuple(processes), next(iter(names), None), (*request.notes, *warnings))
 
 
 def alike_sites(
@@ -89,7 +111,11 @@ def preview(request: Request) -> Plan:
     assumed += ["the kind of MPI"] if any(one.mpi for one in facts.values()) else []
     notes = [f"A launch asks the hosts for what is assumed here: {', '.join(assumed)}."]
     notes += [f"Copy {request.env.sync} to each host first, as a launch does."] if request.env.sync else []
-    return attrs.evolve(make_plan(request, sites), notes=tuple(notes))
+    plan = _plan(request, sites, 0)
+    _require_true_places(
+        request, sites, plan, [n for n in _PER_RANK if "SIZE" not in n or "slots" not in assumed]
+    )
+    return attrs.evolve(plan, notes=(*notes, *plan.notes))
 
 
 def _assumed_facts(request: Request, role: Role) -> HostFacts:
@@ -174,8 +200,6 @@ class _RolePlanner:
         """Those that may be shown, and the names of the secrets."""
         env = self._request.env_of(self._role, host)
         given = env._resolve(self._request.caller.environ)
-        if taken := [name for name in _PER_RANK if name in given and not self._role.service]:
-            raise SpecError(f"launchlib sets {taken[0]} for each rank; leave it out, and describe the hosts")
         port = given.get("MASTER_PORT", "1")
         if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
             raise SpecError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import shlex
 
 import attrs
 
-from launchlib.spec.command import Argv, PythonCall, ShellText, python_call
+from launchlib.agent.place import PLACE
+from launchlib.spec.command import ALIASES, Argv, PythonCall, ShellText, python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.programs import wrapped_python_call
+from launchlib.spec.shell import scan
 
 # --norc: under sshd bash would read ~/.bashrc again, which may print, and undo the job's variables.
 BASH = ("bash", "--norc", "-o", "pipefail", "-c")
 _ANY_PYTHON = (None, "python", "python3")
+_LOCALS = "LAUNCHLIB_LOCALS"
 
 
 @attrs.frozen
@@ -45,9 +49,14 @@ def named_interpreter(command: Argv | ShellText) -> str | None:
     return call.interpreter if call and call.interpreter not in _ANY_PYTHON else None
 
 
+def words_of(command: Argv | ShellText) -> tuple[str, ...]:
+    """Those of the training command."""
+    return command.words if isinstance(command, Argv) else command.training.words if command.training else ()
+
+
 def scripts_of(command: Argv | ShellText) -> list[str]:
     """The paths, from the working folder, at which the script that the ranks run may lie."""
-    words = command.words if isinstance(command, Argv) else command.training.words if command.training else ()
+    words = words_of(command)
     call = wrapped_python_call(words)
     if call and call.kind == "module":
         return [call.target.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
@@ -78,7 +87,7 @@ def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program
     training, text = command.training, command.text
     python = "python" if host.has_plain_python else shlex.quote(host.python)
     if training is None:
-        return Program(host.python, (*BASH, text))
+        return _per_rank(host, text)
     call = python_call(training.words)
     first_word = text[training.start : training.end]
     before, after = text[: training.start], text[training.end :]
@@ -89,5 +98,29 @@ def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program
     elif call:
         python = first_word
     if command.per_rank or (via == "direct" and not wrapped_python_call(training.words)):
-        return Program(host.python, (*BASH, before + first_word + after))
-    return Program(python, shell=(before, first_word + after), assigned=training.assigned)
+        return _per_rank(host, before + first_word + after)
+    if not training.per_rank:
+        return Program(
+            python, shell=(_aliases(text) + before, first_word + after), assigned=training.assigned
+        )
+    start, stop = training.per_rank
+    statement = text[start : training.start] + first_word + text[training.end : stop]
+    before, assigned = _aliases(text[:start] + text[stop:]) + text[:start], training.assigned
+    if names := sorted(
+        scan(statement).variables - {*PLACE, *ALIASES}
+    ):  # The text need not have exported them.
+        before += f'{_LOCALS}="$(declare -p {" ".join(names)} 2>/dev/null)" '
+        statement = f'eval "${_LOCALS}" 2>/dev/null; unset {_LOCALS}; {statement}'
+        assigned += (_LOCALS,)
+    own = shlex.join(_per_rank(host, statement).words)
+    return Program(shlex.quote(host.python), shell=(before, own + text[stop:]), assigned=assigned)
+
+
+def _per_rank(host: HostFacts, text: str) -> Program:
+    return Program(host.python, (*BASH, _aliases(text) + text))
+
+
+def _aliases(text: str) -> str:
+    """Not exported, or libraries would believe that MPI or Slurm had started the rank."""
+    used = [name for name in ALIASES if re.search(rf"(\$\{{?|\(\(.*\b){name}\b", text)]
+    return "".join(f': "${{{name}:=${{{ALIASES[name]}-}}}}"; ' for name in used)

@@ -22,7 +22,7 @@ from launchlib.spec.role import Role
 from launchlib.spec.schedulers import batch
 from launchlib.spec.slots import PoolSpec
 from launchlib.spec.ssh import SSH
-from launchlib.spec.via import Direct, Via
+from launchlib.spec.via import Direct, Mpirun, Via
 
 
 @attrs.frozen
@@ -37,7 +37,10 @@ class Caller:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """``mode`` says whether the ranks run a command, one function, or a session's many."""
+    """``mode`` says whether the ranks run a command, one function, or a session's many.
+
+    ``notes`` say what became of a launcher that a command named, and ``conflicts`` where it wanted otherwise.
+    """
 
     job_id: str
     caller: Caller
@@ -53,6 +56,8 @@ class Request:
     mode: Literal["command", "call", "session"] = "command"
     detach: bool = False
     pool: PoolSpec | None = None
+    notes: tuple[str, ...] = ()
+    conflicts: tuple[str, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         for role in self.roles:
@@ -119,7 +124,9 @@ class Request:
 
     def env_of(self, role: Role, host: Host | None = None) -> EnvSpec:
         """The most specific wins: the launcher's, the role's, the host's, then the command's own."""
-        env = self.env | role.env
+        env, via = self.env | role.env, self.via_of(role)
+        if isinstance(via, Mpirun) and via._forwarded:
+            env = EnvSpec(forward=via._forwarded) | env
         if host and host.env:
             env |= host.env
         return env | role.command.env if role.command.env else env

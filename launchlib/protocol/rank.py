@@ -79,9 +79,10 @@ class LogsMetrics(ToAgent):
 
 
 class Remarks(ToAgent):
-    """A warning for the user."""
+    """Something for the user to read."""
 
     text: str
+    warning: bool = True
 
 
 class WasWarned(ToAgent):

@@ -108,9 +108,10 @@ class Replied(RunNews, op="reply"):
 
 
 class Remarked(RunNews):
-    """A rank's warning for the user."""
+    """Becomes a notice, once for each text."""
 
     text: str
+    warning: bool = True
 
 
 class WantsStop(RunNews):

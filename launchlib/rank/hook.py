@@ -14,19 +14,21 @@ import sys
 import threading
 
 from ..protocol.message import local_frame
-from ..protocol.rank import Exiting, ToAgent, Uncaught
+from ..protocol.rank import Exiting, Remarks, ToAgent, Uncaught
 from . import absent
+from .takeover import Takeover
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import timedelta
     from importlib.machinery import ModuleSpec
     from types import ModuleType, TracebackType
-    from typing import Any, Callable, NoReturn, Sequence
+    from typing import Any, Callable, Mapping, NoReturn, Sequence
 
     from .reporting import Reporting
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_SITE = os.path.join(os.path.dirname(__file__), "site")
 _WRAPPERS = ("conda", "hatch", "mamba", "pdm", "pipenv", "poetry")  # Whose `run` is written in Python.
 installed: Hook | None = None
 
@@ -35,7 +37,7 @@ def start() -> None:
     """As the interpreter starts. What looks like a wrapper and then imports torch is the rank after all."""
     absent.offer()
     if is_wrapper(sys.argv):
-        _after_import("torch", install)
+        _after_import("torch", lambda _: install())
     else:
         install()
 
@@ -55,15 +57,17 @@ def is_wrapper(argv: Sequence[str]) -> bool:
 
 def install() -> None:
     global installed
-    site = os.path.join(os.path.dirname(__file__), "site")
-    rest = [entry for entry in os.environ.get("PYTHONPATH", site).split(":") if entry != site]
+    rest = [entry for entry in os.environ.get("PYTHONPATH", _SITE).split(":") if entry != _SITE]
     if rest:
         os.environ["PYTHONPATH"] = ":".join(rest)
     else:
         os.environ.pop("PYTHONPATH", None)
+    own = os.environ.pop("LAUNCHLIB_BASH_ENV", None)
+    if own is not None and os.environ.get("BASH_ENV", "").endswith("/bash-env"):
+        os.environ.update(BASH_ENV=own) if own else os.environ.pop("BASH_ENV")
     settings = os.environ.pop("LAUNCHLIB_HOOK", None)
     if settings:
-        installed = Hook(*settings.split("\n", 3))
+        installed = Hook(*settings.split("\n", 4))
 
 
 def group_timeout() -> timedelta | None:
@@ -87,7 +91,8 @@ def describe(error: BaseException) -> str:
 
 
 class Hook:
-    def __init__(self, address: str, token: str, folder: str, backend_setup: str) -> None:
+    def __init__(self, address: str, token: str, folder: str, place: str, backend_setup: str) -> None:
+        self._settings = "\n".join([address, token, folder, place, backend_setup])
         self._address, self._token, self._pid = address, token, os.getpid()
         self._folder, self._has_reported = folder, False
         self._reporting: Reporting | None = None
@@ -107,7 +112,11 @@ class Hook:
         sys.exit = _watched_exit
         # Runs before threads are joined and before atexit hooks, either of which may block for good.
         getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
-        _after_import("torch", lambda: self._meet_torch(backend_setup))
+        _after_import("torch", lambda _: self._meet_torch(backend_setup))
+        self.takeover = Takeover(self, dict(word.split("=", 1) for word in place.split()))
+        for module, patch in self.takeover.patches.items():
+            _after_import(module, patch)
+        self.takeover.import_instead_of_running()
 
     @property
     def is_in_rank(self) -> bool:
@@ -132,6 +141,15 @@ class Hook:
     def flush_metrics(self) -> None:
         if self._reporting:
             self._reporting.flush()
+
+    def passed_on(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The variables for a program that goes on as this rank."""
+        path = ":".join(filter(None, [_SITE, env.get("PYTHONPATH")]))
+        return {**env, "PYTHONPATH": path, "LAUNCHLIB_HOOK": self._settings}
+
+    def tell(self, text: str, warning: bool = False) -> None:
+        """The caller hears each text once, however many ranks say it."""
+        self.connect(Remarks(text=text, warning=warning)).close()
 
     def account_of(self, error: BaseException) -> tuple[str, bytes]:
         return describe(error), self.pickle_exception(error)
@@ -247,35 +265,41 @@ def _is_outermost(frames: TracebackType) -> bool:
     return caller is None or caller.f_code.co_filename.startswith(_PACKAGE_FOLDER)
 
 
-def _after_import(name: str, action: Callable[[], object]) -> None:
-    """Act once the user's code has imported a module, so that its own settings come first."""
-    if name in sys.modules:
-        action()
-        return
+class _Imports:
+    """Acts once the user's code has imported a module, so that its own settings come first."""
 
-    class Watcher:
-        is_searching = False
+    def __init__(self) -> None:
+        self._actions: dict[str, Callable[[Any], object]] = {}
+        self._sought: str | None = None
 
-        def find_spec(self, wanted: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-            if wanted != name or self.is_searching:
-                return None
-            import importlib.util
+    def after(self, name: str, action: Callable[[Any], object]) -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+            return
+        self._actions[name] = action
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
-            self.is_searching = True
-            try:
-                spec = importlib.util.find_spec(name)
-            finally:
-                self.is_searching = False
-            if spec and spec.loader:
-                loader: Any = spec.loader
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._actions or self._sought == name:
+            return None
+        import importlib.util
 
-                def exec_module(module: ModuleType) -> None:
-                    del loader.exec_module
-                    sys.meta_path.remove(self)
-                    loader.exec_module(module)
-                    action()
+        self._sought = name
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._sought = None
+        if spec and spec.loader:
+            loader: Any = spec.loader
 
-                loader.exec_module = exec_module
-            return spec
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                self._actions.pop(name, id)(module)
 
-    sys.meta_path.insert(0, Watcher())
+            loader.exec_module = exec_module
+        return spec
+
+
+_after_import = _Imports().after

@@ -35,5 +35,30 @@ def reduce(value: Any) -> Any:
     return None
 
 
+def reduce_compiled(function: Any) -> Any:
+    """What ``torch.compile`` returns holds the state of this process's compiler, so it is compiled anew."""
+    plain = vars(function).get("_torchdynamo_orig_callable")
+    if plain is None or not function.__code__.co_filename.endswith("_dynamo/eval_frame.py"):
+        return None
+    try:
+        context = function.__closure__[function.__code__.co_freevars.index("self")].cell_contents
+        if not callable(context.callback):
+            return None  # torch.compiler.disable
+        backend = sys.modules["torch._dynamo.eval_frame"].innermost_backend(context.callback)
+        is_whole = bool(context.fullgraph or context.error_on_graph_break)
+        return _compiled, (plain, backend, {"nopython": is_whole, "dynamic": context._dynamic})
+    except (AttributeError, ValueError):  # None of this is public, and releases of torch differ.
+        raise TypeError(
+            f"{function.__name__} is under torch.compile, which cannot travel with this torch"
+        ) from None
+
+
+def _compiled(function: Any, backend: Any, options: dict[str, Any]) -> Any:
+    import torch._dynamo
+
+    optimize: Any = torch._dynamo.optimize
+    return optimize(backend, **options)(function)
+
+
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)

@@ -55,9 +55,12 @@ class WarmInterpreter:
         # Lets a library ask whether there is a GPU without initialising CUDA.
         os.environ.setdefault(_NVML_CHECK, "1")
         gc.disable()  # Nothing made here is garbage, and looking takes a tenth of the time.
-        ours = [name for name in modules if name.partition(".")[0] in ("torch", "_launchlib")]
+        ours = modules[: modules.index("_launchlib.rank.worker") + 1]  # The user's own follow.
         for name in ours:
             _import_if_present(name)
+        for name in modules[len(ours) :]:
+            if name.partition(".")[0] == "torch":
+                importlib.import_module(name)
         self._ending.spare_what_is_loaded()
         known_threads = forking.lasting_threads()
         with forking.noting_rank_variables() as rank_variables:

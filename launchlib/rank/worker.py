@@ -30,6 +30,7 @@ _PIECE_BYTES = 1 << 18
 def main() -> None:
     assert hook.installed, "the interpreter ignored PYTHONPATH, so launchlib's hook is missing"
     hook.installed.pickle_exception = _pickle_exception
+    hook.installed.takeover.is_on = False
     is_session = sys.argv.pop() == "session"
     vars(sys.modules["__main__"]).pop("w", None)
     worker = _Worker(

@@ -11,20 +11,19 @@ import attrs
 
 from launchlib.errors import SpecError
 from launchlib.spec.env import EnvSpec, to_variables
+from launchlib.spec.launchers import launcher_in
 from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.programs import (
     BUILTINS,
-    DECLARATIONS,
     HARMLESS,
     PREPARATION,
     PythonCall,
     is_utility,
-    launcher_in,
     python_call,
     wrapped_python_call,
 )
 from launchlib.spec.shell import ASSIGNMENT, Token, scan
-from launchlib.spec.statements import KEYWORDS, Statement, statements
+from launchlib.spec.statements import KEYWORDS, Statement, lasting_assignments, statements
 from launchlib.spec.text import require_passable
 
 __all__ = [
@@ -39,6 +38,21 @@ __all__ = [
 ]
 
 Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+#: What other launchers call torchrun's variables. Shell text may use either name under any engine.
+ALIASES = {
+    **dict.fromkeys(("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"), "RANK"),
+    **dict.fromkeys(("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"), "LOCAL_RANK"),
+    **dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"), "WORLD_SIZE"),
+    **dict.fromkeys(("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"), "LOCAL_WORLD_SIZE"),
+    "SLURM_NODEID": "NODE_RANK",
+    "SLURM_NNODES": "GROUP_WORLD_SIZE",
+}
+OF_A_RANK = {
+    "RANK",
+    "LOCAL_RANK",
+    *(name for name, ours in ALIASES.items() if ours in ("RANK", "LOCAL_RANK")),
+}
 
 _INTERPRETER_VARIABLES = frozenset({"PATH", "PYTHONPATH", "PYTHONHOME"})
 _EMPTY = "the command is empty; pass one such as 'python train.py'"
@@ -73,6 +87,7 @@ class Training:
 
     ``words`` are dequoted, with expansions as written. ``assigned`` are the variables that the text sets
     before it. ``after_setup`` says that what comes before may have changed which interpreter is meant.
+    ``per_rank`` spans the whole statement, if each rank has to expand it for itself.
     """
 
     start: int
@@ -80,14 +95,15 @@ class Training:
     words: tuple[str, ...]
     assigned: tuple[str, ...]
     after_setup: bool
+    per_rank: tuple[int, int] | None = None
 
 
 @attrs.frozen
 class ShellText:
     """A command for bash. Without a single training command, ``problem`` says why and what to do.
 
-    ``per_rank`` says that the text expands ``$RANK`` or ``$LOCAL_RANK``. ``env`` holds the secrets that were
-    spelled out in the text, which now only refers to them.
+    ``per_rank`` says that each rank runs the whole text, for its ``$RANK`` or the like. ``env`` holds the
+    secrets that were spelled out in the text, which now only refers to them.
     """
 
     text: str
@@ -98,41 +114,56 @@ class ShellText:
     env: FrozenMap = attrs.field(default=None, converter=to_variables, repr=names_only)
 
 
-def parse_command(command: Command) -> Argv | ShellText:
+def parse_command(command: Command, training: int | None = None) -> Argv | ShellText:
+    """``training`` is the index of the statement that a launcher has been taken out of, if there is one."""
     if isinstance(command, os.PathLike):
         command = [command]
     if not isinstance(command, str):
         if isinstance(command, bytes) or not isinstance(command, Sequence):
             hint = "; run a function with call()" if callable(command) else ""
             raise SpecError(f"a command is text or a list of words, not {type(command).__name__}{hint}")
-        argv = Argv(command)
-        _refuse_launcher(argv.words)
-        return argv
+        return Argv(command)
     require_passable("the command", command)
     tokens, variables = scan(command)
     found = statements(tokens)
     if not command.strip() or all(token.kind == "operator" for token in tokens):
         raise SpecError(_EMPTY)
-    for statement in found:
-        if statement.words:
-            _refuse_launcher(statement.argv)
     if plain := _without_shell(tokens):
         return plain
     text, secrets = _without_secrets(command, found)
     if secrets:
-        return attrs.evolve(parse_command(text), env=secrets)
-    per_rank = not variables.isdisjoint({"RANK", "LOCAL_RANK"})
+        return attrs.evolve(parse_command(text, training), env=secrets)
+    per_rank = not variables.isdisjoint(OF_A_RANK)
     calls_python = any(wrapped_python_call(one.argv) and not is_utility(one.argv) for one in found)
     try:
-        return ShellText(command, _training(found), None, per_rank, calls_python)
+        chosen = _choose(found if training is None else found[training : training + 1])
+        located = _training(found, chosen)
     except SpecError as problem:
         return ShellText(command, None, str(problem), per_rank, calls_python)
+    end = next((t for t in tokens if t.kind == "operator" and t.start > chosen.start), None)
+    start, stop = chosen.start, end.start if end else len(command)
+    has_heredoc = any(t.kind == "redirect" and "<<" in t.text and start < t.start < stop for t in tokens)
+    if per_rank and not has_heredoc and (len(found) > 1 or training is not None):
+        rest = scan(f"{command[:start]}:{command[stop:]}").variables
+        # What stood around a launcher was written to run once on each host.
+        if training is not None or (rest.isdisjoint(OF_A_RANK) and _has_other_work(found, chosen)):
+            is_own = not scan(command[start:stop]).variables.isdisjoint(OF_A_RANK)
+            located = attrs.evolve(located, per_rank=(start, stop) if is_own else None)
+            per_rank = len(found) == 1
+    return ShellText(command, located, None, per_rank, calls_python)
+
+
+def _has_other_work(found: list[Statement], chosen: Statement) -> bool:
+    """Whether anything around a Python command would be the worse for running once per rank."""
+    idle = PREPARATION | {":", "echo", "exit", "true"}
+    others = (one for one in found if one is not chosen and one.words and not one.downstream)
+    return bool(wrapped_python_call(chosen.argv)) and any(one.argv[0] not in idle for one in others)
 
 
 def _without_secrets(text: str, found: list[Statement]) -> tuple[str, dict[str, str]]:
     """Shell text shows in plans, records and ``ps``, so the value in ``HF_TOKEN=...`` moves to a variable."""
     secrets: dict[str, str] = {}
-    setters = {word for one in found for word in (*one.assignments, *_lasting_assignments(one))}
+    setters = {word for one in found for word in (*one.assignments, *lasting_assignments(one))}
     for word in sorted(setters, key=lambda word: -word.start):
         name, _, value = word.text.partition("=")
         # An assignment takes * and ? as they are.
@@ -148,17 +179,8 @@ def _without_secrets(text: str, found: list[Statement]) -> tuple[str, dict[str, 
 def locate_training(text: str) -> Training:
     """The one command in the text that a launcher should wrap."""
     require_passable("the command", text)
-    return _training(statements(scan(text).tokens))
-
-
-def _refuse_launcher(words: Sequence[str]) -> None:
-    if launcher := launcher_in(words):
-        via = " and via='mpirun'" if launcher.startswith(("mpi", "orte", "prte", "horovod")) else ""
-        raise SpecError(
-            f"the command already starts {launcher}, so every rank would launch a job of its own; pass only "
-            f"what {launcher} would run, such as 'python train.py', and give the hosts and slots{via} "
-            "to Launcher"
-        )
+    found = statements(scan(text).tokens)
+    return _training(found, _choose(found))
 
 
 def _without_shell(tokens: list[Token]) -> Argv | None:
@@ -195,8 +217,7 @@ def _directory(word: Token) -> str | None:
     return word.text if not word.expands and re.match(r"~(/|$)", word.shape) else None
 
 
-def _training(found: list[Statement]) -> Training:
-    chosen = _choose([statement for statement in found if statement.words])
+def _training(found: list[Statement], chosen: Statement) -> Training:
     if chosen.repeated:
         raise SpecError(
             f"{_label(chosen)} is in a loop or a function, so it may run several times; "
@@ -208,7 +229,7 @@ def _training(found: list[Statement]) -> Training:
             "leave out the &, and use start() to go on without waiting"
         )
     before = found[: found.index(chosen)]
-    setters = [word for statement in before for word in _lasting_assignments(statement)] + chosen.assignments
+    setters = [word for statement in before for word in lasting_assignments(statement)] + chosen.assignments
     names = (re.match(r"[A-Za-z_]\w*", word.text) for word in setters)
     assigned = tuple(dict.fromkeys(name[0] for name in names if name))
     after_setup = not _INTERPRETER_VARIABLES.isdisjoint(assigned) or any(
@@ -218,16 +239,11 @@ def _training(found: list[Statement]) -> Training:
     return Training(first.start, first.end, chosen.argv, assigned, after_setup)
 
 
-def _lasting_assignments(statement: Statement) -> list[Token]:
-    if not statement.words:
-        return statement.assignments
-    return statement.words[1:] if statement.argv[0] in DECLARATIONS else []
-
-
-def _choose(commands: list[Statement]) -> Statement:
+def _choose(found: list[Statement]) -> Statement:
+    commands = [statement for statement in found if statement.words]
     if not commands:
         raise SpecError("the text runs no program; add one, such as 'python train.py'")
-    candidates = _candidates(commands)
+    candidates = [command for command in commands if launcher_in(command.argv)] or _candidates(commands)
     if len(candidates) > 1:
         raise SpecError(
             f"cannot tell which is the training command: {' or '.join(map(_label, candidates))}; "
@@ -268,7 +284,7 @@ def _label(statement: Statement) -> str:
     """Names a command without its arguments, which may be secret."""
     program = posixpath.basename(statement.argv[0])
     call = wrapped_python_call(statement.argv)
-    if call is None or call.target == statement.argv[0]:
+    if call is None or call.target == statement.argv[0] or program == "-m":
         return repr(program)
     detail = {"script": call.target, "module": f"-m {call.target}", "code": "-c ..."}[call.kind]
     return repr(f"{program} {detail}")

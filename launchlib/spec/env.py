@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import attrs
 
+from launchlib.agent.place import PLACE
 from launchlib.errors import SpecError
 from launchlib.spec.kept import to_kept
 from launchlib.spec.mapping import FrozenMap
@@ -23,8 +25,7 @@ Value = PathText | int | float
 # fmt: off
 #: Patterns of the variables that place a process in some other job.
 IDENTITY: tuple[str, ...] = (
-    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT",
-    "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE",
+    *PLACE, "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE",
     "PET_*", "TORCHELASTIC_*",
     "OMPI_*", "PMI_*", "PMIX_*", "PRTE_*", "HYDRA_*", "MPI_LOCAL*", "MV2_COMM_*",
     "LAUNCHLIB_JOB_ID", "LAUNCHLIB_ATTEMPT", "LAUNCHLIB_BACKEND", "LAUNCHLIB_GROUP_TIMEOUT",
@@ -56,6 +57,10 @@ _PATTERN = re.compile(r"[A-Za-z0-9_*?\[\]!-]+")
 _LOOKS_SECRET = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE|(^|_)(TOKEN|APIKEY|CREDENTIALS?)$|_(KEY|KEY_ID|PASS|PAT|AUTH)$",
     re.IGNORECASE,
+)
+_SOURCE_IT = (
+    "Write the value out, or have each host read the file with activate='set -a; source FILE'; "
+    "single quotes keep the text as it is"
 )
 _SHORTEST_SECRET = 4  # Masking a shorter one would garble the text around it, and hide nothing.
 
@@ -209,7 +214,7 @@ class EnvSpec:
 
     @classmethod
     def from_file(cls, path: PathText, **other_fields: Any) -> EnvSpec:
-        """Reads a dotenv file. ``$NAME`` in a value stays as it is. A ``vars`` field wins over the file."""
+        """Reads a dotenv file, and expands nothing in it. A ``vars`` field wins over the file."""
         overrides = to_variables(other_fields.pop("vars", None))
         return cls(_read_dotenv(path) | overrides, **other_fields)
 
@@ -281,18 +286,29 @@ def _read_dotenv(path: PathText) -> FrozenMap:
             )
         if why := _meant_for_a_shell(name, value, source.strip()):
             raise SpecError(f"{place}: {why}")
+        if _quote_of(source) != "'" and (found := re.search(r"\$\{?(HOME|USER|PWD)\b", value)):
+            text = f"{place}: nothing expands ${found[1]} in {name}. {_SOURCE_IT}"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
         variables[name] = value
     return FrozenMap(variables)
 
 
+def _quote_of(source: str) -> str:
+    return source.partition("=")[2].lstrip()[:1]
+
+
 def _meant_for_a_shell(name: str, value: str, source: str) -> str | None:
     """Lines that a shell would read one way and dotenv, in silence, another."""
-    quote = source.partition("=")[2].lstrip()[:1]
+    quote, is_export = _quote_of(source), source.split()[0] == "export"
     if quote != "'" and re.search(rf"\$\{{?{name}\b", value):
         return (
             f"nothing expands ${name} here. Use prepend to extend a host's {name}, or activate to source "
             "the file; single quotes keep the text as it is"
         )
-    if quote not in "'\"" and source.split()[0] == "export" and re.search(r"\s[A-Za-z_]\w*=", value):
+    if is_export and quote != "'":
+        is_home = quote != '"' and re.match(r"~(/|$)", value)
+        if is_home or re.search(r"\$[A-Za-z_{(]|`", value):
+            return f"the value of {name} needs a shell, and nothing expands it here. {_SOURCE_IT}"
+    if is_export and quote not in "'\"" and re.search(r"\s[A-Za-z_]\w*=", value):
         return "export one variable on each line, or quote the value"
     return None

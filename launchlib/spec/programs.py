@@ -36,20 +36,17 @@ _UTILITIES = HARMLESS | _names(
 )
 _ENVIRONMENT_MANAGERS = _names("conda hatch mamba micromamba pdm pipenv pixi poetry uv")
 _WRAPPERS = _ENVIRONMENT_MANAGERS | _names(
-    "chrt command env exec ionice nice nohup numactl setsid stdbuf sudo taskset time timeout"
+    """apptainer chrt command compute-sanitizer env exec ionice ncu nice nohup nsys numactl rocprof rocprofv3
+    setsid singularity stdbuf strace sudo taskset time timeout"""
 )
 _SETUP_MODULES = _names("ensurepip pip venv virtualenv")
-_LAUNCHERS = _names("deepspeed horovodrun mpiexec mpirun orterun prterun srun torchrun")
-_LAUNCHER_MODULES = _names(
-    "accelerate.commands.launch deepspeed.launcher.runner torch.distributed.launch torch.distributed.run"
-)
 _INTERPRETER = re.compile(r"((platform-)?[Pp]ython|pypy)([0-9][0-9.]*[dmtu]*)?(-dbg)?")
 _OPTION_WITH_VALUE = re.compile(r"(-[^-cmWX]*)([cmWX])(.*)", re.DOTALL)
 
 
 @attrs.frozen
 class PythonCall:
-    """A Python command line, taken apart. ``interpreter`` is ``None`` for a bare ``train.py``."""
+    """A Python command line, taken apart. ``interpreter`` is ``None`` for ``train.py`` or ``-m x``."""
 
     interpreter: str | None
     options: tuple[str, ...]
@@ -65,6 +62,8 @@ def python_call(words: Sequence[str]) -> PythonCall | None:
     interpreter, *rest = words
     if interpreter.endswith(".py"):
         return PythonCall(None, (), "script", interpreter, tuple(rest))
+    if interpreter == "-m" and rest:
+        return PythonCall(None, (), "module", rest[0], tuple(rest[1:]))
     if not _INTERPRETER.fullmatch(posixpath.basename(interpreter)):
         return None
     options: list[str] = []
@@ -99,14 +98,25 @@ def is_utility(words: Sequence[str]) -> bool:
         return "run" not in words[1:]
     if program == "env":
         return all(word.startswith("-") or "=" in word for word in words[1:])
-    if words[0] in BUILTINS or program in _UTILITIES or _only_asks(words):
+    if words[0] in BUILTINS or program in _UTILITIES or only_asks(words):
         return True
     call = wrapped_python_call(words)
     return call is not None and call.kind == "module" and call.target in _SETUP_MODULES
 
 
-def _only_asks(words: Sequence[str]) -> bool:
+def only_asks(words: Sequence[str]) -> bool:
     return len(words) == 2 and words[1] in ("--version", "-V", "-VV", "--help")
+
+
+def is_wrapper(words: Sequence[str]) -> bool:
+    """Whether the first word is known to run the command that follows its options."""
+    return posixpath.basename(words[0]) in _WRAPPERS and not is_utility(words)
+
+
+def is_interpreter(word: str) -> bool:
+    """A Python by its name, or a variable such as ``$PYTHON``."""
+    is_variable = re.fullmatch(r"\$\{?\w*PY(THON\w*)?\b[^/]*", word)
+    return bool(is_variable or _INTERPRETER.fullmatch(posixpath.basename(word)))
 
 
 def wrapped_python_call(words: Sequence[str]) -> PythonCall | None:
@@ -114,26 +124,7 @@ def wrapped_python_call(words: Sequence[str]) -> PythonCall | None:
     for index, word in enumerate(words):
         if index and "=" in word:
             continue
-        unknown_interpreter = re.fullmatch(r"\$\{?\w*PY(THON\w*)?\b[^/]*", word)
-        if unknown_interpreter or word.endswith(".py") or _INTERPRETER.fullmatch(posixpath.basename(word)):
-            return python_call(["python" if unknown_interpreter else word, *words[index + 1 :]])
-    return None
-
-
-def launcher_in(words: Sequence[str]) -> str | None:
-    """The name of the launcher that the words start, if they start one."""
-    if _only_asks(words):
-        return None
-    wrapped = posixpath.basename(words[0]) in _WRAPPERS and not is_utility(words)
-    for index in range(len(words) if wrapped else 1):
-        if call := python_call(words[index:]):
-            launches = call.kind == "module" and call.target in _LAUNCHER_MODULES
-            return f"python -m {call.target}" if launches else None
-        if index and ("=" in words[index] or words[index - 1] in ("-n", "--name", "-p", "--with", "--extra")):
-            continue  # a value, such as a conda environment that is named deepspeed
-        program = posixpath.basename(words[index])
-        if re.sub(r"\.(hydra|mpich|openmpi)$", "", program) in _LAUNCHERS:
-            return program
-        if program == "accelerate" and tuple(words[index + 1 : index + 2]) == ("launch",):
-            return "accelerate launch"
+        if is_interpreter(word) or word.endswith(".py") or (word, index) == ("-m", 0):
+            is_unknown = is_interpreter(word) and not _INTERPRETER.fullmatch(posixpath.basename(word))
+            return python_call(["python" if is_unknown else word, *words[index + 1 :]])
     return None

@@ -6,6 +6,7 @@ from collections import deque
 
 import attrs
 
+from launchlib.spec.programs import DECLARATIONS
 from launchlib.spec.shell import ASSIGNMENT, Token
 
 _LOOPS = frozenset({"for", "select", "while", "until"})
@@ -19,6 +20,7 @@ KEYWORDS = (_OPENERS | _CLOSERS | _OTHER_KEYWORDS) - {"(", ")"}
 class Statement:
     """``NAME=value ... word ...``, without its redirections. Either part may be empty."""
 
+    start: int
     assignments: list[Token]
     words: list[Token]
     downstream: bool  # reads from a pipe
@@ -41,6 +43,13 @@ class _Block:
 def statements(tokens: list[Token]) -> list[Statement]:
     """The simple commands in order of appearance. Checking the grammar is left to the shell."""
     return _Parser(tokens).parse()
+
+
+def lasting_assignments(statement: Statement) -> list[Token]:
+    """Those that hold for the statements after it."""
+    if not statement.words:
+        return statement.assignments
+    return statement.words[1:] if statement.argv[0] in DECLARATIONS else []
 
 
 class _Parser:
@@ -120,7 +129,9 @@ class _Parser:
 
     def _simple_command(self) -> None:
         block = self.blocks[-1]
-        statement = Statement([], [], block.downstream or block.after_pipe, block.repeated)
+        statement = Statement(
+            self.tokens[0].start, [], [], block.downstream or block.after_pipe, block.repeated
+        )
         while self.tokens and self.tokens[0].kind == "word":
             word = self.tokens.popleft()
             if not statement.words and ASSIGNMENT.match(word.shape):

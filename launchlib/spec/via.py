@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,8 @@ import attrs
 from launchlib.errors import SpecError
 from launchlib.spec.options import Option, local_ranks_filter, read_options
 from launchlib.spec.text import require_passable
+
+_FORWARDING = ("x", "genvlist", "envlist")
 
 
 def _to_options(given: str | Iterable[str | int]) -> tuple[str, ...]:
@@ -99,6 +102,13 @@ class Mpirun:
                 f"{' '.join([option.flag, *option.values])} deals ranks out to the hosts in turn, but "
                 "launchlib numbers them host by host; leave it out, or map by slot, core, socket or numa"
             )
+
+    @property
+    def _forwarded(self) -> list[str]:
+        """The names whose value mpirun would take from its caller, but PATH: a host has its own programs."""
+        lists = (o.values[0] for o in read_options(self.options) if o.name in _FORWARDING and o.values)
+        names = (name for text in lists if "=" not in text for name in text.split(","))
+        return [name for name in names if name != "PATH" and re.fullmatch(r"\w+\*?", name, re.ASCII)]
 
 
 @attrs.frozen

@@ -32,6 +32,8 @@ def local(project, via="direct"):
         ("train.py python", "None False ['python']"),
         (f"python{sys.version_info[0]}.{sys.version_info[1]} -u train.py", "None False []"),
         (f"{sys.executable} -X dev train.py -X", "None True ['-X']"),
+        ("-m train 'a b'", "None False ['a b']"),
+        ("A=$((1)) -m train", "1 False []"),
         ("python -m train 'a b'", "None False ['a b']"),
         ("cd 'my python' && A='x y' python3 train.py", "x y False []"),
         ("env A=$((1 + 1)) python train.py *.py", "2 False ['train.py']"),
@@ -58,6 +60,28 @@ def test_shell_text_runs_once_around_the_ranks(project, via):
     assert (project / "once").read_text() == "python\n"
     assert (project / "seen").read_text() == lines
     assert result.stdout("localhost") == lines + "done python\n"
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_only_the_training_command_is_expanded_for_each_rank(project, via):
+    result = local(project, via).run(
+        "set -u; touch once && echo x >> once; ARGS=(--tag 'a b')\n"
+        'A=$OMPI_COMM_WORLD_LOCAL_RANK python train.py "${ARGS[@]}" $((LOCAL_RANK + 1)) $SLURM_NTASKS'
+    )
+    assert (project / "once").read_text() == "x\n"
+    assert result.stdout(1) == "1 1 False ['--tag', 'a b', '2', '2']\n"
+
+
+@pytest.mark.parametrize("via", ["direct", "openmpi4"])
+def test_text_cannot_move_a_rank_out_of_its_place(network, via):
+    launcher = Launcher(network.hostset(1, 2), ssh=network.ssh, via=engine(via), backend=None, echo=False)
+    with pytest.warns(RuntimeWarning, match="sets another WORLD_SIZE"):
+        result = launcher.run(
+            f'NODE_RANK=0\nWORLD_SIZE=$((4 * 2))\nexport MASTER_ADDR=localhost\npython -c "{REPORT}"'
+        )
+    env = json.loads(result.stdout(1))["env"]
+    assert (env["NODE_RANK"], env["WORLD_SIZE"]) == ("1", "2")
+    assert env["MASTER_ADDR"] == network.hosts[0].address
 
 
 @pytest.mark.parametrize("via", ["torchrun", "mpich"])
@@ -119,7 +143,7 @@ def test_what_is_missing_is_named_before_anything_runs(project, command, message
         local(project).run(command)
 
 
-@pytest.mark.parametrize("command", ["python a.py && python b.py", "torchrun train.py", "mpirun -n 2 x", ""])
+@pytest.mark.parametrize("command", ["python a.py && python b.py", "torchrun a.py; torchrun b.py", ""])
 def test_commands_that_cannot_be_wrapped_are_refused(command):
     with pytest.raises(SpecError):
         Launcher("localhost").run(command)

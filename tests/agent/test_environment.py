@@ -1,12 +1,13 @@
 """What a rank is given: variables, arguments, folder and interpreter."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import wait_until
+from support import require, wait_until
 from support.launching import ENGINES, REPORT, engine, reports
 
 from launchlib import EnvSpec, Host, HostError, JobFailed, Launcher, Policy, Torchrun
@@ -104,6 +105,14 @@ def test_conda_is_found_where_its_installer_puts_it(network):
     network.hosts[0].write("miniforge3/bin/conda", "#!/bin/sh\necho 'conda() { export CHOSEN=$2; }'\n", 0o755)
     launcher = remote(network, (1,), env=EnvSpec(activate="conda activate train"))
     assert launcher.run(["printenv", "CHOSEN"]).stdout(0) == "train\n"
+
+
+def test_micromamba_activates_as_conda_does(tmp_path):
+    require(shutil.which("micromamba"), "needs micromamba")
+    (tmp_path / "envs" / "train" / "conda-meta").mkdir(parents=True)
+    env = EnvSpec(activate=f"export MAMBA_ROOT_PREFIX={tmp_path} && micromamba activate train")
+    result = Launcher("localhost", env=env, via="direct", backend=None).run(["printenv", "CONDA_PREFIX"])
+    assert result.stdout(0) == f"{tmp_path}/envs/train\n"
 
 
 def test_a_failing_activate_is_a_host_error_with_its_words(network):

@@ -220,3 +220,32 @@ def test_a_caller_that_has_touched_cuda_still_starts_warm(capfd):
     places = Launcher("localhost", backend="nccl").call(lambda: (given + 1).device.index)
     assert places == list(range(len(places)))
     assert "starting cold" not in capfd.readouterr().err
+
+
+def test_a_compiled_function_is_compiled_again_in_the_same_way(cluster):
+    import torch
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def double(x, breaks=False):
+        if breaks:
+            torch._dynamo.graph_break()
+        return 2 * x, torch.compiler.is_compiling()
+
+    assert [(x.item(), traced) for x, traced in cluster.call(double, torch.ones(1))] == [(2, True)] * 2
+    with pytest.raises(JobFailed, match="graph_break"):
+        cluster.call(double, torch.ones(1), breaks=True)
+
+
+def test_returned_shards_come_with_a_warning_and_its_advice_works(cluster):
+    def state(is_whole):
+        import torch
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(torch.nn.Linear(4, 4))
+        options = StateDictOptions(full_state_dict=True)
+        return get_model_state_dict(model, options=options) if is_whole else model.state_dict()
+
+    with pytest.warns(RuntimeWarning, match="only one rank's shard"):
+        cluster.call(state, False)
+    assert cluster.call(state, True)[0]["weight"].numpy().shape == (4, 4)

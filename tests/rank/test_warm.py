@@ -168,6 +168,12 @@ def test_an_import_that_spoils_a_fork_means_a_cold_start(cluster, project, why):
     assert why in said
 
 
+@pytest.mark.parametrize("name", ["decimel", "torch.nnn"])
+def test_a_misspelt_module_is_a_warning(cluster, name):
+    with pytest.warns(RuntimeWarning, match="No module named .*; check the names in warm"):
+        cluster.replace(warm=[name]).run(["python", "-c", ""])
+
+
 def test_what_cannot_be_forked_starts_cold_and_says_why(cluster, project):
     assert "not a plain Python call" in notices(cluster, "echo 1")[1]
     roles = [Role(name, ["python", "-c", ""]) for name in ("a", "b")]

@@ -64,6 +64,8 @@ def test_commands_that_need_a_shell(text):
         "cat > x <<'EOF'\npython it's.py\nEOF\n«python» t.py # python u.py",
         "clean() { rm x; }; «./train»",
         "cd x && «hostname»",
+        "python prepare.py && «torchrun» t.py && python plot.py",
+        "./prepare && «-m» pkg.train",
         "«exit» 3",
     ],
 )
@@ -131,6 +133,23 @@ def test_per_rank(argument, per_rank):
 
 
 @pytest.mark.parametrize(
+    "marked",
+    [
+        "./prepare && «python t.py $LOCAL_RANK »| tee log",
+        "./prepare; if true; then «A=$SLURM_LOCALID exec python t.py > $RANK.log»; fi",
+        "«python t.py $RANK »&& ./upload",
+        "«cd x && python t.py $RANK | grep loss || echo failed»",
+        "«mkdir out.$RANK && python t.py $RANK»",
+        "«./prepare && python t.py $RANK <<E\nx\nE»",
+    ],
+)
+def test_how_much_of_the_text_each_rank_runs(marked):
+    command = parse_command(marked.replace("«", "").replace("»", ""))
+    span = (0, len(command.text)) if command.per_rank else command.training.per_rank
+    assert span == (marked.index("«"), marked.index("»") - 1)
+
+
+@pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("t.py -u", (None, (), "script", "t.py", ("-u",))),
@@ -158,10 +177,6 @@ def test_python_call(line, expected):
         ("t )", "closes nothing"),
         ("t >", "needs a target"),
         ("t " + "$(" * 2000, "too deeply"),
-        ("cd x; /bin/torchrun t.py | tee log", "already starts torchrun"),
-        (["python", "-um", "torch.distributed.launch", "t.py"], "torch.distributed.launch"),
-        ("nohup env A=1 mpiexec.hydra -n 2 t", "via='mpirun'"),
-        *((f"{name} t.py", name) for name in ("srun", "deepspeed", "accelerate launch", "horovodrun")),
     ],
     ids=lambda value: str(value)[:24] if isinstance(value, str) else None,
 )

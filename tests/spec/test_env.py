@@ -99,7 +99,13 @@ def test_dotenv_errors_give_the_line_but_not_its_text(tmp_path, line):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("PATH=/x:$PATH", "prepend"), ('export L="/x:${L}"', "prepend"), ("export A=1 B=2", "each line")],
+    [
+        *(("PATH=/x:$PATH", "prepend"), ('export L="/x:${L}"', "prepend"), ("export A=1 B=2", "each line")),
+        *(
+            (f"export C={value}", "source FILE")
+            for value in ('"$HOME/c"', "${A}/c", "~/c", "$(pwd)", "`pwd`")
+        ),
+    ],
 )
 def test_dotenv_refuses_what_only_a_shell_would_get_right(tmp_path, line, message):
     path = tmp_path / ".env"
@@ -108,3 +114,10 @@ def test_dotenv_refuses_what_only_a_shell_would_get_right(tmp_path, line, messag
     path.write_text(line)
     with pytest.raises(SpecError, match=f"line 1: .*{message}"):
         EnvSpec.from_file(path)
+
+
+def test_dotenv_says_that_home_is_not_expanded(tmp_path):
+    (tmp_path / ".env").write_text("export A='$HOME/a'\nexport B=\"~/5$\"\nC=$HOME/c\n")
+    with pytest.warns(RuntimeWarning, match=r"line 3: nothing expands \$HOME in C") as caught:
+        env = EnvSpec.from_file(tmp_path / ".env")
+    assert (env.vars, len(caught)) == ({"A": "$HOME/a", "B": "~/5$", "C": "$HOME/c"}, 1)

@@ -28,7 +28,10 @@ _PROTOCOL = (
     *("__init__", "files", "keeper", "message", "orders"),
     *("rank", "reports", "spool", "stopmark", "wire"),
 )
-_HOOK = ("__init__", "hook", "handlers", "watcher", "absent", "experiment", "reporting", "site/sitecustomize")
+_HOOK = (
+    *("__init__", "hook", "handlers", "takeover", "watcher"),
+    *("absent", "experiment", "reporting", "site/sitecustomize"),
+)
 AGENT_PATHS = {
     *_PACKAGE.glob("agent/*.py"),
     *(_PACKAGE / "protocol" / f"{name}.py" for name in _PROTOCOL),

@@ -63,6 +63,7 @@ class Preparer:
 
             self.shipper = sync.Shipper(folder, request.job_id, notice, request.env.keep)
         self._told: set[str] = set()
+        self._slips: set[str] = set()
         self._announced: Sequence[Notice] = ()
 
     async def examine(self, host: Host) -> Member:
@@ -201,8 +202,10 @@ class Preparer:
         seen = {member.host.name: member.facts[self._lead.name] for member in members}
         asked = attrs.evolve(self._request, backend=self._backend_asked)
         idle = choices.warnings(asked, seen, is_mixed=asked.backend != self._request.backend)
-        warnings = [Notice(text, warning=True) for text in (*idle, *differences)]
-        return [Notice(choices.summary(self._request, plan, seen)), *warnings]
+        warnings = [
+            Notice(text, warning=True) for text in (*asked.conflicts, *idle, *differences, *self._slips)
+        ]
+        return [Notice(choices.summary(self._request, plan, seen)), *map(Notice, asked.notes), *warnings]
 
     async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
         request = self._request
@@ -284,7 +287,10 @@ class Preparer:
         order = orders.OpenRun(run=launch.run, warm=wish, grace=grace, orphan_grace=0 if may_move else grace)
         refusal = await link.ask(order, _IMPORT_SECONDS)
         if why_cold := warm.why_cold or refusal:
-            self._tell_once(f"starting cold: {why_cold}")
+            if "ModuleNotFoundError" in why_cold:  # A slip in warm=[...], and not the way things are.
+                self._slips.add(f"starting cold: {why_cold}; check the names in warm=[...]")
+            else:
+                self._tell_once(f"starting cold: {why_cold}")
         elif wish and (call := python_call(process.program)):
             launch.warm_call = {"kind": call.kind, "target": call.target, "args": call.args, "store": None}
 

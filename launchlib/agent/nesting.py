@@ -1,0 +1,63 @@
+"""Keeps the hook in a rank's scripts, and looks out for a launcher in a rank that the hook cannot see."""
+
+from __future__ import annotations
+
+import os
+
+from . import environment, processes
+from .place import SEPARATE_WORLDS, python_launcher
+
+_OTHER_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "srun", "horovodrun")
+_KEEP_IT = "write PYTHONPATH=FOLDER:$PYTHONPATH, and start Python without -E, -I and -S"
+# bash reads this before a script. The trap's own trace is hidden from `set -x`.
+_BASH_ENV = """\
+trap '{{ [[ :${{PYTHONPATH-}}: == *:"$_launchlib_site":* ]] ||
+  export PYTHONPATH=$_launchlib_site${{PYTHONPATH:+:$PYTHONPATH}}; }} 2>/dev/null' DEBUG
+_launchlib_site={site}
+"""
+
+
+def with_bash_env(env: dict[str, str], site: str, folder: str) -> dict[str, str]:
+    """Has bash put the hook back on ``PYTHONPATH`` after a script's ``export PYTHONPATH=$PWD``."""
+    path = os.path.join(folder, "bash-env")
+    if not os.path.exists(path):
+        with open(path, "w", errors="surrogateescape") as file:
+            file.write('[ ! -r "${LAUNCHLIB_BASH_ENV-}" ] || . "$LAUNCHLIB_BASH_ENV"\n')
+            file.write(_BASH_ENV.format(site=environment.quote_all([site])))
+    return {**env, "LAUNCHLIB_BASH_ENV": env.get("BASH_ENV", ""), "BASH_ENV": path}
+
+
+def why_unhooked(family: list[int]) -> str | None:
+    """For a rank that has a Python with no hook."""
+    if any(os.path.basename(word).startswith("python") for pid in family for word in _words(pid)[:1]):
+        return f"its Python started without launchlib's hook: {_KEEP_IT}"
+    return None
+
+
+def separate_worlds(family: list[int], site: str) -> str | None:
+    """The warning for a rank whose processes include a launcher that nothing will take over."""
+    for pid in family:
+        words = _words(pid)
+        names = [os.path.basename(word).partition(".")[0] for word in words]
+        found = [
+            name for name in names[: 1 + "".join(names[:1]).startswith("python")] if name in _OTHER_LAUNCHERS
+        ]
+        remedy = "Give launchlib the launch line itself, or the script's text"
+        if names[:1] in (["docker"], ["podman"]):
+            found = [name for name in names if name in ("torchrun", *_OTHER_LAUNCHERS)]
+            remedy = "Have the container run the training script itself"
+        launcher = python_launcher(words[:4])
+        if not (found or launcher):
+            continue
+        variables = processes.read_text(f"/proc/{pid}/environ")
+        if variables and f"{SEPARATE_WORLDS}=1" not in variables and (found or site not in variables):
+            remedy += "" if found else f"; or let the hook reach it: {_KEEP_IT}"
+            return (
+                f"a rank has started {launcher or found[0]}, so each may run a separate world. {remedy}. "
+                f"If separate worlds are meant, set {SEPARATE_WORLDS}=1"
+            )
+    return None
+
+
+def _words(pid: int) -> list[str]:
+    return processes.read_text(f"/proc/{pid}/cmdline").split("\0")[:-1]
