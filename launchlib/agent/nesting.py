@@ -59,5 +59,17 @@ def separate_worlds(family: list[int], site: str) -> str | None:
     return None
 
 
+def own_workers(family: list[int], ranks: list[int]) -> str | None:
+    """For a host's last rank. Whatever a launcher is called, it numbers its workers from 0."""
+    for pid in family if len(ranks) > 1 else ():  # A host's only rank may rightly start some.
+        variables = set(processes.read_text(f"/proc/{pid}/environ").split("\0"))
+        if "LOCAL_RANK=0" in variables and not {f"RANK={ranks[-1]}", f"{SEPARATE_WORLDS}=1"} & variables:
+            return (
+                "a rank has started a process with another RANK, so each may run a separate world. "
+                f"Launch that process's command itself, or set {SEPARATE_WORLDS}=1 if that is meant"
+            )
+    return None
+
+
 def _words(pid: int) -> list[str]:
     return processes.read_text(f"/proc/{pid}/cmdline").split("\0")[:-1]

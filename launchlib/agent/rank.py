@@ -188,7 +188,9 @@ class Rank:
 
     def _look_for_a_launcher(self, pause: float) -> None:
         def look() -> None:
-            if warning := nesting.separate_worlds(self._family(), self._hook_folder):
+            family, ranks = self._family(), self.group.order.process["ranks"]
+            warning = nesting.separate_worlds(family, self._hook_folder)
+            if warning := warning or nesting.own_workers(family, ranks):
                 self.group.tell(warning, warning=True)
             elif self.is_running:
                 self._look_for_a_launcher(min(pause * 1.2, _MOST_LOOK_SECONDS))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import posixpath
 import re
 import shlex
@@ -18,7 +17,7 @@ from launchlib.planning.program import is_opaque, python_of, words_of
 from launchlib.planning.request import Request
 from launchlib.spec.command import Argv, ShellText, parse_command
 from launchlib.spec.launchers import NOT_PYTHON, LaunchLine, Setting, launcher_in, read_line
-from launchlib.spec.options import MCA_OPTIONS
+from launchlib.spec.options import MCA_OPTIONS, read_options
 from launchlib.spec.programs import is_interpreter, python_call, wrapped_python_call
 from launchlib.spec.role import Role
 from launchlib.spec.shell import Token, scan
@@ -72,7 +71,7 @@ class _Adoption:
         self._request, self._role, self._text = request, role, text
         self._launch, self._index = launch, found.index(launch)
         self._via, self._policy = request.via_of(role), request.policy
-        self._layout = Layout(request, found[: self._index])
+        self._layout = Layout(request, request.env_of(role).vars, found[: self._index])
         self._variables = [self._raw(word) for word in launch.assignments]
         self._fates: dict[str, list[str]] = {}  # The options that share each.
         self._warnings: list[str] = []
@@ -148,6 +147,8 @@ class _Adoption:
         if line.launcher in NOT_PYTHON:
             return [*raw[: line.start], *self._rewritten(program)]
         target, *arguments = raw[line.program :]
+        if arguments[:1] == ["--"]:  # These launchers use argparse, which drops it.
+            del arguments[0]
         if line.launcher in _LOCAL_RANK_FLAGS and not line.has("no_local_rank"):
             arguments.insert(0, f"{_LOCAL_RANK_FLAGS[line.launcher]}=$LOCAL_RANK")
         python = (
@@ -187,8 +188,9 @@ class _Adoption:
         """Gives what became of the option."""
         about, option, label = setting.about, setting.option, self._label(setting)
         argv = [word.text for word in program]
-        # srun's tasks are then one launcher for each node, and not the ranks.
-        is_outer = line.launcher == "srun" and bool(launcher_in(argv) or _is_script(argv, setting))
+        # Its processes are then one launcher for each node, and not the ranks.
+        is_outer = line.launcher in NOT_PYTHON and bool(launcher_in(argv))
+        is_outer |= line.launcher == "srun" and _is_script(argv, setting)
         if is_outer and about in ("total", "per_host", "task_gpus"):
             return "meant for the launcher on each node"
         if ranks := re.fullmatch(r"ppr:(\d+):node", setting.value) if option.name == "map-by" else None:
@@ -272,11 +274,13 @@ class _Adoption:
     def _check_wrapper(self, words: Sequence[str]) -> None:
         if words:
             self._note(posixpath.basename(words[0]), "kept, around each rank")
-        for option, value in itertools.pairwise(words):
-            if posixpath.basename(words[0]) in ("nsys", "ncu") and option == "-o" and "%" not in value:
-                self._warnings.append(
-                    f"each rank runs {words[0]}, so all write to {value}; write -o {value}.%q{{RANK}}"
-                )
+        if words and posixpath.basename(words[0]) in ("nsys", "ncu"):
+            outputs = (o.values[0] for o in read_options(words) if o.name in ("o", "output") and o.values)
+            self._warnings += [
+                f"each rank runs {words[0]}, so all write to {name}; write -o {name}.%q{{RANK}}"
+                for name in outputs
+                if "%" not in name and "RANK" not in name
+            ]
 
 
 def _launchers(words: Sequence[Token]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -26,26 +26,31 @@ class Layout:
 
     ABOUT = ("per_host", "total", "nodes", *_HOW_TO_NAME)
 
-    def __init__(self, request: Request, before: Sequence[Statement]) -> None:
+    def __init__(self, request: Request, variables: Mapping[str, str], before: Sequence[Statement]) -> None:
         self._hosts = request.hosts
         self._may_change = request.elastic is not None
-        words = [word for statement in before for word in lasting_assignments(statement)]
-        self._assigned = dict(word.text.partition("=")[::2] for word in words)
+        self._known, seen = dict(variables), set()
+        for word in (word for statement in before for word in lasting_assignments(statement)):
+            name, equals, value = word.text.partition("=")
+            if equals:  # Of two assignments, as in an if and its else, only the shell knows which holds.
+                self._known[name] = f"${name}" if name in seen else self.expanded(value)
+                seen.add(name)
         self._said: dict[str, tuple[str, str]] = {}
 
     def expanded(self, value: str) -> str:
-        """``$GPUS`` is known if the text has set it to a number."""
-        name = re.fullmatch(r"\$\{?(\w+)\}?", value)
-        return self._assigned.get(name[1], value) if name else value
+        """``$GPUS`` is known if the text or the job's variables set it, and ``${GPUS:-8}`` in any case."""
+        found = re.fullmatch(r'\$\{?(\w+)(?::?-"?(\d+)"?)?\}?', value)
+        if not found or found[1].startswith("SLURM_"):  # A host may have its own.
+            return value
+        return self._known.get(found[1]) or found[2] or value
 
     def take(self, about: str, label: str, value: str) -> str:
         """Gives what becomes of the option."""
         hosts, value = self._hosts, self.expanded(value)
         if about in _HOW_TO_NAME:
             is_here = about == "hosts" and re.fullmatch(r"(localhost|127\.0\.0\.1)(:\d+)?", value)
-            if (
-                hosts == HostSet.local() and not is_here
-            ):  # Or a job for a cluster would run on its login node.
+            # Or a job for a cluster would run on its login node.
+            if hosts == HostSet.local() and not is_here:
                 remedy = _HOW_TO_NAME[about].format(value=value)
                 raise SpecError(f"the line's {label} asks for other hosts than this one; {remedy}")
             if about == "hosts" and "$" not in value and "[" not in value:

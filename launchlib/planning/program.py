@@ -11,6 +11,7 @@ import attrs
 from launchlib.agent.place import PLACE
 from launchlib.spec.command import ALIASES, Argv, PythonCall, ShellText, python_call
 from launchlib.spec.facts import HostFacts
+from launchlib.spec.launchers import launcher_in
 from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.shell import scan
 
@@ -97,7 +98,8 @@ def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program
         first_word = python
     elif call:
         python = first_word
-    if command.per_rank or (via == "direct" and not wrapped_python_call(training.words)):
+    is_python = wrapped_python_call(training.words) or launcher_in(training.words)
+    if command.per_rank or (via == "direct" and not is_python):
         return _per_rank(host, before + first_word + after)
     if not training.per_rank:
         return Program(
@@ -106,9 +108,8 @@ def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program
     start, stop = training.per_rank
     statement = text[start : training.start] + first_word + text[training.end : stop]
     before, assigned = _aliases(text[:start] + text[stop:]) + text[:start], training.assigned
-    if names := sorted(
-        scan(statement).variables - {*PLACE, *ALIASES}
-    ):  # The text need not have exported them.
+    # The text need not have exported what the statement uses.
+    if names := sorted(scan(statement).variables - {*PLACE, *ALIASES}):
         before += f'{_LOCALS}="$(declare -p {" ".join(names)} 2>/dev/null)" '
         statement = f'eval "${_LOCALS}" 2>/dev/null; unset {_LOCALS}; {statement}'
         assigned += (_LOCALS,)

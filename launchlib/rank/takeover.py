@@ -38,6 +38,7 @@ class Takeover:
         """What to do to each module, once it is imported."""
         return {
             "subprocess": self._patch_subprocess,
+            "torch.multiprocessing.spawn": self._patch_spawn,
             "torch.distributed.launcher.api": self._patch_torchrun,
             "accelerate.commands.launch": self._patch_accelerate,
             "deepspeed.launcher.runner": self._patch_deepspeed,
@@ -80,23 +81,32 @@ class Takeover:
 
         module.Popen.__init__ = start
 
+    def _patch_spawn(self, module: Any) -> None:
+        """Such workers get their places from the program's own code, so all that can be done is to say so."""
+        import functools
+
+        plain = module.start_processes
+
+        @functools.wraps(plain)
+        def start_processes(fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
+            if self._size > 1 and self._applies():
+                self._hook.tell(_OWN_WORKERS, warning=True)
+            return plain(fn, args, nprocs, *more, **options)
+
+        module.start_processes = start_processes
+
     def _patch_torchrun(self, module: Any) -> None:
         plain = module.launch_agent
 
         def launch_agent(config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
             if getattr(entrypoint, "__name__", None) == "run_script_path":  # torchrun --run-path
                 entrypoint = sys.executable
-            if not self._applies():
-                pass
-            elif not isinstance(entrypoint, str):
-                if self._size > 1:
-                    self._hook.tell(_OWN_WORKERS, warning=True)
-            elif config.nproc_per_node * config.max_nodes > self._size and self._may_stay(
-                config.min_nodes, config.max_nodes
-            ):
-                self._let_torchrun_span(config)
-            else:
-                self._replace_torchrun(config, entrypoint, args)
+            if self._applies() and isinstance(entrypoint, str):  # A function's workers are spawned.
+                is_many = config.nproc_per_node * config.max_nodes > self._size
+                if is_many and self._may_stay(config.min_nodes, config.max_nodes):
+                    self._let_torchrun_span(config)
+                else:
+                    self._replace_torchrun(config, entrypoint, args)
             return plain(config, entrypoint, args, *more, **options)
 
         module.launch_agent = launch_agent
@@ -198,10 +208,8 @@ class Takeover:
             env.update(MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False")
         sys.stdout.flush()
         sys.stderr.flush()
-        for number in (
-            _signal.SIGPIPE,
-            _signal.SIGXFSZ,
-        ):  # Python ignores them, and a program would inherit that.
+        # Python ignores these, and a program would inherit that.
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
             _signal.signal(number, _signal.SIG_DFL)
         os.execvpe(words[0], list(words), env)
 
@@ -224,7 +232,7 @@ class Takeover:
 
 
 _OWN_WORKERS = (
-    "each rank starts workers of its own through torch's launcher API, so the job runs separate worlds. "
+    "each rank spawns workers of its own, so the job may run separate worlds. "
     f"Launch the workers' code itself, or set {SEPARATE_WORLDS}=1 if that is meant"
 )
 

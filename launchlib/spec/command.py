@@ -48,7 +48,7 @@ ALIASES = {
     "SLURM_NODEID": "NODE_RANK",
     "SLURM_NNODES": "GROUP_WORLD_SIZE",
 }
-OF_A_RANK = {
+_OF_A_RANK = {
     "RANK",
     "LOCAL_RANK",
     *(name for name, ours in ALIASES.items() if ours in ("RANK", "LOCAL_RANK")),
@@ -133,7 +133,7 @@ def parse_command(command: Command, training: int | None = None) -> Argv | Shell
     text, secrets = _without_secrets(command, found)
     if secrets:
         return attrs.evolve(parse_command(text, training), env=secrets)
-    per_rank = not variables.isdisjoint(OF_A_RANK)
+    per_rank = not variables.isdisjoint(_OF_A_RANK)
     calls_python = any(wrapped_python_call(one.argv) and not is_utility(one.argv) for one in found)
     try:
         chosen = _choose(found if training is None else found[training : training + 1])
@@ -142,15 +142,22 @@ def parse_command(command: Command, training: int | None = None) -> Argv | Shell
         return ShellText(command, None, str(problem), per_rank, calls_python)
     end = next((t for t in tokens if t.kind == "operator" and t.start > chosen.start), None)
     start, stop = chosen.start, end.start if end else len(command)
-    has_heredoc = any(t.kind == "redirect" and "<<" in t.text and start < t.start < stop for t in tokens)
-    if per_rank and not has_heredoc and (len(found) > 1 or training is not None):
-        rest = scan(f"{command[:start]}:{command[stop:]}").variables
+    redirects = [token for token in tokens if token.kind == "redirect" and start < token.start < stop]
+    if per_rank and not any("<<" in token.text for token in redirects):
+        last = chosen.words[-1].end
+        is_shared = any(t.start >= last for t in redirects) and not _uses_a_rank(command[last:stop])
+        stop = last if is_shared else stop  # Ranks that each opened `> log` would overwrite one another.
+        is_rest_alike = not _uses_a_rank(f"{command[:start]}:{command[stop:]}")
         # What stood around a launcher was written to run once on each host.
-        if training is not None or (rest.isdisjoint(OF_A_RANK) and _has_other_work(found, chosen)):
-            is_own = not scan(command[start:stop]).variables.isdisjoint(OF_A_RANK)
+        if training is not None or (is_rest_alike and _has_other_work(found, chosen)):
+            is_own = _uses_a_rank(command[start:stop])
             located = attrs.evolve(located, per_rank=(start, stop) if is_own else None)
-            per_rank = len(found) == 1
+            per_rank = len(found) == 1 and not is_shared
     return ShellText(command, located, None, per_rank, calls_python)
+
+
+def _uses_a_rank(text: str) -> bool:
+    return not scan(text).variables.isdisjoint(_OF_A_RANK)
 
 
 def _has_other_work(found: list[Statement], chosen: Statement) -> bool:

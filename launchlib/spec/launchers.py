@@ -37,7 +37,7 @@ _MPIRUN = {
     "supervision": "allow-run-as-root prefix= launcher= bootstrap=",
     "export": "x= genv== env==",
     "engine": """bind-to= map-by= rank-by= cpu-set= cpu-list= report-bindings display-map oversubscribe
-        use-hwthread-cpus genvlist= envlist= iface= """
+        display-allocation use-hwthread-cpus genvlist= envlist= iface= """
     + " ".join(f"{name}==" for name in MCA_OPTIONS),
 }
 _OPTIONS = {
@@ -162,6 +162,8 @@ def read_line(words: Sequence[Token]) -> LaunchLine | None:
             break
         settings.append(_setting(launcher, words[at:]))
         at += len(settings[-1].words)
+    if at == len(words) and settings and settings[-1].about == "own" and len(settings[-1].words) > 1:
+        return LaunchLine(launcher, start, tuple(settings), None)  # What passed for a value is the script.
     if at == len(words):
         raise SpecError(f"{launcher} is given nothing to run; add the script, as in 'train.py'")
     word = words[at]
@@ -199,9 +201,8 @@ def _setting(launcher: str, words: Sequence[Token]) -> Setting:
         following = "".join(word.text for word in words[1:2])
         about, count = "own", int(not following.startswith("-") and not following.endswith(".py"))
     else:
-        raise SpecError(
-            f"launchlib takes the place of {launcher}, and cannot honour its {flag}; {_remedy(name)}"
-        )
+        remedy = _remedy(launcher, name)
+        raise SpecError(f"launchlib takes the place of {launcher}, and cannot honour its {flag}; {remedy}")
     values = [attached] if equals else []
     if about == "export" and "=" in "".join(word.text for word in words[1:2]):
         count = 1
@@ -212,7 +213,7 @@ def _setting(launcher: str, words: Sequence[Token]) -> Setting:
     return Setting(about, Option(flag, tuple(values)), (words[0], *taken))
 
 
-def _remedy(name: str) -> str:
+def _remedy(launcher: str, name: str) -> str:
     if name in ("wdir", "wd", "chdir", "D"):
         return "begin the command with 'cd FOLDER &&' instead"
     if name in ("ssh-port", "launcher-args"):
@@ -221,7 +222,9 @@ def _remedy(name: str) -> str:
         return "name the hosts to use instead, and set CUDA_VISIBLE_DEVICES"
     if name == "venv-script":
         return "use EnvSpec(activate='source FILE') instead"
-    return (
-        "leave it out, or give it to the engine with via=Torchrun(...) or Mpirun(...), "
-        "or to Slurm with HostSet.with_srun_options"
-    )
+    takers = {
+        "torchrun": "via=Torchrun(...)",
+        "mpirun": "via=Mpirun(...)",
+        "srun": "HostSet.with_srun_options",
+    }
+    return f"leave it out, or pass it with {takers[launcher]}" if launcher in takers else "leave it out"

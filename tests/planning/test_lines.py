@@ -16,12 +16,15 @@ LINES = [
      16, "torchrun", f"{FIT} --lr 1"),
     ("nanoGPT", "torchrun --standalone --nproc_per_node=4 fit.py config/small.py",
      8, "torchrun", f"{FIT} config/small.py"),
+    ("nanochat", "OMP_NUM_THREADS=1 torchrun --standalone --nproc_per_node=8 -m chat.train -- --depth=20",
+     16, "torchrun", "python -m chat.train --depth=20"),
     ("OpenCLIP", "cd . && torchrun --nproc_per_node 4 -m clip.main --data '{0..9}.tar'",
      8, "torchrun", "python -m clip.main --data '{0..9}.tar'"),
     ("Alpaca-LoRA", "WORLD_SIZE=2 CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node=2 "
      "--master_port=1234 fit.py", 4, "torchrun", FIT),
-    ("torchtitan", 'NGPU=2\nALLOC="a:True" \\\ntorchrun --nproc_per_node=${NGPU} --rdzv_backend c10d \\\n'
-     '--rdzv_endpoint="localhost:0" --local-ranks-filter ${LOG} --role rank --tee 3 -m titan.train "$@"',
+    ("torchtitan", 'NGPU=${NGPU:-"2"}\nALLOC="a:True" \\\ntorchrun --nproc_per_node=${NGPU} '
+     '--rdzv_backend c10d \\\n--rdzv_endpoint="localhost:0" '
+     '--local-ranks-filter ${LOG} --role rank --tee 3 -m titan.train "$@"',
      4, "torchrun", "python -m titan.train"),
     ("DeiT", "python -m torch.distributed.launch --nproc_per_node=4 --use_env fit.py --model tiny",
      8, "torchrun", f"{FIT} --model tiny"),
@@ -46,6 +49,8 @@ LINES = [
     ("nccl-tests", "mpirun --allow-run-as-root -np 16 -N 8 solver -g 1", 16, "mpirun", "solver -g 1"),
     ("MPICH", "mpiexec -n 6 -ppn 3 -genv A 1 -genv B=2 -l python fit.py", 6, "mpirun", FIT),
     ("Open MPI", "time mpirun --map-by ppr:4:node --hostfile hosts python fit.py", 8, "mpirun", FIT),
+    ("torchrun under mpirun", "mpirun -np 2 -npernode 1 torchrun --nproc_per_node 4 fit.py",
+     8, "mpirun", FIT),
     ("LLaVA", "deepspeed fit.py --deepspeed zero3.json", 2, "torchrun",
      f"{FIT} --local_rank=0 --deepspeed zero3.json"),
     ("DeepSpeed", "deepspeed --hostfile=h --num_nodes=2 --num_gpus=8 fit.py", 16, "torchrun",
@@ -56,6 +61,7 @@ LINES = [
     ("TRL", "accelerate launch --config_file z.yaml --multi_gpu --num_processes=4 fit.py --num_processes 9",
      4, "direct",
      "accelerate launch --config_file z.yaml --multi_gpu --num_processes=4 fit.py --num_processes 9"),
+    ("Axolotl", "accelerate launch -m axo.train a.yml", 2, "direct", "accelerate launch -m axo.train a.yml"),
     ("torchtune", "tune run --nproc_per_node 2 full_finetune --config 8B", 4, "direct",
      "tune run --nproc_per_node 2 full_finetune --config 8B"),
     ("Lightning", "srun python fit.py", 2, "torchrun", FIT),
@@ -105,6 +111,9 @@ def test_real_shapes(tmp_path, line, ranks, via, runs):
         ("a:2,b", "deepspeed --num_gpus 4 t.py", [2, 4], "--num_gpus 4"),
         ("a:2,b:2", "accelerate launch --num_processes 8 t.py", [2, 2], "--num_processes 8"),
         ("a,b", "mpirun -n 3 t", [2, 1], None),
+        ("a", "if true; then N=4; else N=8; fi; torchrun --nproc_per_node $N t.py", [1], None),
+        ("a:2", "torchrun --nnodes ${SLURM_NNODES:-4} t.py", [2], None),
+        ("a:2", "accelerate launch --quiet $SCRIPT", [2], None),
         ("a,b", "srun -n1 t", [1, 1], "-n1"),
         ("a,b", "mpirun -n 2 -H x,y,z t", [1, 1], "-H x,y,z"),
         ("a:4", "srun --ntasks-per-node=1 bash node.sh", [4], None),
@@ -164,8 +173,20 @@ def test_the_launchers_interpreter_runs_the_script(line, python):
     )
 
 
-def test_a_profile_that_all_ranks_would_write_is_a_warning():
-    assert "write -o t.%q{RANK}" in str(Launcher("a:2").plan("nsys profile -o t torchrun t.py"))
+def test_the_jobs_variable_beats_the_lines_default():
+    assert Launcher("a", env={"N": 3}).plan("N=${N:-8}; torchrun --nproc_per_node $N t.py").world_size == 3
+
+
+@pytest.mark.parametrize("option", ["-o t", "--output=t"])
+def test_a_profile_that_all_ranks_would_write_is_a_warning(option):
+    assert "write -o t.%q{RANK}" in str(Launcher("a:2").plan(f"nsys profile {option} torchrun t.py"))
+
+
+def test_text_around_a_launcher_that_stays_runs_once_per_host():
+    assert Launcher("a:2").plan("./fetch; tune run recipe").processes[0].shell == (
+        "./fetch; ",
+        "tune run recipe",
+    )
 
 
 def test_each_role_keeps_its_own_line():

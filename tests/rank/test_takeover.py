@@ -91,6 +91,24 @@ def test_a_conflict_is_a_warning(project):
         assert len(reports(local(project).run("torchrun --nproc_per_node=8 fit.py"))) == 2
 
 
+def test_the_ranks_share_the_file_that_the_launcher_wrote_to(project):
+    (project / "fit.py").write_text("import os, sys; os.write(1, f'{sys.argv[1]} '.encode())")
+    local(project).run("python -m torch.distributed.launch fit.py > log 2>&1")
+    assert sorted((project / "log").read_text().split()) == ["--local-rank=0", "--local-rank=1"]
+
+
+def test_each_option_and_argument_is_read_as_torchrun_reads_it():
+    from torch.distributed.run import get_args_parser
+
+    parser, launcher = get_args_parser(), Launcher("a:2")
+    for action in parser._actions:
+        for flag in set(action.option_strings) - {"-h", "--help"}:
+            value = [] if action.nargs == 0 else [str(next(iter(action.choices or [1])))]
+            words = [flag, *value, "t.py", "--", "-x", "--", "--tee"]
+            real, program = parser.parse_args(words), launcher.plan(["torchrun", *words]).processes[0].program
+            assert [*program[program.index(real.training_script) + 1 :]] == real.training_script_args
+
+
 def test_a_script_that_ends_in_a_launcher_is_one_world(network, project):
     with pytest.warns(RuntimeWarning, match="asked for 16 rank.*the job has 2"):
         result = on_hosts(network, project, slots=1).run("bash train.sh --lr 1")
@@ -114,6 +132,19 @@ def test_a_tool_may_start_torchrun_as_a_child_and_twice(project):
     assert result.plan.processes[0].env["MASTER_PORT"] == env["MASTER_PORT"] != port
 
 
+def test_a_tool_may_call_torchrun_in_its_own_process(project):
+    """As torchtune's does. Workers that it spawns by itself cannot be taken over."""
+    (project / "tool.py").write_text(
+        "import torch.distributed.run as run, torch.multiprocessing as mp\n"
+        "mp.start_processes(id, nprocs=2, start_method='fork')\n"
+        "run.run(run.parse_args(['--standalone', '--nproc_per_node=2', 'fit.py']))"
+    )
+    with pytest.warns(RuntimeWarning, match="spawns workers of its own"):
+        result = local(project).run("python tool.py")
+    assert [report["env"]["RANK"] for report in reports(result)] == ["0", "1"]
+    assert any("the job is one world" in notice for notice in result.notices)
+
+
 def test_one_torchrun_on_each_host_keeps_its_workers(network, project):
     (project / "node.sh").write_text(
         "python -m torch.distributed.run --nnodes 2 --node_rank 0 --nproc_per_node 2 fit.py"
@@ -135,6 +166,7 @@ def test_a_job_can_ask_for_separate_worlds(project):
     ("line", "message"),
     [
         ("{mpirun} --allow-run-as-root -n 1 sleep 600", "started mpirun, so each may run a separate world"),
+        ("for n in 0 1; do RANK=$n LOCAL_RANK=$n sleep 600 & done; wait", "another RANK"),
         ("PYTHONPATH=. python3 torchrun", r"started torchrun.*PYTHONPATH=FOLDER:\$PYTHONPATH"),
     ],
 )

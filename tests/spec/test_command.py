@@ -138,6 +138,7 @@ def test_per_rank(argument, per_rank):
         "./prepare && «python t.py $LOCAL_RANK »| tee log",
         "./prepare; if true; then «A=$SLURM_LOCALID exec python t.py > $RANK.log»; fi",
         "«python t.py $RANK »&& ./upload",
+        "./prepare && «python t.py $RANK» > log 2>&1",
         "«cd x && python t.py $RANK | grep loss || echo failed»",
         "«mkdir out.$RANK && python t.py $RANK»",
         "«./prepare && python t.py $RANK <<E\nx\nE»",
