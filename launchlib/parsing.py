@@ -8,6 +8,7 @@ from launchlib.errors import SpecError
 from launchlib.spec.command import locate_training
 from launchlib.spec.detect import SageMakerResources, read_sagemaker
 from launchlib.spec.hostfiles import read_dgl
+from launchlib.spec.launchers import launcher_in
 from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.shell import scan
 from launchlib.spec.textfile import read_text
@@ -34,6 +35,8 @@ class Interpreter:
 def locate_interpreter(text: str) -> Interpreter:
     """The Python that runs the training command of shell text, even behind a wrapper such as numactl."""
     training = locate_training(text)
+    if found := launcher_in(training.words):
+        raise SpecError(f"the command already starts {found[0]}; pass only what that would run")
     call = wrapped_python_call(training.words)
     if call and call.interpreter:
         for token in scan(text).tokens:

@@ -113,8 +113,13 @@ def test_one_argument_is_shell_text(capsys):
     assert capsys.readouterr().out == f"{Launcher('a:2,b:2').plan(text)}\n"
 
 
-@pytest.mark.parametrize("words", [["run"], ["plan", "--"], ["run", "torchrun", "train.py"]])
-def test_a_missing_or_unfit_command_is_a_usage_error(capsys, words):
+def test_a_launcher_keeps_its_own_flags(capsys):
+    assert main(["plan", "-H", "a,b", "torchrun", "--nproc_per_node=3", "-m", "train"]) == 0
+    assert capsys.readouterr().out.startswith("# 6 ranks on a,b")
+
+
+@pytest.mark.parametrize("words", [["run"], ["plan", "--"]])
+def test_a_missing_command_is_a_usage_error(capsys, words):
     assert main(words) == 2
     assert "python train.py" in capsys.readouterr().err
 

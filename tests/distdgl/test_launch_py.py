@@ -60,6 +60,7 @@ def test_the_interpreters_options_do_not_become_torchruns():
     ("command", "changes", "message"),
     [
         ("./train.sh", {}, "starts no Python"),
+        ("python -m torch.distributed.run t.py", {}, "already starts torchrun"),
         ("python a.py && python b.py", {}, "cannot tell which"),
         ("python t.py", {"node_rank": 2}, "node_rank must be"),
         ("python t.py", {"num_trainers": 0}, "at least 1"),
