@@ -38,6 +38,7 @@ class Takeover:
         """What to do to each module, once it is imported."""
         return {
             "subprocess": self._patch_subprocess,
+            "torch.distributed.rendezvous": self._patch_rendezvous,
             "torch.multiprocessing.spawn": self._patch_spawn,
             "torch.distributed.launcher.api": self._patch_torchrun,
             "accelerate.commands.launch": self._patch_accelerate,
@@ -80,6 +81,20 @@ class Takeover:
             plain(process, args, *more, **options)
 
         module.Popen.__init__ = start
+
+    def _patch_rendezvous(self, module: Any) -> None:
+        """A script's own ``WORLD_SIZE=8`` is harmless until the ranks meet."""
+        handlers = getattr(module, "_rendezvous_handlers", {})
+        plain: Any = handlers.get("env")
+
+        def meet(*args: Any, **options: Any) -> Any:
+            for name in ("WORLD_SIZE", "RANK") if self._applies() else ():
+                if os.environ.get(name) != self._place[name]:
+                    self._hook.tell(_MOVED.format(name), warning=True)
+            return plain(*args, **options)
+
+        if plain:
+            handlers["env"] = meet
 
     def _patch_spawn(self, module: Any) -> None:
         """Such workers get their places from the program's own code, so all that can be done is to say so."""
@@ -231,6 +246,10 @@ class Takeover:
         return str(store.get(f"launchlib/port/{count}").decode())
 
 
+_MOVED = (
+    "a script has changed {0}, so the ranks may hang or run separate worlds. launchlib sets {0} for each "
+    f"rank: leave it as it is, or set {SEPARATE_WORLDS}=1"
+)
 _OWN_WORKERS = (
     "each rank spawns workers of its own, so the job may run separate worlds. "
     f"Launch the workers' code itself, or set {SEPARATE_WORLDS}=1 if that is meant"

@@ -156,6 +156,16 @@ def test_one_torchrun_on_each_host_keeps_its_workers(network, project):
     assert sorted(result.stdout(1).split()) == ["2/4", "3/4"]
 
 
+def test_a_script_that_moves_a_rank_is_a_warning(project):
+    (project / "run.sh").write_text("WORLD_SIZE=$((4 * 2))\npython sum.py")
+    with (
+        pytest.warns(RuntimeWarning, match="changed WORLD_SIZE"),
+        local(project, 1).start("bash run.sh") as job,
+    ):
+        next(event for event in job.events() if getattr(event, "warning", False))
+        job.stop()
+
+
 def test_a_job_can_ask_for_separate_worlds(project):
     result = local(project, LAUNCHLIB_SEPARATE_WORLDS=1).run("bash -c 'torchrun --standalone fit.py'")
     assert [report["env"]["WORLD_SIZE"] for report in reports(result)] == ["1", "1"]
