@@ -50,11 +50,12 @@ def test_a_rank_sees_what_the_launcher_would_give_it(project, line):
     by_hand = seen_by_rank_1(project)
     assert by_hand["WORLD_SIZE"] == "2"
     (project / "train.sh").write_text(line)
-    for command in (line, "bash train.sh"):
+    # accelerate stays in the rank either way, so a script would show nothing new.
+    for command in (line, "bash train.sh") if line.startswith("deepspeed") else (line,):
         result = Launcher("localhost:2", env=EnvSpec(cwd=project), via="direct").run(command)
         seen = seen_by_rank_1(project)
         assert {name: seen.get(name) for name in by_hand} == by_hand
-    assert any("the job is one world" in notice for notice in result.notices)
+        assert any("its place" in notice or "the place of" in notice for notice in result.notices)
 
 
 def test_accelerate_trains_as_one_world_on_two_hosts(network, project):
