@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import marshal
 import os
 import sys
 
@@ -21,28 +22,75 @@ def unpack(folder: str, files: dict[str, bytes]) -> None:
             file.write(content)
 
 
+def back_door(folder: str) -> str:
+    """An agent's second socket, which is no file, and so outlasts the deletion of its folder."""
+    return f"\0{folder}"
+
+
+def is_own_user(connection: _socket.socket) -> bool:
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
+
+
+def is_ours(folder: str) -> bool:
+    """Once a folder has been deleted, any user can make one of that name."""
+    return os.path.lexists(folder) and os.lstat(folder).st_uid == os.geteuid()
+
+
 def boot(options: BootOptions, marker: str, files: dict[str, bytes]) -> None:
-    folder = options["folder"] or _new_folder({**files, f"version-{options['version']}": b""})
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    version = max([1, *(int(name[8:]) for name in names if name.startswith("version-"))])
-    if version > options["version"]:
-        sys.exit("the job was started by a newer launchlib, and is left as it is; upgrade to attach")
-    address = os.path.join(folder, "socket")
-    is_running = bool(options["folder"]) and _answers(address)
-    if options["folder"] and not is_running and not os.path.exists(os.path.join(folder, "journal")):
-        folder = ""
+    if is_ours(options["discard"]) and not _find_agent(options["discard"])[0]:
+        _remove(options["discard"])
+    folder, version, agent = options["folder"], options["version"], None
+    files[f"version-{version}"] = b""
+    if folder:
+        agent, found = _find_agent(folder)
+        if found > version:
+            sys.exit("the job was started by a newer launchlib, and is left as it is; upgrade to attach")
+        if agent:
+            version = found
+        elif options["journal"] and is_ours(folder) and os.path.exists(os.path.join(folder, "journal")):
+            for part in ("agent", "protocol"):  # Whatever is left of them, and of whichever version.
+                _remove(os.path.join(folder, "_launchlib", part))
+            unpack(folder, files)
+        else:
+            folder = ""
+    else:
+        folder = _new_folder(files)
     try:
         os.write(1, os.fsencode(f"{marker}{version} {folder}\n"))
     except OSError:  # The controller has died meanwhile.
         if not options["folder"]:
-            __import__("shutil").rmtree(folder, ignore_errors=True)
+            _remove(folder)
         return
-    if is_running:
-        standin = os.path.join(folder, "_launchlib", "agent", "standin.py")
-        os.execv(sys.executable, [sys.executable, "-I", "-S", standin, address, options["purpose"], ""])
+    if agent:
+        _hand_over(agent, version, options["purpose"])
     if folder:
         sys.path.insert(0, folder)
-        __import__("_launchlib.agent.main", fromlist=["main"]).main(folder, options)
+        __import__("_launchlib.agent.main", fromlist=["main"]).main(folder, options, files)
+
+
+def _find_agent(folder: str) -> tuple[_socket.socket | None, int]:
+    """A connection to it, and its version. Only version 1 has no back door."""
+    names = os.listdir(folder) if is_ours(folder) else []
+    marked = [int(name[8:]) for name in names if name.startswith("version-")]
+    for address, version in ((back_door(folder), 2), (os.path.join(folder, "socket"), 1)):
+        agent = _socket.socket(_socket.AF_UNIX)
+        if agent.connect_ex(address) == 0 and is_own_user(agent):
+            return agent, max([version, *marked])
+        agent.close()
+    return None, max([1, *marked])
+
+
+def _hand_over(agent: _socket.socket, version: int, purpose: str) -> None:
+    """Pass this login's streams on, as a stand-in would, and keep the login open. It needs no file."""
+    fields = {"op": "StandsIn", "kind": purpose, "fds": [0, 1]} if version > 1 else {"op": purpose, "fds": 2}
+    head = marshal.dumps(fields, 4)
+    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1))
+    agent.sendmsg(
+        [len(head).to_bytes(4, "big"), bytes(8), head], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)]
+    )
+    os.dup2(agent.fileno(), 0)
+    os.execve("/bin/sh", ["sh", "-c", "read -r line", "launchlib-standin"], {})
 
 
 def _new_folder(files: dict[str, bytes]) -> str:
@@ -64,13 +112,9 @@ def _new_folder(files: dict[str, bytes]) -> str:
                 return folder
         except OSError as error:
             reasons.append(f"{parent}: {error.strerror}")
-            __import__("shutil").rmtree(folder, ignore_errors=True)
+            _remove(folder)
     sys.exit(f"found no temporary folder to write to ({'; '.join(reasons)}); set TMPDIR")
 
 
-def _answers(address: str) -> bool:
-    probe = _socket.socket(_socket.AF_UNIX)
-    try:
-        return probe.connect_ex(address) == 0
-    finally:
-        probe.close()
+def _remove(folder: str) -> None:
+    __import__("shutil").rmtree(folder, ignore_errors=True)

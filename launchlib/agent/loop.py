@@ -97,7 +97,9 @@ class Loop:
             self._timers, (time.monotonic() + seconds, next(self._order), self._contained(callback))
         )
 
-    def when(self, condition: Callable[[], object], seconds: float, callback: Callback) -> None:
+    def when(
+        self, condition: Callable[[], object], seconds: float, callback: Callback, pause: float = 0.05
+    ) -> None:
         """Call back once ``condition`` holds, or after ``seconds`` if it never does."""
         began = time.monotonic()
 
@@ -106,7 +108,7 @@ class Loop:
             if condition() or waited >= seconds:
                 callback()
             else:
-                self.later(min(0.05, max(0.002, waited / 8)), look)
+                self.later(min(pause, max(0.002, waited / 8)), look)
 
         look()
 

@@ -14,17 +14,18 @@ import zlib
 from ..protocol import orders
 from ..protocol.files import FileQuery
 from ..protocol.rank import StandsIn, ToAgent
-from ..protocol.reports import RunClosed, Terminated
+from ..protocol.reports import Farewell, RunClosed, SawEnd, Terminated
 from . import boot, comparison, network, processes
 from . import facts as facts  # It answers a query.
 from .context import AgentContext
 from .environment import in_words
 from .journal import Journal
 from .keepers import Keepers
-from .lease import Lease, Orphaned
+from .lease import Lease, Orphaned, Roll
 from .loop import Loop, Peer, close_all
 from .run import Run, keeper_was_killed, shared_memory_of
 from .uplink import Uplink
+from .witness import Watched, Witness
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,21 +33,20 @@ if TYPE_CHECKING:
 
     from ..protocol.message import T
     from ..protocol.shapes import BootOptions
+    from .roll_call import RollCall
 
 _JOURNAL = "journal"  # Where an agent has left this file, boot.py starts an agent to replay it.
 _ACCEPT_AGAIN_SECONDS = 0.1
 
 
-def main(folder: str, options: BootOptions) -> NoReturn:
+def main(folder: str, options: BootOptions, files: dict[str, bytes]) -> NoReturn:
     """Split into the agent and a guard above it, which cleans up should the agent be killed."""
     link = os.dup(0), os.dup(1)
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)
     os.dup2(null, 1)
     os.chdir("/")
-    # systemd ages old temporary files out, unless their folder is locked.
-    with contextlib.suppress(OSError):
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    _lock(folder)
     # The caller's own choices are inherited, and either would hide the end of a child.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -54,7 +54,7 @@ def main(folder: str, options: BootOptions) -> NoReturn:
     agent = os.fork()
     if agent == 0:
         processes.adopt_orphans()
-        Agent(folder, options, null).serve(*link)
+        Agent(folder, options, files, null).serve(*link)
     os.close(link[0])  # The other end stays open, so the controller sees it close once the host is clean.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -70,30 +70,38 @@ def main(folder: str, options: BootOptions) -> NoReturn:
     os._exit(0)
 
 
+def _lock(folder: str) -> None:
+    """systemd ages old temporary files out, unless their folder is locked."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 class Agent:
-    def __init__(self, folder: str, options: BootOptions, null: int) -> None:
+    def __init__(self, folder: str, options: BootOptions, files: dict[str, bytes], null: int) -> None:
         self.folder = folder
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
-        self._lease = Lease(options["lease"], options["allowance"], options["beat"], time.monotonic())
+        self._lease = Lease(
+            options["lease"], options["allowance"], options["beat"], options["is_redialled"], time.monotonic()
+        )
+        self._files = files
         self._journal = Journal(os.path.join(folder, _JOURNAL)) if options["journal"] else None
         if self._journal and options["purpose"] == "adopt":
             self._journal.start_over()
         self.uplink = Uplink(self.loop, self._lease, self._journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
-        self._held: dict[str, socket.socket | network.Beacon | comparison.Mark] = {}
+        self._held: dict[str, socket.socket | network.Beacon | comparison.Mark | Watched | Witness] = {}
         self.context = AgentContext(folder, null, self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
-        self._rank_files = b""  # Until they are on the disk.
-        self._server = socket.socket(socket.AF_UNIX)
+        self._doors: dict[str, socket.socket] = {}
 
     def serve(self, incoming: int, outgoing: int) -> NoReturn:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.context.address)
-        self._server.bind(self.context.address)
-        self._server.listen(1024)
-        self._listen()
+        self._open_door(self.context.address)
+        with contextlib.suppress(OSError):
+            self._open_door(boot.back_door(self.folder))
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.on_signal(number, self._terminated)
         self.loop.on_signal(signal.SIGHUP, self._hung_up)
@@ -106,9 +114,35 @@ class Agent:
             held.close()
         self.keepers.close()
         processes.sweep(time.monotonic() + 0.2)
-        if not (self._keeps_journal and self._journal and self._journal.keep()):
+        if not (self._keeps_journal and self._journal and self._try_to_restore() and self._journal.keep()):
             processes.remove_tree(self.folder)
+        if not self._keeps_journal:
+            self.uplink.send(Farewell())
         os._exit(0)
+
+    def _restore(self) -> None:
+        """Write what the agent's folder lacks: somebody has deleted it, or the disk was full."""
+        if not boot.is_ours(self.folder):
+            os.mkdir(self.folder, 0o700)
+            _lock(self.folder)
+        lacking = {
+            name: content
+            for name, content in self._files.items()
+            if not os.path.exists(path := os.path.join(self.folder, name))
+            or os.path.getsize(path) != len(content)
+        }
+        boot.unpack(self.folder, lacking)
+        for run in self._runs.values():
+            os.makedirs(run.folder, exist_ok=True)
+        if not os.path.exists(self.context.address):
+            self._open_door(self.context.address)
+
+    def _try_to_restore(self) -> bool:
+        try:
+            self._restore()
+        except OSError:
+            return False
+        return True
 
     def _run_closed(self, run: str) -> None:
         del self._runs[run]
@@ -123,7 +157,9 @@ class Agent:
         self.loop.contain(run.fail if run and not order.ask else refuse, lambda: self._carry_out(order))
 
     def _carry_out(self, order: orders.Order[Any]) -> None:
-        if isinstance(order, FileQuery):
+        if isinstance(order, orders.GatherFacts):
+            self._try_to_restore()
+        elif isinstance(order, FileQuery):
             from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
 
         if not hasattr(order, "handle"):
@@ -146,14 +182,8 @@ class Agent:
 
     @orders.InstallRankFiles.handler
     def _install(self, order: orders.InstallRankFiles) -> None:
-        self._rank_files = order.blob
-        self._unpack_rank_files()
-
-    def _unpack_rank_files(self) -> None:
-        """They are sent once. If the disk is full then, each later run tries again."""
-        if self._rank_files:
-            boot.unpack(self.folder, marshal.loads(zlib.decompress(self._rank_files)))
-            self._rank_files = b""
+        self._files.update(marshal.loads(zlib.decompress(order.blob)))
+        self._restore()
 
     @orders.PlaceMark.handler
     def _place_mark(self, order: orders.PlaceMark) -> None:
@@ -171,6 +201,23 @@ class Agent:
         self._held.update({f"{order.token}/{holder.fileno()}": holder for holder in holders})
         self.uplink.answer(order, [holder.getsockname()[1] for holder in holders])
 
+    @orders.BeWatched.handler
+    def _be_watched(self, order: orders.BeWatched) -> None:
+        watched = None
+        if order.run in self._runs:
+            watched = self._held[f"{order.run}/watched"] = Watched(
+                self.loop, order.run, lambda: self._lease.is_leaving and not self._keeps_journal
+            )
+        self.uplink.answer(order, watched.port if watched else None)
+
+    @orders.WatchHost.handler
+    def _watch(self, order: orders.WatchHost) -> None:
+        if order.run in self._runs:
+            news = SawEnd(run=order.run, host=order.host)
+            self._held[f"{order.run}/witness"] = Witness(
+                self.loop, order.run, (order.address, order.port), lambda: self.uplink.send(news)
+            )
+
     @orders.LetGo.handler
     def _on_let_go(self, order: orders.LetGo) -> None:
         self._let_go(order.token)
@@ -185,6 +232,29 @@ class Agent:
         if self._journal:
             self._journal.forget(order.offset)
 
+    @orders.HoldRoll.handler
+    def _hold_roll(self, order: orders.HoldRoll) -> None:
+        self.uplink.answer(order, self._enrol(order.token, 0, order.size).listen())
+
+    @orders.JoinRoll.handler
+    def _join_roll(self, order: orders.JoinRoll) -> None:
+        self._enrol(order.token, order.place, order.size).report_to(order.address, order.port)
+        self.uplink.answer(order, None)
+
+    def _enrol(self, token: str, place: int, size: int) -> RollCall:
+        self._try_to_restore()
+        from .roll_call import RollCall
+
+        self._keeps_journal = True
+        return RollCall(self.loop, self._lease, Roll(place, size, time.monotonic()), token)
+
+    @orders.LeaveRoll.handler
+    def _leave_roll(self, order: orders.LeaveRoll) -> None:
+        self._keeps_journal = False
+        with contextlib.suppress(OSError):  # One that has been replayed is no longer the whole story.
+            os.unlink(os.path.join(self.folder, _JOURNAL))
+        self.uplink.answer(order, self._lease.leave_roll(time.monotonic()))
+
     @orders.Leave.handler
     def _on_leave(self, order: orders.Leave) -> None:
         self._keeps_journal = False
@@ -195,7 +265,7 @@ class Agent:
         if self._lease.is_leaving:
             self.uplink.refuse(order, "its agent is shutting down")
         else:
-            self._unpack_rank_files()
+            self._restore()
             run = self._runs[order.run] = Run(self.context, order, self._run_closed)
             self.loop.contain(run.fail, lambda: run.open(self.keepers))
 
@@ -213,22 +283,34 @@ class Agent:
     def _in_thread(self, order: orders.Order[T], work: Callable[[], T]) -> None:
         self.loop.in_thread(work, lambda answer: self.uplink.answer(order, answer))
 
-    def _listen(self) -> None:
+    def _open_door(self, address: str) -> None:
+        door = socket.socket(socket.AF_UNIX)
+        door.bind(address)
+        door.listen(1024)
+        if old := self._doors.get(address):
+            self.loop.on_readable(old.fileno(), None)
+            old.close()
+        self._doors[address] = door
+        self._listen(address)
+
+    def _listen(self, address: str) -> None:
         def blame_the_newest_run(error: Exception) -> None:
             """Who called is not known yet, but it was that run that used the descriptors up."""
             for run in list(self._runs.values())[-1:]:
                 run.fail(error)
-            self.loop.on_readable(self._server.fileno(), None)
-            self.loop.later(_ACCEPT_AGAIN_SECONDS, self._listen)
+            self.loop.on_readable(door.fileno(), None)
+            self.loop.later(_ACCEPT_AGAIN_SECONDS, lambda: self._listen(address))
 
+        door = self._doors[address]
         self.loop.contain(
-            blame_the_newest_run, lambda: self.loop.on_readable(self._server.fileno(), self._accept)
+            blame_the_newest_run, lambda: self.loop.on_readable(door.fileno(), lambda: self._accept(door))
         )
 
-    def _accept(self) -> None:
+    def _accept(self, door: socket.socket) -> None:
         def introduce(message: ToAgent) -> None:
             fds = getattr(message, "fds", {})
             if isinstance(message, StandsIn) and message.kind in ("resume", "adopt"):
+                self._try_to_restore()
                 if message.kind == "adopt":
                     self.uplink.start_over()
                 self.loop.contain(None, lambda: self.uplink.connect(fds.pop(0), fds.pop(1), peer))
@@ -245,7 +327,11 @@ class Agent:
             peer.listen()
             self.context.listeners[message.token](peer, message)
 
-        peer = Peer(self.loop, self._server.accept()[0], ToAgent, introduce)
+        visitor = door.accept()[0]
+        if door is self._doors.get(self.context.address) or boot.is_own_user(visitor):
+            peer = Peer(self.loop, visitor, ToAgent, introduce)
+        else:
+            visitor.close()
 
     def _tick(self) -> None:
         self.context.memory.sample()
@@ -253,8 +339,7 @@ class Agent:
         if self._lease.is_alone(now):
             for run in list(self._runs.values()):
                 self.loop.contain(run.fail, run.carry_on_alone)
-            self._lease.is_leaving |= not self._runs
-        self._heed(self._lease.tick(now))
+        self._heed(self._lease.tick(now, is_idle=not self._runs))
         self.loop.later(self._lease.next_tick(now), self._tick)
 
     def _hung_up(self) -> None:
@@ -262,7 +347,8 @@ class Agent:
 
     def _heed(self, verdict: Orphaned | None) -> None:
         if verdict:
-            self.uplink.send(Terminated(why=verdict.why))
+            if self._runs or not self._keeps_journal:  # Else nothing is lost: the next login replays it.
+                self.uplink.send(Terminated(why=verdict.why))
             self._leave(orphaned=True, late=verdict.late)
 
     def _terminated(self) -> None:

@@ -9,7 +9,7 @@ from ..protocol.orders import Order
 from ..protocol.reports import Answered, HostNews
 from ..protocol.spool import MEMORY_BYTES, Spool
 from ..protocol.wire import Channel, WireError
-from .lease import Lease
+from .lease import NEVER, Lease
 from .loop import Loop, Peer, close_all
 
 TYPE_CHECKING = False
@@ -52,7 +52,7 @@ class Uplink:
         """Take over a connection. A ``standin`` keeps a later login open for as long as it is in use."""
         self.disconnect()
         self._descriptors, self._standin = [incoming, outgoing], standin
-        self._lease.heard(time.monotonic())
+        self._lease.connected(time.monotonic())
         self.channel.reconnected()
         for descriptor in self._descriptors:
             os.set_blocking(descriptor, False)
@@ -88,6 +88,8 @@ class Uplink:
             self.send(Answered(ask=order.ask, error=why))
 
     def _heartbeat(self) -> None:
+        if news := self._lease.hearing(time.monotonic()):
+            self.send(news)
         self._flush(even_if_empty=True)
         self.loop.later(self._lease.beat, self._heartbeat)
 
@@ -121,7 +123,9 @@ class Uplink:
             self.disconnect()
             self._on_hangup()
             return
-        self._lease.heard(time.monotonic())
+        now, sent = time.monotonic(), self.channel.peer_clock
+        # On a slow line, heartbeats may stand behind an upload for longer than the lease.
+        self._lease.heard(now if self.channel.is_receiving_bulk else sent or NEVER, now)
         for parts in messages:
             self._on_message(Order.from_parts(*parts))
         self._flush()

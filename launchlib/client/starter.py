@@ -150,6 +150,7 @@ class Starter:
             access=access.to_dict(),
             detach=request.detach,
             may_restart=bool(request.elastic or request.policy.restarts),
+            has_roll=not (request.hosts.share or (request.elastic and request.elastic.etcd)),
             synced=bool(request.env.sync),
             name=name and request.mask(name),
             has_values=bool(payload) and on_reply is None,

@@ -59,10 +59,27 @@ class Attempt:
         self._errands: dict[object, asyncio.Task[None]] = {}
         self._has_told_of_cleanup = False
         self._remarks: set[str] = set()
-        for link in links.values():
-            link.listeners[run] = self._hear
+
+    def listen(self) -> None:
+        for link in self.links.values():
+            link.listeners[self.run] = self._hear
             if link.lost:
                 self._hear(link, reports.LinkLost(why=link.lost, since=time.monotonic()))
+
+    def appoint_witnesses(self) -> None:
+        """Each host watches the next, so that one that dies need not be waited for until its lease ends."""
+
+        async def appoint(witness: str, host: str) -> None:
+            with contextlib.suppress(HostError):
+                if port := await self.links[host].ask(orders.BeWatched(run=self.run)):
+                    order = orders.WatchHost(run=self.run, host=host, address=addresses[host], port=port)
+                    self.links[witness].send(order)
+
+        addresses = {process.host: process.address for process in self._processes}
+        hosts = list(addresses)
+        for witness, host in zip(hosts, hosts[1:] + hosts[:1], strict=True):
+            if host != witness and self.links[host].contact.is_ssh:
+                self._errands[host] = asyncio.ensure_future(appoint(witness, host))
 
     @property
     def rank_count(self) -> int:
@@ -91,11 +108,13 @@ class Attempt:
         self.course.is_job_stopped = True
         self._changed.set()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for task in self._errands.values():
             task.cancel()
         for link in self.links.values():
             del link.listeners[self.run]
+        # An agent that has given up is of no use to the next attempt, and may have left a journal.
+        await asyncio.gather(*(self.links[name].close() for name in self.course.evidence.lost_hosts))
 
     def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
         for process in self._processes:
@@ -150,7 +169,7 @@ class Attempt:
         self._errands[step] = asyncio.ensure_future(work)
 
     def _abandon(self, link: Link, why: str) -> None:
-        if link.contact.outlasts_silence and not link.lost:
+        if link.contact.outlasts_silence and not (link.lost or self.course.has_roll):
             name = link.host.name
             pids = " ".join(map(str, self.course.pids.get(name, ())))
             self._warn(
@@ -200,9 +219,13 @@ class Attempt:
                 )
                 self._warn(f"the temporary folder of {host} was full, so the logs lack some of its output")
             case reports.LinkSilent():
-                self._warn(
-                    f"{host} does not answer. A detached job goes on, and waits for it; stop() gives up"
-                )
+                unless = " while no other host answers" if self.course.has_roll else ""
+                sequel = f"A detached job goes on, and waits for it{unless}; stop() gives up"
+                self._warn(f"{host} does not answer. {sequel}")
+            case reports.LinkLost() if self.course.has_spared(host):
+                self._warn(f"{host} was lost, perhaps with the end of its output: {news.why}")
+            case reports.SawEnd():
+                self.links[news.host].ended()
             case reports.LastStacks():
                 self._last_stacks[host] = news.stacks
             case reports.CleaningUp(is_slow=True, traceback=str(traceback)) if not self.course.is_over:

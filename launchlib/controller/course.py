@@ -1,6 +1,7 @@
 """What one attempt does next. No clock and no I/O.
 
-A `Course` hears what the hosts report. Its stages, `launch`, `detach`, `follow` and `end`, yield steps:
+A `Course` hears what the hosts report. Its stages are `launch`, `detach` or `enrol`, `follow` and `end`.
+They yield steps:
 
 Tell
     Send an order. If it ``is_asked``, hand the answer to `answered`.
@@ -17,6 +18,7 @@ Set ``now`` before each step is taken.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ from launchlib.failure import Failure
 from launchlib.planning.process import Process
 from launchlib.protocol import orders, reports
 from launchlib.spec.policy import Policy
+from launchlib.spec.ranges import fold_names
 from launchlib.stacks import Stacks, name_ranks
 
 _CAUSE_SECONDS = 3.0  # For a rank that closes its connections in a `finally` block, before it fails.
@@ -70,6 +73,7 @@ class AttemptEnd:
     """How an attempt ended. With neither success nor failures, it was stopped in good health.
 
     ``lost`` holds the hosts that were lost or sent away, each with the time from which its ranks are gone.
+    ``is_inconclusive``: nothing was seen to fail, and ``failures`` only say what could not be found out.
     """
 
     has_succeeded: bool = False
@@ -77,6 +81,7 @@ class AttemptEnd:
     stacks: Stacks = attrs.Factory(Stacks)
     lost: dict[str, float] = attrs.Factory(dict)
     remarks: Sequence[str] = ()
+    is_inconclusive: bool = False
 
     @property
     def began_in_a_rank(self) -> bool:
@@ -134,6 +139,14 @@ class Course:
         for process in self.processes:
             self.running.setdefault(process.role, set()).update(process.ranks)
         self._asked: dict[str, orders.Order[Any]] = {}  # And not yet answered.
+        self._answers: dict[str, Any] = {}
+        self._closed: set[str] = set()  # Hosts that have said that nothing of the attempt is left there.
+        self._done: set[tuple[str, int]] = set()  # Ranks that exited with code 0.
+        self._spared: dict[str, reports.LinkLost] = {}  # Hosts whose loss is no failure by itself.
+        self._unheard: set[str] = set()  # Those of them that had not said how their ranks ended.
+        self.has_roll = self._was_stopping = False
+        self._roll_renewed = math.inf  # No lease was renewed by the roll after this.
+        self._roll_broken = math.inf  # When we learnt that.
         self._stacks = Stacks()
         self._has_succeeded = self._has_failed = self._is_stopping = self._is_looking = False
         self._last_moment: float | None = None
@@ -146,7 +159,7 @@ class Course:
 
     @property
     def has_succeeded(self) -> bool:
-        return not self._unfinished and not self.evidence.has_failure
+        return not (self._unfinished or self._unheard or self.evidence.has_failure)
 
     @property
     def ended_at(self) -> float | None:
@@ -173,14 +186,24 @@ class Course:
             case reports.LinkLost():
                 self._asked.pop(host, None)
                 moment = news.since
+                if self._is_gone(host):
+                    self._break_roll(now, now)
+                if self._unfinished and (self._was_through(host) or self._went_unseen(host, now)):
+                    return self._spare(host, news)
             case reports.Finished():
                 self._unfinished.discard((news.role, host))
-            case reports.RunClosed() if not self._is_stopping and self._has_work(host):
-                self.evidence.closed_unasked(host, now)
+            case reports.RunClosed():
+                self._closed.add(host)
+                if isinstance(self._asked.get(host), orders.RunOrder):
+                    del self._asked[host]  # An agent that is leaving says no more than this.
+                if not self._is_stopping and self._has_work(host):
+                    self.evidence.closed_unasked(host, now)
             case reports.Exited():
                 self._unstarted.discard((news.role, news.rank))
                 self.running[news.role].discard(news.rank)
-                due = () if news.code else self._release(news.role)
+                if not news.code:
+                    self._done.update([] if news.stopped else [(news.role, news.rank)])
+                    due = self._release(news.role)
         if isinstance(news, reports.Timed):
             moment = self._contacts[host].to_our_clock(news.at)
             self._last_moment = max(moment, self._last_moment or moment)
@@ -192,6 +215,18 @@ class Course:
     def answered(self, host: str, order: orders.Order[Any], answer: Any) -> None:
         if self._asked.get(host) is order:
             del self._asked[host]
+            self._answers[host] = answer
+        if isinstance(order, orders.LeaveRoll):
+            self._contacts[host].outlasts_silence = False
+            self._break_roll(self._contacts[host].to_our_clock(answer), self.now)
+
+    def recall(self, done: Iterable[tuple[str, int]], was_stopping: bool) -> None:
+        """What an earlier controller saw: the ranks that exited with code 0, and whether it began to stop."""
+        self._done.update([] if was_stopping else done)
+        self._was_stopping = was_stopping
+
+    def has_spared(self, host: str) -> bool:
+        return host in self._spared
 
     def saw_stacks(self, stacks: Stacks, now: float) -> None:
         self._is_looking, self._next_look = False, now + self._look_pause
@@ -213,14 +248,29 @@ class Course:
             yield from self._while_healthy(lambda: not awaited <= self.pids.keys(), _SERVICE_SECONDS)
 
     def detach(self, hosts: Iterable[str]) -> Steps:
-        """Each host answers after all that it had to report."""
-        yield from self._ask(dict.fromkeys(hosts, orders.Detach()))
-        yield from self._while(lambda: bool(self._asked), math.inf)
-        for contact in self._contacts.values():
-            contact.outlasts_silence = True
+        """Let the hosts outlast the controller. Each answers after all that it had to report."""
+        yield from self._detach(dict.fromkeys(hosts, orders.Detach()))
+
+    def enrol(self) -> Steps:
+        """The same, for an attempt that another may follow: its hosts go on only while all of them do."""
+        first, *others = dict.fromkeys(process.host for process in self.processes)
+        token, size, address = os.urandom(16).hex(), len(others) + 1, self.processes[0].address
+        if self._must_end():
+            return
+        self.has_roll = True
+        yield from self._detach({first: orders.HoldRoll(token=token, size=size)})
+        if port := self._answers.get(first):
+            yield from self._detach(
+                {
+                    host: orders.JoinRoll(token=token, size=size, place=place, address=address, port=port)
+                    for place, host in enumerate(others, 1)
+                }
+            )
 
     def follow(self) -> Steps:
         """Until the attempt has to end."""
+        if self._was_stopping and not self.is_over:  # Ranks that were stopped will never finish.
+            self.evidence.closed_unasked(min(host for _, host in self._unfinished), self.now)
         while not self._must_end() and self.now < (stalls_at := self._stalls_at()):
             next_look = math.inf
             if not self.evidence.may_be_deadlocked:
@@ -229,7 +279,7 @@ class Course:
                 yield self._look()
             elif not self._is_looking:
                 next_look = self._next_look
-            yield Pause(min(stalls_at, next_look, self._deadline))
+            yield from self._pause(min(stalls_at, next_look, self._deadline))
         self._followed_until = self.now
         self.ends_the_job = not self.is_over and self._must_end()
         self.timed_out = not (self.is_over or self.is_job_stopped)
@@ -240,6 +290,8 @@ class Course:
     def end(self, has_restart: bool) -> Steps:
         """Stop the ranks everywhere, and only then the engines: a rank does not outlive its mpirun."""
         evidence = self.evidence
+        if self.has_roll and not self._has_succeeded:
+            yield from self._leave_roll()
         if evidence.has_failure:
             patience = _CAUSE_SECONDS if evidence.has_consequence else _ENGINE_CAUSE_SECONDS
             yield from self._while(
@@ -247,6 +299,7 @@ class Course:
                 _FELLOW_SECONDS if evidence.only_timed_out else patience,
             )
         self._is_stopping = True
+        self._count_the_spared()
         if evidence.only_timed_out or (self._has_failed and (self.ends_the_job or not has_restart)):
             yield self._look()
             yield from self._while(lambda: self._is_looking, math.inf)
@@ -264,14 +317,89 @@ class Course:
             remarks.append(f"{ranks} had exited with code 0, too early.")
         stacks = tuple(stack for stack in self._stacks if not evidence.has_raised(stack.role, stack.rank))
         lost = {
-            host: contact.fenced_from
+            host: self._fence(host)
             for host, contact in self._contacts.items()
             if contact.lost or host in evidence.lost_hosts
         }
+        if self._unheard and not self._has_failed and not (self.ends_the_job or self.is_called_off):
+            return AttemptEnd(failures=[self._what_is_known()], lost=lost, is_inconclusive=True)
         # A rank may have raised just before the stop, with its report still on the way.
         was_late = self.ends_the_job and evidence.exceptions and evidence.had_cause_at(self._followed_until)
         failures = evidence.failures(mask) if self._has_failed or was_late else []
         return AttemptEnd(self._has_succeeded, failures, Stacks(stacks), lost, remarks)
+
+    def _is_gone(self, host: str) -> bool:
+        loss = self._contacts[host].lost
+        return bool(loss and loss.is_certain)
+
+    def _break_roll(self, renewed: float, now: float) -> None:
+        self._roll_renewed, self._roll_broken = min(self._roll_renewed, renewed), min(self._roll_broken, now)
+
+    def _fence(self, host: str) -> float:
+        contact = self._contacts[host]
+        if host in self._closed:
+            return 0.0
+        if self._is_gone(host) or not self.has_roll:
+            return contact.fenced_from
+        return max(contact.fenced_from, contact.expiry(min(self._roll_renewed, self.now)))
+
+    def _was_through(self, host: str) -> bool:
+        """Whether the job has had all that it wanted of this host."""
+        return all(
+            not p.service
+            and (
+                (p.role, host) not in self._unfinished
+                or (not p.shell and self._done.issuperset((p.role, rank) for rank in p.ranks))
+            )
+            for p in self.processes
+            if p.host == host
+        )
+
+    def _went_unseen(self, host: str, now: float) -> bool:
+        """Whether a detached host's agent may well have finished, and its journal was lost afterwards."""
+        contact = self._contacts[host]
+        if not (contact.outlasts_silence and self._is_gone(host)) or self.has_roll or self._was_stopping:
+            return False
+        witnesses = [other for name, other in self._contacts.items() if name == host or self._has_work(name)]
+        return not any(
+            other.in_touch_since <= contact.last_heard and not other.is_missed(now) for other in witnesses
+        )
+
+    def _spare(self, host: str, news: reports.LinkLost) -> list[Tell]:
+        self._spared[host], due = news, []
+        if not self._was_through(host):
+            self._unheard.add(host)
+        for process in self.processes:
+            if process.host == host:
+                self._unfinished.discard((process.role, host))
+                self.running[process.role].difference_update(process.ranks)
+                due += self._release(process.role)
+        return due
+
+    def _count_the_spared(self) -> None:
+        """They may explain a failure. One whose work was done comes after any other cause."""
+        for host, news in self._spared.items() if self._has_failed else ():
+            self.evidence.weigh(host, news, news.since if host in self._unheard else self.now, True)
+
+    def _what_is_known(self) -> Failure:
+        def name(processes: list[Process]) -> str:
+            by_role: dict[str, list[int]] = {}
+            for process in processes:
+                by_role.setdefault(process.role, []).extend(process.ranks)
+            return " and ".join(name_ranks(role, ranks) for role, ranks in by_role.items())
+
+        unheard = [process for process in self.processes if process.host in self._unheard]
+        others = [p for p in self.processes if p.host not in self._unheard and not p.service]
+        reason = (
+            f"it is not known how {name(unheard)} ended: nobody was following the job, and what "
+            f"{fold_names(sorted(self._unheard))} had kept of it is gone, as after a reboot. "
+            + (
+                f"Nothing was seen to fail, and {name(others)} succeeded"
+                if others
+                else "Nothing was seen to fail"
+            )
+        )
+        return Failure(reason=reason, host=unheard[0].host)
 
     def _has_work(self, host: str) -> bool:
         return any(name == host for _, name in self._unfinished)
@@ -305,15 +433,61 @@ class Course:
         self._asked = {host: order for host, order in questions.items() if not self._contacts[host].lost}
         yield from [Tell(host, order, is_asked=True) for host, order in self._asked.items()]
 
-    def _confirm(self, order: orders.Order[None]) -> Steps:
-        yield from self._ask(dict.fromkeys(self._contacts, order))
+    def _detach(self, questions: Mapping[str, orders.Order[Any]]) -> Steps:
+        def is_awaited() -> bool:
+            return not self.is_job_stopped and any(
+                not self._contacts[host].is_missed(self.now) for host in self._asked
+            )
+
+        for host in questions:
+            self._contacts[host].outlasts_silence = True  # Its answer may be all that gets lost.
+        yield from self._ask(questions)
+        while is_awaited():
+            yield from self._pause(self.now + self._policy.lease / 10)
+
+    def _leave_roll(self) -> Steps:
+        """Nothing waits for the answers: each comes before that host's next one."""
+        yield from [
+            Tell(host, orders.LeaveRoll(), is_asked=True)
+            for host, contact in self._contacts.items()
+            if not contact.lost
+        ]
+
+    def _confirm(self, order: orders.RunOrder[None]) -> Steps:
+        yield from self._ask({host: order for host in self._contacts if host not in self._closed})
         seconds = self._policy.grace + max(_SWEEP_SECONDS, self._policy.lease)
-        yield from self._while(lambda: bool(self._asked), seconds)
+        until = self.now + seconds
+        while self._asked:
+            if self._may_run_on():
+                until = self.now + seconds
+            elif self.now >= until:
+                break
+            yield from self._pause(until)
         for host in list(self._asked):
             is_silent = self._contacts[host].is_silent(self.now)
             yield Abandon(
                 host, "it stopped answering" if is_silent else "it did not confirm that its ranks have ended"
             )
+
+    def _may_run_on(self) -> bool:
+        """Whether a host on the roll cannot be heard, in a job that may yet make another attempt."""
+        is_last = self._has_succeeded or self.is_job_stopped or self.now >= self._deadline
+        silent = (self._contacts[host] for host in self._asked if self._contacts[host].is_silent(self.now))
+        return self.has_roll and not is_last and any(contact.outlasts_silence for contact in silent)
+
+    def _pause(self, until: float) -> Steps:
+        """A silent host on the roll is lost only if it is not the controller that is cut off."""
+        if not self.has_roll or self._has_succeeded:
+            yield Pause(until)
+            return
+        yield Pause(min(until, self.now + self._policy.lease / 40))
+        live, now = {host: each for host, each in self._contacts.items() if not each.lost}, self.now
+        if missed := [host for host, contact in live.items() if contact.is_missed(now)]:
+            in_touch = [contact.in_touch_since for contact in live.values() if not contact.is_silent(now)]
+            could_tell_since = min([self._roll_broken, *in_touch])
+            for host in missed:
+                if now - could_tell_since > live[host].patience:
+                    yield Abandon(host, live[host].silence())
 
     def _while_healthy(self, condition: Callable[[], bool], seconds: float) -> Steps:
         return self._while(

@@ -7,14 +7,11 @@ import contextlib
 import os
 import resource
 import signal
-import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from launchlib.controller.agents.bootstrap import Interpreters
-from launchlib.controller.agents.line import LinkSettings
 from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
 from launchlib.controller.caller import CallerEnd
@@ -35,7 +32,6 @@ from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
 from launchlib.spec.slots import Stock
 from launchlib.stacks import Stacks
-from launchlib.transport.reach import Reach
 
 _PARENT_CHECK_SECONDS = 0.5
 
@@ -91,11 +87,7 @@ class Controller:
         access = ask.access
         if len(access.hosts) > 100:
             _allow_many_files()
-        reach = Reach(access.hosts, access.ssh)
-        interpreters = Interpreters(sys.executable, access.python, access.activate)
-        self._link_set = LinkSet(
-            LinkSettings(reach, interpreters, access.policy, access.ssh.connect_timeout, ask.journal)
-        )
+        self._link_set = LinkSet(access, ask.journal)
         self._slots = SlotQueue(self._link_set)
         self._access, self._serves_one_job = access, ask.serves_one_job
 

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+import attrs
+
 from launchlib import failure
 from launchlib.controller import sharing
 from launchlib.controller.agents.link import Link
@@ -24,6 +26,7 @@ from launchlib.controller.waiting import in_background, within
 from launchlib.errors import LaunchError
 from launchlib.failure import Failure
 from launchlib.jobstore.events import Event, Notice, State
+from launchlib.jobstore.logs import ranks_that_succeeded
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Request
 from launchlib.protocol import control, orders, reports
@@ -35,7 +38,7 @@ T = TypeVar("T")
 
 
 class JobOver(Exception):
-    """The job as a whole was stopped or ran out of time."""
+    """The job as a whole was stopped, ran out of time, or ended with nobody to say how."""
 
 
 class Strategy(Protocol):
@@ -147,6 +150,7 @@ class Supervisor:
         if prepared is None:
             return AttemptEnd()
         attempt = self._begin(number, run, prepared.plan, prepared.links)
+        attempt.listen()
         for notice in preparer.news(prepared):
             self.reporter.publish(notice)
 
@@ -156,10 +160,11 @@ class Supervisor:
 
         with in_background(end_when_called_off()):
             if not called_off.is_set():
-                await self._launch(request, attempt, prepared)
+                await self._launch(request, attempt, prepared, has_restart or bool(request.elastic))
             return await self._follow(attempt, has_restart, on_cause)
 
-    async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared) -> None:
+    async def _launch(self, request: Request, attempt: Attempt, prepared: Prepared, may_move: bool) -> None:
+        attempt.appoint_witnesses()
         await attempt.go_through(attempt.course.launch(prepared.launches, request.detach))
         if request.mode == "call":
             attempt.call(self._payload)
@@ -167,7 +172,8 @@ class Supervisor:
         self.reporter.set_state("running")
         # Saved first: only the record leads back to a detached host. Without it, the hosts keep their lease.
         if self.reporter.record.outlives_controller and await self._is_saved():
-            await attempt.go_through(attempt.course.detach(prepared.links))
+            course = attempt.course
+            await attempt.go_through(course.enrol() if may_move else course.detach(prepared.links))
         # Of two jobs that start at once, the second to save sees the first.
         may_share = prepared.gpus and await self._is_saved()
         if may_share and (text := await sharing.warning(self.reporter.record, prepared.links)):
@@ -193,12 +199,15 @@ class Supervisor:
         }
         # Nothing is touched until the hosts answer: the caller may simply be off the network.
         missed = await self.link_set.adopt_all(links.values())
+        done = ranks_that_succeeded(self.reporter.folder, record.attempt)
         self.reporter.rewind_logs()
         attempt = self._begin(record.attempt, record.run, Plan._from_dict(record.plan), links)
         for link in links.values():
             link.contact.outlasts_silence = True
             link.begin()
         course = attempt.course
+        course.recall(done, record.state == "stopping")
+        attempt.listen()
         await attempt.go_through(course.detach(links.keys() - missed.keys()))
         for name, why in missed.items():
             if course.evidence.has_failure:
@@ -208,6 +217,9 @@ class Supervisor:
                 self.publish(Notice(f"{name}: {why}\nThe job goes on, and waits for it", warning=True))
         self.has_begun.set()
         outcome = await self._follow(attempt)
+        if record.may_restart and outcome.failures:
+            remark = "It was not started again: only the controller that launched it could have done so."
+            outcome = attrs.evolve(outcome, remarks=[*outcome.remarks, remark])
         if course.ended_at is not None:  # Perhaps days ago. A host that has restarted since tells it wrong.
             self._ended = max(record.created, time.time() - max(0.0, time.monotonic() - course.ended_at))
         return outcome
@@ -255,10 +267,10 @@ class Supervisor:
         if not course.has_succeeded:
             self.reporter.set_state("stopping")
         await attempt.go_through(course.end(has_restart))
-        attempt.close()
-        self.current, self.exceptions = None, evidence.exceptions
         self.note(course.outcome(self.reporter.mask))
-        if course.ends_the_job:
+        await attempt.close()
+        self.current, self.exceptions = None, evidence.exceptions
+        if course.ends_the_job or self._last.is_inconclusive:
             raise JobOver
         return self._last
 
@@ -279,5 +291,5 @@ class Supervisor:
         if not outcome.failures and (last := self._last_failed).failures:  # It was to start again.
             lines.insert(-1, f"Before that, {failure.explain(last.failures, last.stacks)}")
             failures = [*failures, *last.failures]
-        state: State = "stopped" if is_stopped else "failed"
+        state: State = "stopped" if is_stopped else "inconclusive" if outcome.is_inconclusive else "failed"
         reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)

@@ -24,7 +24,7 @@ _MOST_BARS, _MOST_NOTICES, _CAUSE_LINES = 3, 4, 8
 _SILENT_SECONDS = 5.0
 _LATEST_WIDTH = 110
 _HEAD = ("rank", "host", "state", "latest output")
-_TONES = {"succeeded": "good", "failed": "bad", "stopped": "plain"}
+_TONES = {"succeeded": "good", "failed": "bad", "stopped": "plain", "inconclusive": "plain"}
 _by_starter: weakref.WeakValueDictionary[str, JobView] = weakref.WeakValueDictionary()
 
 
@@ -148,7 +148,7 @@ class JobView(OutputView):
         lines, words = self._lines(is_last, bars[:_MOST_BARS]), self._reminders()
         if not is_last:
             parts = [table, _output(lines)]
-        elif self._state == "failed":  # Every rank's traceback would bury the cause.
+        elif self._state in ("failed", "inconclusive"):  # Every rank's traceback would bury the cause.
             words += [_cause(self.record)] if self.record.failures else []
             whole = markup.details("Details", self.record.message)
             parts = [table, whole, markup.fold("Output", markup.output(lines)) if lines else ""]

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import attrs
 
-State = Literal["starting", "waiting", "running", "stopping", "succeeded", "failed", "stopped"]
-ENDED: tuple[State, ...] = ("succeeded", "failed", "stopped")
+State = Literal[
+    "starting", "waiting", "running", "stopping", "succeeded", "failed", "stopped", "inconclusive"
+]
+ENDED: tuple[State, ...] = ("succeeded", "failed", "stopped", "inconclusive")
 
 
 @attrs.frozen(kw_only=True)

@@ -178,6 +178,11 @@ def unpack(event: Event) -> Sequence[Event]:
     return found
 
 
+def ranks_that_succeeded(folder: Path, attempt: int) -> list[tuple[str, int]]:
+    exits = (entry for entry in _entries_of(folder, attempt) if entry["kind"] == "exited")
+    return [(entry["role"], entry["rank"]) for entry in exits if entry["exit_code"] == 0]
+
+
 def _entries_of(folder: Path, attempt: int) -> Iterator[dict[str, Any]]:
     return (entry for _, _, entry in _entries(folder, 0) if entry.get("attempt") == attempt)
 

@@ -44,6 +44,7 @@ class Record:
     access: dict[str, Any]
     detach: bool = False
     may_restart: bool = False
+    has_roll: bool = False  # Its hosts can go on without a controller, though it may restart.
     synced: bool = False
     controller_host: str = ""
     state: State = "starting"
@@ -63,8 +64,8 @@ class Record:
 
     @property
     def outlives_controller(self) -> bool:
-        """Hosts that may be replaced keep their lease: it is what tells a later attempt that they stopped."""
-        return self.detach and not self.may_restart and self.state in ("running", "stopping")
+        is_free = self.has_roll or not self.may_restart
+        return self.detach and is_free and self.state in ("running", "stopping")
 
     def write(self, folder: Path) -> None:
         draft = folder / f"{_RECORD}.new"

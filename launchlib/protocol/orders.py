@@ -124,6 +124,21 @@ class ReservePorts(Order["list[int]"]):
     count: int
 
 
+class BeWatched(Order["int | None"]):
+    """Until ``run`` has closed, let one other host see this agent's end. Answers the port."""
+
+    run: str
+
+
+class WatchHost(Order[None]):
+    """Report ``SawEnd`` if the agent of ``host`` ends."""
+
+    run: str
+    host: str
+    address: str
+    port: int
+
+
 class LetGo(Order[None], op="let_go"):
     token: str
 
@@ -136,6 +151,27 @@ class Forget(Order[None]):
     """The output among the first ``offset`` bytes that the agent has sent us is safe in the logs."""
 
     offset: int
+
+
+class HoldRoll(Order[int]):
+    """As ``Detach``, but only while all ``size`` hosts are on the roll. Answers where they report to."""
+
+    token: str
+    size: int
+
+
+class JoinRoll(Order[None]):
+    """The same, for the other hosts."""
+
+    token: str
+    size: int
+    place: int
+    address: str
+    port: int
+
+
+class LeaveRoll(Order[float]):
+    """Need the controller again. Answers the latest moment at which any host may think the roll whole."""
 
 
 class Leave(Order[None], op="leave"):

@@ -20,7 +20,7 @@ class ToAgent(Message):
 
 class StandsIn(ToAgent):
     """``kind`` is what for: "enter" (the training command), "rank", "ssh", or a new login to "resume" or
-    "adopt" the link. The rest is how it was started.
+    "adopt" the link. The rest is how it was started; a login, which boot.py announces, gives only ``fds``.
     """
 
     kind: str

@@ -41,6 +41,17 @@ class Terminated(HostNews, op="terminated"):
     why: str = "its agent got SIGTERM, as when a scheduler ends a job or a host shuts down"
 
 
+class Hearing(HostNews):
+    """The agent hears nothing, and has its lease from ``since``; or, with None, it hears again."""
+
+    at: float
+    since: float | None
+
+
+class Farewell(HostNews):
+    """The host is clean, and the agent leaves no journal."""
+
+
 class OutputGap(HostNews, op="gap"):
     """From version 1: a replay lacks the output, for which the disk had no room."""
 
@@ -62,6 +73,12 @@ class RunNews(HostNews):
 
 class RunClosed(RunNews, op="closed"):
     pass
+
+
+class SawEnd(RunNews):
+    """The agent of that other host has ended, and left no journal."""
+
+    host: str
 
 
 class LastStacks(RunNews, op="last_stacks"):

@@ -10,6 +10,7 @@ class BootOptions(TypedDict):
 
     version: int
     folder: str
+    discard: str  # The folder of an agent that was given up.
     purpose: str
     journal: bool
     delivered: int
@@ -17,6 +18,7 @@ class BootOptions(TypedDict):
     allowance: float
     grace: float
     beat: float
+    is_redialled: bool
 
 
 class Inherited(TypedDict):

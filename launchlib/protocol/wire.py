@@ -35,8 +35,9 @@ if TYPE_CHECKING:
 
 _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
-_HEADER = struct.Struct("!4sQQdI")  # magic, offset, acknowledged, sender's clock, length
+_HEADER = struct.Struct("!4sQQdI")  # magic, offset, acknowledged, the agent's clock, length
 _CHECKSUM_BYTES = 4  # Of the header and the payload, after both.
+_BULK_BYTES = 1 << 15
 PACKET_BYTES = 1 << 18
 WINDOW_BYTES = 1 << 22
 
@@ -103,6 +104,10 @@ class Channel:
     @property
     def received(self) -> int:
         return self._received
+
+    @property
+    def is_receiving_bulk(self) -> bool:
+        return len(self._incoming) + self._decoder.held >= _BULK_BYTES
 
     def send(self, message: Head, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))

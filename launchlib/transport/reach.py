@@ -35,10 +35,10 @@ class Reach:
     def is_ssh(self, host: Host) -> bool:
         return not (self.is_local(host) or self._uses_srun)
 
-    def open(self, host: Host, command: str, timeout: float | None = None) -> Stream:
+    def open(self, host: Host, command: str, timeout: float | None = None, is_urgent: bool = False) -> Stream:
         """Have a shell on the host run ``command``. Blocks; raises HostError."""
         if self.is_ssh(host):
-            return self._ssh_transport().open(host, command, timeout=timeout)
+            return self._ssh_transport().open(host, command, timeout=timeout, is_urgent=is_urgent)
         argv = ["/bin/sh", "-c", f"exec {command}"]
         env = None
         if not self.is_local(host):

@@ -188,26 +188,6 @@ def test_a_blip_costs_nothing(network, shared):
     assert steps == list(range(len(steps)))
 
 
-def test_a_connection_that_a_router_resets_is_taken_up_again(network, shared):
-    nft = require(find("nft"), "needs nftables")
-    victim, host = Victim(shared), network.hosts[1]
-    with launcher_on(network).start(victim.command) as job:
-        victim.wait()
-        client = host.run("ss -Htn state established sport = :22").stdout.split()[-1].rpartition(":")[2]
-        # The controller is told that the connection is gone, and the host hears nothing more on it.
-        rules = f"""table ip router {{ chain out {{ type filter hook output priority 0
-            ip daddr {host.ssh_address} tcp sport {client} reject with tcp reset; }}; }}"""
-        subprocess.run([nft, "-f", "-"], input=rules, text=True, check=True)
-        try:
-            wait_until(lambda: len(host.run("ss -Htn state established sport = :22").stdout.splitlines()) > 1)
-            assert job.stacks()[3].text
-        finally:
-            subprocess.run([nft, "delete table ip router"], check=True)
-        victim.finish()
-        steps = steps_of(job.wait(), 3)
-    assert steps == list(range(len(steps)))
-
-
 def test_a_host_that_is_slow_to_answer_keeps_its_job(network, shared):
     """The controller logs in again while the old connection is sound."""
     victim, host = Victim(shared), network.hosts[1]

@@ -249,21 +249,28 @@ def test_two_who_attach_at_once_get_one_verdict(monkeypatch):
     assert Job.attach(job.id).wait(check=False).state == "stopped"
 
 
-def test_a_job_that_may_restart_ends_with_its_controller_and_says_so():
-    with launcher_on(None, restarts=1).start(["sleep", "600"], detach=True) as job:
-        switch_off()
-        assert "Without it, the hosts stop the ranks" in str(failure_of(job))
-    assert "controller process was killed" in str(failure_of(Job.attach(job.id)).cause)
+def test_an_adopted_job_is_not_restarted_and_says_so(tmp_path):
+    victim = Victim(tmp_path)
+    job_id = detach(launcher_on(None, restarts=1), victim)
+    victim.wait()
+    switch_off()
+    with Job.attach(job_id) as job:
+        victim.order(1, "raise")
+        error = failure_of(job)
+    assert error.cause.rank == 1
+    assert "It was not started again" in str(error)
 
 
 def test_a_job_whose_controller_died_unseen_is_not_timed_to_the_attach():
-    with launcher_on(None, restarts=1).start(["sleep", "600"], detach=True) as job:
-        pass
+    caller = Caller(launcher_on(None), ["sleep", "600"])
+    [info] = wait_until(lambda: [info for info in JobInfo.all() if info.state == "running"])
+    faults.kill(caller.process.pid, number=signal.SIGSTOP)  # It would write the verdict.
     switch_off()
-    wait_until(lambda: JobInfo.find(job.id).state == "unknown")
+    caller.signal(signal.SIGKILL)
+    caller.verdict()
     gone_since = time.time()
-    Job.attach(job.id).close()
-    info = JobInfo.find(job.id)
+    Job.attach(info.id).close()
+    info = JobInfo.find(info.id)
     assert info.state == "failed" and info.created <= info.ended < gone_since
 
 
@@ -285,8 +292,9 @@ def test_an_agent_that_was_killed_while_nobody_looked(network, shared):
     victim = Victim(shared, "litter")
     job_id = detach(launcher_on(network), victim)
     victim.wait()
+    agent = faults.helpers(network.hosts[1])["agent"]
     switch_off()
-    faults.kill(faults.helpers(network.hosts[1])["agent"])
+    faults.kill(agent)
     wait_until_idle(network.hosts)
     with Job.attach(job_id) as job:
         assert str(failure_of(job)).startswith("the host node1 was lost: its agent is gone")

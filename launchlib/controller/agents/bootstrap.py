@@ -79,7 +79,7 @@ class Bootstrap:
         # Speak second: a start-up file that reads its input would swallow whatever came earlier.
         _skip_to(stream, f"launchlib-{self._token}".encode())
         marker = f"agent-{self._token}:"
-        files = b"" if options["folder"] else _agent_files()
+        files = _agent_files() if options["journal"] or not options["folder"] else b""
         payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +14,10 @@ from typing import TYPE_CHECKING
 import attrs
 
 from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
+from launchlib.controller.agents.contact import Dial
 from launchlib.controller.scribe import Scribe
 from launchlib.errors import HostError
+from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
 from launchlib.spec.policy import Policy
 from launchlib.transport.reach import Reach
@@ -35,6 +38,12 @@ class LinkSettings:
     journal: bool
     scribe: Scribe = attrs.Factory(Scribe)
 
+    @classmethod
+    def of(cls, access: Access, journal: bool) -> LinkSettings:
+        interpreters = Interpreters(sys.executable, access.python, access.activate)
+        reach = Reach(access.hosts, access.ssh)
+        return cls(reach, interpreters, access.policy, access.ssh.connect_timeout, journal)
+
 
 class Line:
     """One stream to the host. Streams block, so it has a thread to read and one to write."""
@@ -44,7 +53,7 @@ class Line:
         host: Host,
         settings: LinkSettings,
         options: BootOptions,
-        timeout: float | None,
+        dial: Dial | None,
         receive: Callable[[Line, bytes, float], None],
     ) -> None:
         self._host, self._settings, self._receive = host, settings, receive
@@ -55,7 +64,7 @@ class Line:
         self._outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._may_read = threading.Event()
         self._is_closed = False
-        _start_thread(lambda: self._read(options, timeout))
+        _start_thread(lambda: self._read(options, dial))
 
     def begin_reading(self) -> None:
         self._may_read.set()
@@ -79,9 +88,9 @@ class Line:
             self._stream.close()
         self._post(self.finished.set_result, None)
 
-    def _read(self, options: BootOptions, timeout: float | None) -> None:
+    def _read(self, options: BootOptions, dial: Dial | None) -> None:
         try:
-            stream, booted, data = self._open(options, timeout)
+            stream, booted, data = self._open(options, dial)
         except Exception as error:
             is_plain = isinstance(error, BootFailed | OSError)
             self._post(self._settle, HostError({self._host.name: str(error)}) if is_plain else error)
@@ -93,10 +102,13 @@ class Line:
             data = b""
         self._post(self._receive, self, b"", time.monotonic())
 
-    def _open(self, options: BootOptions, timeout: float | None) -> tuple[Stream, Booted, bytes]:
+    def _open(self, options: BootOptions, dial: Dial | None) -> tuple[Stream, Booted, bytes]:
         bootstrap = Bootstrap()
         with _logins:
-            stream = self._stream = self._settings.reach.open(self._host, bootstrap.command, timeout)
+            if self._is_closed:
+                raise BootFailed("the login was cancelled")
+            limits = (dial.seconds, dial.is_last_call) if dial else (None, False)
+            stream = self._stream = self._settings.reach.open(self._host, bootstrap.command, *limits)
         if self._is_closed:
             stream.close()
         self._post(self._loop.call_later, self._settings.boot_seconds, self._give_up)

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from launchlib.controller.agents.bootstrap import rank_files
-from launchlib.controller.agents.contact import Contact, Decision, Dial, Lose, Miss
+from launchlib.controller.agents.contact import Contact, Dial, Lose, Miss, Move
 from launchlib.controller.agents.line import Line, LinkSettings
 from launchlib.controller.agents.pace import Pace
 from launchlib.controller.waiting import within
 from launchlib.errors import HostError
 from launchlib.protocol import orders
-from launchlib.protocol.reports import Answered, HostNews, LinkLost, LinkSilent, RunNews
+from launchlib.protocol.reports import Answered, Farewell, Hearing, HostNews, LinkLost, LinkSilent, RunNews
 from launchlib.protocol.spool import Spool
 from launchlib.protocol.wire import Channel, WireError
 from launchlib.spec.hosts import Host
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Listener = Callable[["Link", HostNews], None]
 
-_REDIAL_SECONDS = 4.0
+_SLEEP_SECONDS = 3.0
 _ANSWER_SECONDS = 300.0
 # Answers to an earlier controller's questions are replayed to one that adopts its job.
 _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools.count())
@@ -36,8 +36,8 @@ _questions = (f"{os.getpid()}.{time.time_ns()}.{number}" for number in itertools
 class Link:
     """``listeners`` get what the agent says about an attempt, by its id, and ``LinkLost`` at the end."""
 
-    def __init__(self, host: Host, settings: LinkSettings, folder: str = "") -> None:
-        self.host, self.folder = host, folder
+    def __init__(self, host: Host, settings: LinkSettings, folder: str = "", discard: str = "") -> None:
+        self.host, self.folder, self.discard = host, folder, discard
         self.is_local = settings.reach.is_local(host)
         self.contact = Contact(settings.policy, settings.reach.is_ssh(host), time.monotonic())
         self.keeps_journal = settings.journal
@@ -49,16 +49,17 @@ class Link:
         self._pace = Pace(settings.scribe, settings.journal, self._logged)
         self._line: Line | None = None
         self._dialling: Line | None = None
-        # Closed only once the agent speaks on a newer line: until then it would take that for our death.
+        # Closed only once the agent speaks on a newer line: until then it may take that for our death.
         self._retired: list[Line] = []
         self._redial: asyncio.Task[None] | None = None
         self._answers: dict[str, asyncio.Future[Answered]] = {}
         self._gone = asyncio.Event()
+        self._epoch = time.time() - time.monotonic()
         self._was_reached = self._has_begun = self._has_rank_files = False
 
     @property
     def lost(self) -> str | None:
-        return self.contact.lost
+        return self.contact.lost.why if self.contact.lost else None
 
     @property
     def is_silent(self) -> bool:
@@ -71,8 +72,8 @@ class Link:
     def begin(self) -> None:
         """Start to listen."""
         self._has_begun = True
+        self.contact.begin(time.monotonic())
         if self._line:
-            self.contact.heard(time.monotonic())
             self._line.begin_reading()
         self._watch()
 
@@ -110,7 +111,7 @@ class Link:
 
     async def close(self) -> None:
         """Have the agent clean up and exit."""
-        if self._has_begun and self._line and not self.lost and not self.is_silent:
+        if self._has_begun and not self.lost and not self.is_silent:
             self.contact.is_leaving = True
             self.send(orders.Leave())
             await within(self._gone.wait(), self._settings.policy.grace + 15)
@@ -121,11 +122,14 @@ class Link:
     def lose(self, why: str) -> None:
         self._carry_out(Lose(why))
 
-    def _carry_out(self, decision: Decision) -> None:
+    def ended(self) -> None:
+        self._carry_out(self.contact.ended())
+
+    def _carry_out(self, decision: Move) -> None:
         if self.lost:
             return
         if isinstance(decision, Dial):
-            self._redial = asyncio.ensure_future(self._resume())
+            self._redial = asyncio.ensure_future(self._resume(decision))
         elif isinstance(decision, Miss):
             self._dispatch(LinkSilent())
         elif isinstance(decision, Lose):
@@ -147,11 +151,12 @@ class Link:
     def _error(self, why: str) -> HostError:
         return HostError({self.host.name: why})
 
-    async def _dial(self, timeout: float | None) -> None:
+    async def _dial(self, dial: Dial | None) -> None:
         settings, policy, contact = self._settings, self._settings.policy, self.contact
         options: BootOptions = {
             "version": orders.VERSION,
             "folder": self.folder,
+            "discard": "" if self.folder else self.discard,
             "purpose": "resume" if self._was_reached else "adopt",
             "journal": settings.journal,
             "delivered": self._channel.outbox.end - self._channel.backlog,
@@ -159,8 +164,9 @@ class Link:
             "allowance": contact.allowance,
             "grace": policy.grace,
             "beat": contact.beat,
+            "is_redialled": contact.is_ssh,
         }
-        line = self._dialling = Line(self.host, settings, options, timeout, self._receive)
+        line = self._dialling = Line(self.host, settings, options, dial, self._receive)
         try:
             booted = await line.opened
         except BaseException:
@@ -173,7 +179,7 @@ class Link:
             self._carry_out(contact.found_no_agent())
             return
         if self._line:
-            self._retired.append(self._line)
+            self._retire(self._line)
         self._line, self.folder, self._version = line, booted.folder, booted.version
         contact.connected(time.monotonic())
         self._channel.reconnected()
@@ -182,16 +188,28 @@ class Link:
             line.begin_reading()
         self._flush(even_if_empty=True)
 
-    def _watch(self) -> None:
-        if not self.lost:
-            self._carry_out(self.contact.tick(time.monotonic()))
-            self._loop.call_later(self.contact.beat / 2, self._watch)
+    def _retire(self, line: Line) -> None:
+        while self._retired and self.contact.is_ssh:  # Logins to an agent that is stuck must not pile up.
+            self._retired.pop().close()
+        self._retired.append(line)
 
-    async def _resume(self) -> None:
+    def _watch(self) -> None:
+        if self.lost:
+            return
+        last, self._epoch = self._epoch, time.time() - time.monotonic()
+        if self._epoch - last > _SLEEP_SECONDS:
+            self.contact.slept()
+        self._carry_out(self.contact.tick(time.monotonic()))
+        self._loop.call_later(self.contact.beat / 2, self._watch)
+
+    async def _resume(self, dial: Dial) -> None:
+        line, why = self._line, f"no agent answered within {dial.seconds:.0f} s"
         try:
-            await self._dial(_REDIAL_SECONDS)
+            await within(self._dial(dial), dial.seconds)
         except HostError as error:
-            self._carry_out(self.contact.dial_failed(error.hosts[self.host.name]))
+            why = error.hosts[self.host.name]
+        if self._line is None or self._line is line:
+            self._carry_out(self.contact.dial_failed(why, time.monotonic()))
 
     def _receive(self, line: Line, data: bytes, arrived: float) -> None:
         if line is not self._line or self.lost:
@@ -200,21 +218,19 @@ class Link:
             last_words = "\n".join(line.errors().strip().splitlines()[-6:])
             line.close()
             self._line = None
-            self._carry_out(self.contact.hung_up(last_words))
+            self._carry_out(self.contact.hung_up(last_words, arrived))
             return
         last_clock = self._channel.peer_clock
         try:
             messages = self._channel.feed(data)
         except WireError as error:
-            self._retired.append(line)
+            self._retire(line)
             self._line = None
-            self._carry_out(self.contact.damaged(str(error)))
+            self._carry_out(self.contact.damaged(str(error), arrived))
             return
-        self.contact.heard(arrived, whole_message=bool(messages))
+        self.contact.heard(arrived, self._channel.peer_clock, whole_message=bool(messages))
         while self._retired and self._channel.peer_clock != last_clock:
             self._retired.pop().close()
-        if self._channel.peer_clock is not None:
-            self.contact.read_clock(self._channel.peer_clock, arrived)
         for parts in messages:
             self._dispatch(HostNews.from_parts(*parts))
         self._pace.taken(self._channel.received)
@@ -233,13 +249,20 @@ class Link:
             if future and not future.done():
                 future.set_result(news)
             return
+        if isinstance(news, Farewell):
+            self.ended()
+        elif isinstance(news, Hearing):
+            self.contact.told_of(news)
         for run, listener in list(self.listeners.items()):
             if not isinstance(news, RunNews) or news.run == run:
                 listener(self, news)
 
+    def _stamp(self) -> float:
+        return self.contact.stamp(time.monotonic())
+
     def _flush(self, even_if_empty: bool = False) -> None:
         self._channel.accepts_until = self._pace.limit(awaits_answer=bool(self._answers))
-        while self._line and (packet := self._channel.packet(time.monotonic(), even_if_empty)):
+        while self._line and (packet := self._channel.packet(self._stamp(), even_if_empty)):
             self._line.write(packet)
             self.contact.spoke(time.monotonic())
             even_if_empty = False

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from launchlib.controller.agents.line import LinkSettings
 from launchlib.controller.agents.link import Link
+from launchlib.controller.agents.will import Will, read_will
 from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError
+from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
 
 
 class LinkSet:
-    def __init__(self, settings: LinkSettings) -> None:
-        self.settings = settings
+    def __init__(self, access: Access, journal: bool) -> None:
+        self.settings = LinkSettings.of(access, journal)
+        self._access = access
+        self._will: Will | None = None
         self.cache: dict[object, Any] = {}
         self.jobs = 0
         self._leaving: set[asyncio.Task[None]] = set()
@@ -25,8 +30,8 @@ class LinkSet:
         """The host's link, connected anew if it was lost."""
         link, connecting = self._links.get(_login(host), (None, None))
         if link is None or connecting is None or link.lost:
-            link = Link(host, self.settings)
-            connecting = asyncio.ensure_future(_connect(link))
+            link = Link(host, self.settings, discard=(link.folder or link.discard) if link else "")
+            connecting = asyncio.ensure_future(self._connect(link))
             self._links[_login(host)] = link, connecting
         try:
             await asyncio.shield(connecting)
@@ -65,11 +70,36 @@ class LinkSet:
         await asyncio.gather(*(task for _, task in self._links.values()), return_exceptions=True)
         await asyncio.gather(*self._leaving, *(link.close() for link, _ in self._links.values()))
         await asyncio.to_thread(self.settings.reach.close)
+        if will := self._will:
+            self._will = None
+            await will.revoke()
+
+    async def _connect(self, link: Link) -> None:
+        await link.connect()
+        if link.contact.is_ssh and not self.settings.journal:
+            with contextlib.suppress(OSError):  # Then the lease ends the ranks.
+                self._will = self._will or Will(self._access)
+                self._will.add(link.host, link.folder)
+        link.begin()
 
 
-async def _connect(link: Link) -> None:
-    await link.connect()
-    link.begin()
+def carry_out_will(descriptor: int) -> None:
+    async def dismiss() -> None:
+        link_set = LinkSet(agents[0][0], journal=False)
+        latest = {_login(access.hosts[0]): (access.hosts[0], folder) for access, folder in agents}
+        await asyncio.gather(
+            *(dismiss_one(Link(host, link_set.settings, folder)) for host, folder in latest.values())
+        )
+        await link_set.close()
+
+    async def dismiss_one(link: Link) -> None:
+        with contextlib.suppress(HostError):
+            await link.connect()
+            link.begin()
+        await link.close()
+
+    if agents := read_will(descriptor):
+        asyncio.run(dismiss())
 
 
 def _login(host: Host) -> tuple[object, ...]:

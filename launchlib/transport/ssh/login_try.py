@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 # A refusal adds 5 or 10 s to an address's penalty, and sshd locks it out once more than 15 s are owed.
 _FIRST_REST, _LONGEST_REST = 6.0, 30.0
+_URGENT_REST = 1.0  # So that the hosts behind one jump host do not each earn a refusal there.
 
 
 class LoginFailed(Exception):
@@ -34,9 +35,9 @@ class Refusals:
         self._last: dict[object, tuple[float, float, str]] = {}
 
     @contextlib.contextmanager
-    def minding(self, server: object) -> Iterator[None]:
+    def minding(self, server: object, is_urgent: bool = False) -> Iterator[None]:
         when, stands, reason = self._last.get(server, (0.0, 0.0, ""))
-        if time.monotonic() < when + stands:
+        if time.monotonic() < when + (min(stands, _URGENT_REST) if is_urgent else stands):
             raise LoginFailed(reason)
         try:
             yield
@@ -49,7 +50,8 @@ class Refusals:
 class LoginTry:
     """Many of Paramiko's waits have no deadline. Each is ended by closing what it waits on."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, is_urgent: bool = False) -> None:
+        self.is_urgent = is_urgent
         self.aborted = threading.Event()
         self._deadline = time.monotonic() + seconds
         self._lock = threading.Lock()

@@ -52,13 +52,16 @@ class SSHTransport:
         self._for_program: dict[Destination, str] = {}  # With what stood in Paramiko's way.
         self._refusals = Refusals()
 
-    def open(self, host: Host, command: str, *, timeout: float | None = None) -> Stream:
+    def open(
+        self, host: Host, command: str, *, timeout: float | None = None, is_urgent: bool = False
+    ) -> Stream:
         """Log in anew, and have the login shell run ``command``.
 
         A dropped handshake is retried until ``connect_timeout``. With ``timeout``, there is a single try.
+        One that ``is_urgent`` does not wait out a refusal.
         """
         seconds = self._ssh.connect_timeout if timeout is None else timeout
-        attempt = LoginTry(seconds)
+        attempt = LoginTry(seconds, is_urgent)
         with self._changed:
             self._attempts.add(attempt)
             if self._closed:
@@ -103,7 +106,7 @@ class SSHTransport:
         dropped = None
         while True:
             try:
-                with self._refusals.minding(target):
+                with self._refusals.minding(target, attempt.is_urgent):
                     stream = self._try_fabric(target, command, attempt)
                     return stream or self._run_program(target, command, attempt)
             except TimeoutError as error:
@@ -194,7 +197,7 @@ class SSHTransport:
 
     def _start_master(self, target: Destination, attempt: LoginTry) -> ProgramStream:
         try:
-            with self._refusals.minding(target):
+            with self._refusals.minding(target, attempt.is_urgent):
                 return self._run_program(target, None, attempt)
         except LoginFailed as error:
             kind = Dropped if isinstance(error, Dropped) else LoginFailed
