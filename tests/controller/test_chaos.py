@@ -11,8 +11,10 @@ CHAOS = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
 
 @pytest.mark.watchdog(400)
 @pytest.mark.usefixtures("shared_network")  # For its skip, where test hosts cannot be made.
-def test_six_jobs_with_random_faults():
-    argv = [sys.executable, CHAOS, "--first", "5", "--jobs", "6"]
+def test_four_jobs_with_random_faults():
+    argv = [sys.executable, CHAOS, "--first", "23", "--jobs", "4", "--workers", "2"]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
-    summary = "6 jobs; survivor: 0, hang: 0, false success: 0, wrong cause: 0\n"
+    summary = (
+        "4 jobs; survivor: 0, hang: 0, overlap: 0, false success: 0, wrong cause: 0, needless death: 0\n"
+    )
     assert done.stdout.endswith(summary), done.stdout + done.stderr

@@ -18,17 +18,23 @@ from .launching import engine
 
 _VICTIM = Path(__file__).with_name("victim.py")
 _ENGINES = ("torch.distributed.run", "mpirun", "prterun", "orted", "prted", "hydra_pmi_proxy")
-# The verdict is pickled to stdout. A line on stdin stops the job.
+# The verdict is pickled to stdout. On stdin, "+" starts a greedy second job, and a newline stops the first.
 _CALLER = """
-import os, pickle, signal, sys, threading
-from launchlib import LaunchError
+import contextlib, os, pickle, signal, sys, threading
+from launchlib import LaunchError, Role
+def obey():
+    while (key := os.read(0, 1)) == b"+":
+        with contextlib.suppress(LaunchError):
+            starter.run(Role("worker", ["sleep", "5"], per_host=40))
+    key and job.stop()
 signal.signal(signal.SIGINT, signal.default_int_handler)
-launcher, command, detach = pickle.loads(bytes.fromhex(sys.argv[1]))
+launcher, command, detach, on_cluster = pickle.loads(bytes.fromhex(sys.argv[1]))
 try:
     os.write(1, b".")
-    with launcher.start(command, detach=detach) as job:
-        threading.Thread(target=lambda: os.read(0, 1) and job.stop(), daemon=True).start()
-        verdict = job.id if detach else job.wait()
+    with launcher.connect() if on_cluster else contextlib.nullcontext(launcher) as starter:
+        with starter.start(command) if on_cluster else starter.start(command, detach=detach) as job:
+            threading.Thread(target=obey, daemon=True).start()
+            verdict = job.id if detach else job.wait()
 except (LaunchError, KeyboardInterrupt) as error:
     verdict = error
 sys.stdout.buffer.write(pickle.dumps(verdict))
@@ -68,18 +74,26 @@ class Victim:
     def finish(self):
         (self.folder / "finish").touch()
 
+    def ledger(self):
+        """The attempt of each entry, in the order of writing."""
+        path = self.folder / "ledger"
+        return list(path.read_bytes()) if path.exists() else []
+
 
 class Caller:
     """A user's program that runs one job, in a process group of its own as under a terminal."""
 
-    def __init__(self, launcher, command, detach=False):
-        argv = [sys.executable, "-c", _CALLER, pickle.dumps((launcher, command, detach)).hex()]
+    def __init__(self, launcher, command, detach=False, on_cluster=False):
+        argv = [sys.executable, "-c", _CALLER, pickle.dumps((launcher, command, detach, on_cluster)).hex()]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
         assert self.process.stdout.read(1)
 
     def stop(self):
         self.process.stdin.write(b"\n")
+
+    def start_a_neighbour(self):
+        self.process.stdin.write(b"+")
 
     def signal(self, number):
         os.killpg(self.process.pid, number)
