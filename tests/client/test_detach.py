@@ -285,7 +285,11 @@ def test_a_controller_that_dies_in_the_middle_of_a_stop(network, shared):
     victim.finish()
     wait_until_idle(network.hosts)
     with Job.attach(job_id) as job:
-        assert str(failure_of(job)).startswith("the job was being stopped when its controller ended\nLogs")
+        error = failure_of(job)
+    assert (str(error.cause), list(error.others)) == (
+        "the job was being stopped when its controller ended",
+        [],
+    )
 
 
 def test_an_agent_that_was_killed_while_nobody_looked(network, shared):
