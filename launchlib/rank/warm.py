@@ -89,6 +89,8 @@ class WarmInterpreter:
         env = {exact(name): exact(value) for name, value in request.env.items()}
         first_path = _first_path(call)
         why_cold = _why_not_this_program(call, first_path) or self._why_not_these_variables(env)
+        if request.is_rank and hook.is_wrapper([call["target"], *call["args"]]):  # torchrun is meant to.
+            why_cold = "the program seems to run another Python"
         if why_cold:
             os.write(2, os.fsencode(f"launchlib: starting cold: {why_cold}\n"))
             return
@@ -152,8 +154,6 @@ def _watched_paths() -> list[str]:
 def _why_not_this_program(call: WarmCall, first_path: str) -> str | None:
     if call["kind"] == "script" and not (call["target"].endswith(".py") and os.path.isfile(call["target"])):
         return f"{call['target']} is not a .py file"
-    if hook.is_wrapper([call["target"], *call["args"]]):
-        return "the program seems to run another Python"
     with contextlib.suppress(OSError):
         for entry in os.listdir(first_path or "."):
             name = entry[:-3] if entry.endswith(".py") else entry

@@ -77,6 +77,11 @@ def test_hosts_need_only_torch(network, project, via, capfd):
             session.execute("if rank: raise KeyError\ndist.all_reduce(x)")
 
 
+def test_torchrun_starts_warm_too(cluster):
+    logs = list(cluster.replace(via="torchrun").run(int).log_dir.rglob("*.engine"))
+    assert [log for log in logs if "starting cold" in log.read_text()] == []
+
+
 def test_large_tensors_travel_and_slices_travel_alone(cluster):
     import torch
 
