@@ -40,6 +40,7 @@ def main() -> None:
     weights = [round(weight, 2) for weight in model.module.weight.flatten().tolist()]
     print(f"rank {rank} of {world_size} learned {weights}")
     dist.barrier()
+    del model  # If it outlives the group, freeing it can deadlock with gloo's threads.
     dist.destroy_process_group()
 
 

@@ -33,6 +33,7 @@ with open(os.environ["SM_MODEL_DIR"] + "/seen", "w") as file:
 assert os.listdir(os.environ["SM_CHANNEL_TRAIN-SET"]) == [] and os.environ["SM_HP_TAG"] == "a b"
 assert json.loads(os.environ["SM_TRAINING_ENV"])["is_master"] == (dist.get_rank() == 0)
 dist.barrier()
+del model
 dist.destroy_process_group()
 """
 
