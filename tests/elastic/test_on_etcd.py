@@ -37,6 +37,10 @@ def start(ledger):
 class Here:
     hostname = socket.gethostname()
 
+    @staticmethod
+    def outer_pid(pid):
+        return pid
+
 
 def node(etcd, job_id, nodes=2, *, slots=1, wait=None, **policy):
     elastic = Elastic(nodes, etcd=etcd.spec(), job_id=job_id, settle=0, wait=wait)

@@ -166,7 +166,7 @@ def test_a_host_whose_job_network_breaks_is_found_out_after_failures(launcher, n
 
 
 def test_a_mistake_fails_the_launch_instead_of_waiting(launcher):
-    with pytest.raises(HostError, match=r"node\[0-1\]: there is no absent.py"):
+    with pytest.raises(HostError, match=r"node0: there is no absent.py.*\nnode1: there is no absent.py"):
         launcher("node[0-1]", "1:2").start(["python", "absent.py"])
 
 

@@ -146,7 +146,8 @@ def test_a_script_needs_no_guard_and_is_never_forked(project):
         """,
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=100)
-    assert (done.stdout, done.stderr) == ("main runs\nsweep runs\n[True, True] [9, 9]\n", "")
+    assert done.stdout == "main runs\nsweep runs\n[True, True] [9, 9]\n"
+    assert [line.partition(",")[0] for line in done.stderr.splitlines()] == ["[launchlib] backend none"] * 2
 
 
 def test_an_exception_comes_back_with_the_lines_of_its_cell(bare):
