@@ -30,6 +30,11 @@ def pytest_configure(config):
     os.environ["XDG_STATE_HOME"] = str(folder / "state")  # For fixtures wider than one test.
 
 
+def pytest_itemcollected(item):
+    if "make_network" in item.fixturenames:
+        item.add_marker("hosts")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not glob.glob("/dev/nvidia[0-9]*"):
         pytest.skip("needs an NVIDIA GPU")
