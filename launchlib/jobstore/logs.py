@@ -20,6 +20,8 @@ import attrs
 
 from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
 
+Place = tuple[int, str, int | None, str, str]  # Attempt, role, rank, host, stream.
+
 _JOURNAL = "events.jsonl"
 _MOST_OPEN_FILES = 128
 _READ_BYTES = 1 << 16
@@ -49,6 +51,7 @@ class LogWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[object, int] = {}
+        self._unsynced: set[Place | None] = set()
         self._known_bytes: dict[Path, int] = {}
         self._known_ranks: set[object] = set()
 
@@ -88,10 +91,11 @@ class LogWriter:
         for path in (self._folder / f"attempt-{attempt}").glob("*"):
             if path.suffix == ".engine":
                 self._known_bytes[path] = path.stat().st_size
-            else:  # The last controller may have died between a piece of output and its entry.
+            elif path.suffix in (".stdout", ".stderr", ".metrics"):
+                # The last controller may have died between a piece of output and its entry.
                 os.truncate(path, self._known_bytes.get(path, 0))
 
-    def pass_over(self, place: tuple[int, str, int | None, str, str], size: int) -> bool:
+    def pass_over(self, place: Place, size: int) -> bool:
         """A host will not tell the first bytes of this stream again. Says whether they are here."""
         path = output_path(self._folder, *place)
         known = self._known_bytes.pop(path, 0)
@@ -100,9 +104,10 @@ class LogWriter:
         return known >= size
 
     def sync(self) -> None:
-        for descriptor in self._files.values():
-            with contextlib.suppress(OSError):
-                os.fsync(descriptor)
+        """By name, since the files of a large job are not all kept open."""
+        while self._unsynced:
+            with contextlib.suppress(OSError), open(self._path(self._unsynced.pop()), "rb", 0) as file:
+                os.fsync(file)
 
     def skip_nothing(self, places: Iterable[tuple[int, str, int | None, str]]) -> None:
         """Undo ``rewind`` for the ranks of a host that cannot tell their output again."""
@@ -113,11 +118,15 @@ class LogWriter:
         while self._files:
             os.close(self._files.popitem()[1])
 
-    def _append(self, place: tuple[int, str, int | None, str, str] | None, data: bytes) -> int:
+    def _path(self, place: Place | None) -> Path:
+        return output_path(self._folder, *place) if place else self._folder / _JOURNAL
+
+    def _append(self, place: Place | None, data: bytes) -> int:
+        self._unsynced.add(place)
         if place not in self._files:
             if len(self._files) >= _MOST_OPEN_FILES:
                 os.close(self._files.pop(next(iter(self._files))))
-            path = output_path(self._folder, *place) if place else self._folder / _JOURNAL
+            path = self._path(place)
             path.parent.mkdir(0o700, exist_ok=True)
             self._files[place] = _private(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         descriptor, rest = self._files[place], memoryview(data)
