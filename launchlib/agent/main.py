@@ -67,6 +67,8 @@ def main(folder: str, options: BootOptions, files: dict[str, bytes]) -> NoReturn
         for run in os.listdir(folder) if os.path.isdir(folder) else ():
             processes.remove_tree(shared_memory_of(folder, run))
         processes.remove_tree(folder)
+    elif not processes.wait_for_children(0):  # A thread of the agent started it after the last sweep.
+        processes.sweep(0)
     os._exit(0)
 
 

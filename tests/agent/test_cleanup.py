@@ -245,3 +245,19 @@ def test_a_job_outlasts_the_ageing_of_temporary_files(network, shared):
         assert (folder / "_launchlib/agent/standin.py").exists()
         victim.finish()
         assert job.wait().ok
+
+
+def test_a_probe_that_starts_while_the_agent_exits_is_ended_too(tmp_path):
+    """A stop can overtake the thread that is about to run ``activate``."""
+    script = f"""
+import os, subprocess
+from launchlib.agent import main
+def serve(*_):
+    probe = subprocess.Popen(["sleep", "600"], stderr=subprocess.DEVNULL, start_new_session=True)
+    os.write(2, b"%d" % probe.pid)
+    os._exit(0)
+main.Agent = serve
+main.main({str(tmp_path)!r}, {{}}, {{}})
+"""
+    guard = subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, check=True)
+    assert not alive(int(guard.stderr))
