@@ -149,9 +149,11 @@ class Attempt:
 
     def _tell(self, step: Tell) -> None:
         async def ask() -> None:
-            with contextlib.suppress(HostError):
+            try:
                 self.course.answered(step.host, step.order, await link.ask(step.order, math.inf))
-                self._changed.set()
+            except HostError:
+                self.course.refused(step.host, step.order)
+            self._changed.set()
 
         link = self.links[step.host]
         if step.is_asked:

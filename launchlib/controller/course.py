@@ -4,7 +4,7 @@ A `Course` hears what the hosts report. Its stages are `launch`, `detach` or `en
 They yield steps:
 
 Tell
-    Send an order. If it ``is_asked``, hand the answer to `answered`.
+    Send an order. If it ``is_asked``, hand the answer to `answered`, or else call `refused`.
 Look
     Take the ranks' stacks, and hand them to `saw_stacks`. It replaces a look that is under way.
 Abandon
@@ -219,6 +219,11 @@ class Course:
         if isinstance(order, orders.LeaveRoll):
             self._contacts[host].outlasts_silence = False
             self._break_roll(self._contacts[host].to_our_clock(answer), self.now)
+
+    def refused(self, host: str, order: orders.Order[Any]) -> None:
+        """A host that cannot join the roll keeps its lease. One that cannot stop its ranks is given up."""
+        if self._asked.get(host) is order and not isinstance(order, orders.RunOrder):
+            del self._asked[host]
 
     def recall(self, done: Iterable[tuple[str, int]], was_stopping: bool) -> None:
         """What an earlier controller saw: the ranks that exited with code 0, and whether it began to stop."""

@@ -130,3 +130,12 @@ def test_output_that_waits_for_the_logs_is_no_stall():
     attempt = Attempt(stall_timeout=5)
     follow, attempt.contacts["a"].is_held_back = attempt.course.follow(), True
     assert attempt.steps(follow, 9) == [Pause(14)]
+
+
+def test_a_host_that_cannot_open_the_roll_s_port_does_not_hold_the_launch_up():
+    attempt = Attempt(restarts=1)
+    enrol = attempt.course.enrol()
+    question, pause = attempt.steps(enrol, 0)
+    assert isinstance(pause, Pause)
+    attempt.course.refused("a", question.order)
+    assert attempt.steps(enrol, 1) == []
