@@ -24,8 +24,12 @@ import contextlib, os, pickle, signal, sys, threading
 from launchlib import LaunchError, Role
 def obey():
     while (key := os.read(0, 1)) == b"+":
-        with contextlib.suppress(LaunchError):
-            starter.run(Role("worker", ["sleep", "5"], per_host=40))
+        try:
+            said = starter.run(Role("worker", ["sleep", "5"], per_host=40)).state
+        except LaunchError as error:
+            said = str(error)
+        with open(os.environ["XDG_STATE_HOME"] + "/neighbour", "w") as file:
+            file.write(said)
     key and job.stop()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 launcher, command, detach, on_cluster = pickle.loads(bytes.fromhex(sys.argv[1]))
@@ -94,6 +98,10 @@ class Caller:
 
     def start_a_neighbour(self):
         self.process.stdin.write(b"+")
+
+    def neighbour_s_verdict(self):
+        """Empty until it has ended."""
+        return processes.read_text(os.environ["XDG_STATE_HOME"] + "/neighbour")
 
     def signal(self, number):
         os.killpg(self.process.pid, number)

@@ -10,6 +10,7 @@ from . import faults, require, wait_until
 from .namespaces import find
 
 _LIST = ["ss", "-Htn", "state", "established"]
+_SMALL_DISK = "/var/tmp"
 
 
 def _ports_at_the_controller(host):
@@ -79,6 +80,22 @@ def unplugged(*hosts):
     finally:
         for host in hosts:
             host.heal()
+
+
+def give_a_small_disk(host):
+    """For the temporary files of the logins to come."""
+    host.hide(_SMALL_DISK)
+    host.run(["mount", "-o", "remount,size=32m", _SMALL_DISK], as_root=True)
+    host.configure_sshd(f"SetEnv TMPDIR={_SMALL_DISK}")
+
+
+@contextlib.contextmanager
+def small_disk_full(host):
+    assert "No space" in host.run(f"head -c 33M /dev/zero > {_SMALL_DISK}/filler", check=False).stderr
+    try:
+        yield
+    finally:
+        host.run(["rm", f"{_SMALL_DISK}/filler"])
 
 
 def reboot(host):

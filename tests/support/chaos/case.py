@@ -17,9 +17,11 @@ CALLER_FAULTS = ["stop", "interrupt", "kill caller", "kill controller"]
 DETACHED = ["detach", "close laptop", "delete files", "delete folder", "reboot"]
 # These pass, and must cost nothing.
 OUTAGES = ["blip", "reset controller", "reset host", "sshd away", "handshakes dropped", "jump host down"]
-PASSING = [*OUTAGES, "stall agent", "stall controller", "stall log", "remove socket", "greedy neighbour"]
-FAULTS = [*RANK_FAULTS, "hang", *HOST_FAULTS, *CALLER_FAULTS, *DETACHED, *PASSING, "none"]
-HARMLESS = [*PASSING, *DETACHED, "none"]
+NEIGHBOURS = {"greedy neighbour": "Too many open files", "full disk": "No space left on device"}
+PASSING = [*OUTAGES, "stall agent", "stall controller", "stall log", "remove socket", *NEIGHBOURS]
+ALONE = ["none", "return at once", "interrupt a service"]  # With no second fault.
+FAULTS = [*RANK_FAULTS, "hang", *HOST_FAULTS, *CALLER_FAULTS, *DETACHED, *PASSING, *ALONE]
+HARMLESS = [*PASSING, *DETACHED, "none", "return at once"]
 _LOCAL = [
     *RANK_FAULTS,
     "hang",
@@ -56,17 +58,18 @@ class Case:
         """The first fault goes round, so that any stretch of ``len(FAULTS)`` jobs has them all."""
         dice, fault = random.Random(f"{seed}/{number}"), FAULTS[number % len(FAULTS)]
         is_fatal = fault in (*RANK_FAULTS, *HOST_FAULTS)
-        second = dice.choice(_seconds(fault)) if fault != "none" and dice.random() < 0.4 else None
+        second = dice.choice(_seconds(fault)) if fault not in ALONE and dice.random() < 0.4 else None
         kind = dice.choice(["plain", "plain", "restarts", "elastic"])
-        if fault == "hang" or second not in (None, *PASSING) or second == "greedy neighbour":
+        if fault == "hang" or second not in (None, *PASSING) or second in NEIGHBOURS:
             kind = "plain"
-        elif fault == "greedy neighbour" or (fault == "reboot" and kind != "plain"):
+        elif fault in NEIGHBOURS or (fault == "reboot" and kind != "plain"):
             kind = dice.choice(["plain", "restarts"])
         elif fault in ("kill host", "cut") and kind == "restarts":
             kind = "elastic"
         vias = {name: share for name, share in ENGINES.items() if (name, fault) != ("direct", "kill engine")}
         via = dice.choices(list(vias), list(vias.values()))[0]
         has_torch = via == "torchrun" or (via != "direct" and dice.random() < 0.25)
+        has_torch |= fault == "return at once"
         is_alone = second is None and kind == "plain"
         size = 2 if has_torch else 4
         rank, second_rank = dice.randrange(size), dice.randrange(size)
@@ -117,4 +120,5 @@ def _seconds(fault):
     if fault in CALLER_FAULTS or fault == "hang":
         return [*OUTAGES, "stall agent"]
     fatal = ["raise", "kill rank", "stop", "stop"] if fault not in PASSING else []
-    return [other for other in [*PASSING, *fatal] if other != fault]
+    like = NEIGHBOURS if fault in NEIGHBOURS else [fault]
+    return [other for other in [*PASSING, *fatal] if other not in like]

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import attrs
 
-from launchlib import Elastic, HostError, Job, JobFailed, JobInfo, JobTimeout, Launcher, Policy, Result
+from launchlib import Elastic, HostError, Job, JobFailed, JobInfo, JobTimeout, Launcher, Policy, Result, Role
 from launchlib.agent import processes
 
 from .. import alive, faults, leaks, outages, wait_until
 from ..launching import engine
-from .case import DETACHED, HOST_FAULTS, OUTAGES, PASSING, RANK_FAULTS
+from .case import DETACHED, HOST_FAULTS, NEIGHBOURS, OUTAGES, PASSING, RANK_FAULTS
 
 PROBLEMS = ["survivor", "hang", "overlap", "false success", "wrong cause", "needless death"]
 GRACE, SHORT_LEASE, LEASE = 0.5, 8, 20
 PATIENCE = 90  # Far beyond every bound of the policy, so that a busy machine is not taken for a hang.
+AT_ONCE = 20
 
 
 class Trial:
@@ -29,11 +30,14 @@ class Trial:
         habits = [*case.habits, "ledger", *(["torch"] if case.has_torch else [])]
         self.victim = faults.Victim(folder, *habits, size=case.size)
         is_short = case.has("cut", "close laptop") or (case.fault == "detach" and case.kind != "plain")
-        self.lease = SHORT_LEASE if is_short else LEASE
+        self.outlasts_the_lease = case.fault == "stall log" and not case.second
+        self.lease = SHORT_LEASE if is_short or self.outlasts_the_lease else LEASE
         ssh = network.ssh
         for fault, rank in case.faults:
             if fault == "jump host down":
                 ssh = outages.through(self.jump, self.host_of(rank), folder)
+            elif fault == "full disk":
+                outages.give_a_small_disk(self.host_of(rank))
         launcher = Launcher(
             "localhost:4" if case.is_local else network.hostset(case.size // 2, count=2),
             ssh=attrs.evolve(ssh, connect_timeout=10),
@@ -48,9 +52,13 @@ class Trial:
                 stall_timeout=self._stall_timeout(),
             ),
         )
-        self.caller = faults.Caller(
-            launcher, self.victim.command, case.fault in DETACHED, on_cluster=case.has("greedy neighbour")
-        )
+        command = self.victim.command
+        if case.fault == "return at once":
+            command = os.getpid
+        elif case.fault == "interrupt a service":
+            slow = f"touch {folder}/service; sleep 600; python -c pass"
+            command = [Role("service", slow, service=True), Role("worker", command)]
+        self.caller = faults.Caller(launcher, command, case.fault in DETACHED, case.has(*NEIGHBOURS))
 
     def run(self):
         """What the user got."""
@@ -64,6 +72,10 @@ class Trial:
         }
         if case.fault in DETACHED:
             return self._come_back()
+        if case.fault == "return at once":
+            return self.caller.verdict(PATIENCE)
+        if case.fault == "interrupt a service":
+            return self._interrupt_a_service()
         with contextlib.suppress(_EndedEarly):
             self._wait_for(steps[case.moment])
             time.sleep(case.delay)
@@ -74,6 +86,8 @@ class Trial:
                     else:
                         self._strike(fault, rank)
                 time.sleep(self._seconds() if case.has(*PASSING) else 0)
+                if case.fault in NEIGHBOURS and not case.second:
+                    self._wait_for(self.caller.neighbour_s_verdict)
             if case.has_to_recover:
                 self._wait_for(lambda: any(victim.ledger()))
                 time.sleep(0.5)  # For a rank of the first attempt to give itself away.
@@ -86,15 +100,25 @@ class Trial:
         case = self.case
         result = getattr(verdict, "result", verdict)
         if isinstance(result, Result) and result.ok:
-            is_done = all("done" in result.stdout(rank) for rank in range(result.plan.world_size))
-            if not (is_done and (case.is_harmless or (case.has_to_recover and result.attempts > 1))):
+            if not (
+                self._is_done(result) and (case.is_harmless or (case.has_to_recover and result.attempts > 1))
+            ):
                 return "false success"
+            if case.fault in NEIGHBOURS and not case.second:
+                said = self.caller.neighbour_s_verdict()
+                if said != "succeeded" and NEIGHBOURS[case.fault] not in said:
+                    return "wrong cause"
             return "needless death" if case.is_harmless and result.attempts > 1 else None
         if case.fault == "reboot" and getattr(result, "state", None) == "inconclusive":
             return None
         if case.is_harmless or case.has_to_recover:
             return "needless death"
         return None if any(self._names_the_cause(verdict, *each) for each in case.faults) else "wrong cause"
+
+    def _is_done(self, result):
+        if self.case.fault == "return at once":
+            return len(result.values) == result.plan.world_size
+        return all("done" in result.stdout(rank) for rank in range(result.plan.world_size))
 
     def _names_the_cause(self, verdict, fault, rank):
         name = "localhost" if self.case.is_local else self.host_of(rank).name
@@ -110,6 +134,7 @@ class Trial:
         return {
             "stop": getattr(getattr(verdict, "result", verdict), "state", None) == "stopped",
             "interrupt": isinstance(verdict, KeyboardInterrupt),
+            "interrupt a service": isinstance(verdict, KeyboardInterrupt),
             "kill caller": verdict == -signal.SIGKILL,
             "kill controller": "controller" in str(verdict) and "SIGKILL" in str(verdict),
         }.get(fault)
@@ -119,7 +144,7 @@ class Trial:
 
     def _seconds(self):
         """For which a fault lasts."""
-        return 0.5 + self.case.delay * self.lease / 2
+        return self.lease + 2 if self.outlasts_the_lease else 0.5 + self.case.delay * self.lease / 2
 
     def _stall_timeout(self):
         # It also runs while the engine starts, and while torch is imported.
@@ -166,6 +191,7 @@ class Trial:
             "stall log": lambda: self._stalled_log(rank),
             "remove socket": self._without_socket,
             "greedy neighbour": lambda: self._beside_a_neighbour(host),
+            "full disk": lambda: self._on_a_full_disk(host),
         }
         # A reset is the answer to a packet, which another fault may hold back.
         is_held_back = self.case.fault in PASSING and self.case.second
@@ -212,6 +238,21 @@ class Trial:
         host.run(["prlimit", f"--nofile={most}", "--pid", processes.status(agent)["NSpid"].split()[-1]])
         self.caller.start_a_neighbour()
         yield
+
+    @contextlib.contextmanager
+    def _on_a_full_disk(self, host):
+        """A second job of the same cluster finds no room."""
+        self.victim.wait()
+        with outages.small_disk_full(host):
+            self.caller.start_a_neighbour()
+            yield
+
+    def _interrupt_a_service(self):
+        with contextlib.suppress(_EndedEarly):
+            self._wait_for((self.victim.folder / "service").exists)
+            time.sleep(self.case.delay)
+            self.caller.signal(signal.SIGINT)
+        return self.caller.verdict(AT_ONCE)
 
     def _come_back(self):
         """The caller has left, and its machine is closed or switched off."""
@@ -284,7 +325,8 @@ def run_case(case, network, scratch):
     attempts = trial.victim.ledger()
     problems += ["survivor" if left else None, "overlap" if attempts != sorted(attempts) else None]
     story = verdict.error() or verdict if isinstance(verdict, Result) else verdict
-    return list(filter(None, problems)), "\n".join([f"{type(verdict).__name__}: {story}", *left])
+    neighbour = [f"Its neighbour: {trial.caller.neighbour_s_verdict()}"] if case.has(*NEIGHBOURS) else []
+    return list(filter(None, problems)), "\n".join([f"{type(verdict).__name__}: {story}", *neighbour, *left])
 
 
 def _dismiss_sshd(hosts, seconds):
