@@ -3,7 +3,8 @@
     chunks/ab/abcd...       pieces of files, named by their SHA-256 and shared by all jobs
     jobs/ID/build-X/work    a working folder in the making
     jobs/ID/shipped/work    the working folder
-    kept/PROJECT/...        folders that outlive jobs; each working folder of the project has links to them
+    kept/PROJECT/...        what outlives jobs; each working folder of the project has links to it
+    kept/PROJECT/.jobs/ID   an empty twin of each kept file of that job
 
 Chunks and working folders appear by a rename, so jobs and hosts that share a home need no lock.
 """
@@ -11,6 +12,7 @@ Chunks and working folders appear by a rename, so jobs and hosts that share a ho
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import re
 import stat
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 REQUEST_SECONDS = 1.0
 UNUSED_SECONDS = 14 * 24 * 3600
+_TWINS = ".jobs"
 
 
 def cache_folder() -> Path:
@@ -82,7 +85,7 @@ def build(order: files.BuildCopy) -> BuildProgress:
     for step in order.steps:
         path = _inside(root, step["path"])
         try:
-            if not _carry_out(step, path):
+            if not _carry_out(step, path, order.job):
                 return {"done": done, "lacking": True}
         except OSError as error:
             raise _cannot_write(error) from error
@@ -123,6 +126,9 @@ def discard(order: files.DiscardCopy) -> bool:
         target = _build(order.job, order.build)
     else:
         target = _job(order.job)
+        for twins in cache_folder().glob(f"kept/*/{_TWINS}/{target.name}"):
+            _collect(twins)
+            _remove(twins, math.inf)
         # A half-removed folder must never pass for a working one.
         with suppress(FileNotFoundError):
             (target / "shipped").rename(target / ("discarded-" + uuid.uuid4().hex))
@@ -155,14 +161,22 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _carry_out(step: Step, path: Path) -> bool:
+def _carry_out(step: Step, path: Path, job: str) -> bool:
     if step["kind"] == "folder":
         path.mkdir()
         path.chmod((step["mode"] or 0) | stat.S_IRWXU)
-    elif step["kind"] == "kept":
+    elif step["kind"] in ("kept", "kept_file"):
         _private("kept")
-        kept = cache_folder() / "kept" / _name(step["target"]) / step["path"]
-        kept.mkdir(parents=True, exist_ok=True)
+        project = cache_folder() / "kept" / _name(step["target"])
+        kept, twin = project / step["path"], project / _TWINS / job / step["path"]
+        if step["kind"] == "kept":
+            kept.mkdir(parents=True, exist_ok=True)
+        else:
+            for folder in (kept.parent, twin.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            twin.touch()
+            for twins in (project / _TWINS).iterdir():
+                _collect(twins)
         os.symlink(kept, path)
     elif step["kind"] == "link":
         os.symlink(step["target"], path)
@@ -177,6 +191,29 @@ def _carry_out(step: Step, path: Path) -> bool:
         if step["mode"] is not None:
             path.chmod(step["mode"])
     return True
+
+
+def _collect(twins: Path) -> None:
+    """A job that saves by a rename puts its file in the place of our link. The newest such file is kept.
+
+    It gets a second name and is not moved, since the job may still run, and other hosts may be at it too.
+    """
+    project, work = twins.parent.parent, (cache_folder() / "jobs" / twins.name / "shipped" / "work").resolve()
+    for name in (Path(top, file).relative_to(twins) for top, _, found in os.walk(twins) for file in found):
+        saved, kept = Path(os.path.realpath(work / name)), project / name
+        if work in saved.parents and saved.is_file() and _modified(saved) > _modified(kept):
+            partial = twins.with_name("partial-" + uuid.uuid4().hex)
+            with suppress(FileNotFoundError):
+                os.link(saved, partial)
+                partial.replace(kept)
+            partial.unlink(missing_ok=True)
+
+
+def _modified(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return -1
 
 
 def _load(digest: str) -> bytes | None:

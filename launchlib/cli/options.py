@@ -59,7 +59,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the interpreter on the hosts")
     add("--activate", metavar="TEXT", help="shell text to run first, such as 'conda activate train'")
     add("--sync", metavar="FOLDER", help="ship this local folder to the hosts, and run in the copy")
-    add("--keep", **many, metavar="FOLDER", help="a folder in that copy, which the next job gets too")
+    add("--keep", **many, metavar="PATH", help="a folder or file in that copy, which the next job gets too")
 
     add = group("SSH (by default as `ssh HOST` would log in)")
     add("--ssh-config", metavar="FILE", help="as ssh -F")

@@ -123,7 +123,7 @@ Stamp = Optional[List[int]]  # The size, then whatever else tells one version of
 
 
 class Step(TypedDict, total=False):
-    """``kind`` is "folder", "link", "chunk" or "kept". The last has the project's name as its ``target``."""
+    """``kind`` is "folder", "link", "chunk", "kept" or "kept_file". The last two ``target`` a project."""
 
     kind: str
     path: str

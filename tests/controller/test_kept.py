@@ -22,13 +22,15 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def test_kept_folders_are_written_in_one_way():
+def test_kept_paths_are_written_in_one_way():
     env = EnvSpec(keep=["./runs//a", Path("runs"), "v1.5/"]) | EnvSpec(keep="runs-old")
     assert env.keep == ("runs-old/", "runs/", "v1.5/")
+    env = EnvSpec(keep=["a.pt", "a.pt.old", "runs/b.pt", "runs", "v1.5", "v1.5/"])
+    assert env.keep == ("a.pt", "a.pt.old", "runs/", "v1.5/")
 
 
-@pytest.mark.parametrize("path", ["", ".", "/data", "../up", "a/../..", "~/x", "model.pt", "run-*", "a\0", 5])
-def test_only_folders_inside_the_copy_can_be_kept(path):
+@pytest.mark.parametrize("path", ["", ".", "/data", "../up", "a/../..", "~/x", "run-*", "a\0", 5])
+def test_only_paths_inside_the_copy_can_be_kept(path):
     with pytest.raises(SpecError, match="keep takes"):
         EnvSpec(keep=[path])
 
@@ -61,8 +63,33 @@ def test_each_host_keeps_its_own_over_sessions_restarts_jobs_and_cleaning(networ
         assert other.run("ls runs/a/").stdout(0) == ""
 
 
+def test_a_file_is_kept_however_it_is_saved(tmp_path):
+    project = write(tmp_path / "project", {"out/m.pt": "from the laptop"})
+    with LOCAL.replace(env=EnvSpec(sync=project, keep=["out/m.pt"])).connect() as cluster:
+        first = cluster.run("test ! -e out/m.pt && echo 0 > out/m.pt")
+        assert "out/m.pt is not shipped, since the hosts keep their own" in first.notices
+        assert first.download("out/*", tmp_path / "back")[0].read_text() == "0\n"
+        saves = [
+            "echo 1 > new; mv new out/m.pt",
+            "rm out/m.pt; echo 2 > out/m.pt",
+            "echo 3 > out/m.pt",
+            "echo 4 > out/step-4; ln -sf step-4 out/m.pt",
+            "echo 5 > new; mv new out/m.pt",
+        ]
+        for before, save in enumerate(saves):
+            assert cluster.run(f"cat out/m.pt; {save}").stdout(0) == f"{before}\n"
+        for job in JobInfo.all():
+            job.remove_copies()
+        assert not list(tmp_path.glob("cache/launchlib/kept/*/.jobs/*"))
+        assert cluster.run("cat out/m.pt; echo 6 > new; mv new out/m.pt").stdout(0) == "5\n"
+        shutil.rmtree(tmp_path / "cache/launchlib/kept")
+        cluster.run("test ! -e out/m.pt")
+
+
 def test_what_cannot_be_kept_or_synced_is_refused(tmp_path):
-    project = write(tmp_path / "project", {"runs": "a file"})
+    project = write(tmp_path / "project", {"runs": "a file", "v1.5/model.pt": ""})
+    with pytest.raises(SpecError, match=r"it is a folder in .* Write 'v1\.5/'"):
+        LOCAL.replace(env=EnvSpec(sync=project, keep="v1.5")).run("true")
     for path in ("runs", "runs/a"):
         with pytest.raises(SpecError, match=f"Cannot keep {path}: a file or a link is in its way"):
             LOCAL.replace(env=EnvSpec(sync=project, keep=path)).run("true")

@@ -68,7 +68,7 @@ def scan(folder: str, keep: Sequence[str] = ()) -> ProjectSnapshot:
         for path, info in entries:
             snapshot.steps += _steps(snapshot, root, path, info)
         for name in keep:
-            snapshot.steps += _kept_steps(snapshot, root, Path(name))
+            snapshot.steps += _kept_steps(snapshot, root, name)
     except OSError as error:
         remedy = (
             "Make it readable, or list it in .gitignore."
@@ -171,16 +171,21 @@ def _steps(snapshot: ProjectSnapshot, root: Path, path: Path, info: os.stat_resu
     ]
 
 
-def _kept_steps(snapshot: ProjectSnapshot, root: Path, kept: Path) -> list[Step]:
+def _kept_steps(snapshot: ProjectSnapshot, root: Path, name: str) -> list[Step]:
     """Hosts know a project by its path here."""
+    kept, is_folder = Path(name), name.endswith("/")
     kinds = {step["path"]: step["kind"] for step in snapshot.steps}
     above = [str(parent) for parent in reversed(kept.parents[:-1])]
-    if (root / kept).is_file() or any(kinds.get(name, "folder") != "folder" for name in above):
-        raise SpecError(f"Cannot keep {kept}: a file or a link is in its way in {root}. Name a folder.")
+    if (is_folder and (root / kept).is_file()) or any(kinds.get(n, "folder") != "folder" for n in above):
+        raise SpecError(
+            f"Cannot keep {kept}: a file or a link is in its way in {root}. Only a name like a.pt is a file."
+        )
+    if not is_folder and (root / kept).is_dir():
+        raise SpecError(f"Cannot keep {kept} as a file: it is a folder in {root}. Write {name + '/'!r}.")
     title = re.sub(r"[^A-Za-z0-9]+", "_", root.name)[:40]
     project = f"{title}_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
     folders: list[Step] = [{"kind": "folder", "path": n, "mode": 0o755} for n in above if n not in kinds]
-    return [*folders, {"kind": "kept", "path": str(kept), "target": project}]
+    return [*folders, {"kind": "kept" if is_folder else "kept_file", "path": str(kept), "target": project}]
 
 
 def _copy(snapshot: ProjectSnapshot, path: Path) -> list[str]:

@@ -50,7 +50,7 @@ class Shipper:
         if self._scan is None:
             self._scan = self._read()
             for name in self._keep:
-                if os.path.isdir(os.path.join(self._folder, name)):
+                if os.path.exists(os.path.join(self._folder, name)):
                     self._notice(f"{name} is not shipped, since the hosts keep their own")
         return await asyncio.shield(self._scan)
 
