@@ -11,9 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 import attrs
 
 from launchlib.client.connection import Connection
-from launchlib.client.job import Job
+from launchlib.client.job import ASKED_TO_STOP, Job
 from launchlib.client.result import Result
 from launchlib.client.starter import Describer, Hold, Runnable, Starter, function_request
+from launchlib.display.echo import Echo
 from launchlib.display.progress import Progress
 from launchlib.errors import HostError, LaunchError, SpecError
 from launchlib.planning.request import Request
@@ -146,11 +147,30 @@ class _Sweep:
         with ThreadPoolExecutor(at_once, thread_name_prefix="launchlib-map") as threads:
             try:
                 return list(threads.map(self._try, range(len(trials)), trials))
+            except KeyboardInterrupt:
+                self._let_trials_leave()
+                raise
             finally:
-                with self._lock:
-                    self._is_called_off, running = True, list(self._running)
-                for job in running:
+                for job in self._call_off():
                     job._send_stop()
+
+    def _call_off(self) -> list[Job]:
+        with self._lock:
+            self._is_called_off = True
+            return list(self._running)
+
+    def _let_trials_leave(self) -> None:
+        """Those that call ``should_stop``, and until the next interrupt."""
+        leaving = []
+        for job in sorted(self._call_off(), key=lambda job: job.state != "waiting"):  # Or they get the slots.
+            if job._heeds_interrupt():
+                leaving.append(job)
+            else:
+                job._send_stop()
+        if leaving:
+            Echo().show(ASKED_TO_STOP)
+        for job in leaving:
+            job.wait(check=False)
 
     def _try(self, index: int, trial: functools.partial[Any]) -> Any:
         from launchlib.client.calls import name_of

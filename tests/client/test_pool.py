@@ -12,7 +12,7 @@ import pytest
 from support import faults, wait_until
 from support.platforms import fake_gpus, fake_torch
 
-from launchlib import EnvSpec, HostError, JobFailed, JobInfo, Launcher, Policy, Role, SpecError
+from launchlib import EnvSpec, HostError, JobFailed, JobInfo, Launcher, Policy, Role, SpecError, should_stop
 
 LOCAL = Launcher("localhost:4", via="direct", backend=None, echo=False, policy=Policy(grace=0.5))
 
@@ -114,6 +114,27 @@ def test_map_shows_progress_on_a_terminal_and_an_interrupt_stops_all_its_jobs(ca
             pool.map(time.sleep, [-1, *[100] * 49])
         user.join()
         assert sorted(job.state for job in JobInfo.all()) == ["failed", "stopped", "stopped"]
+
+
+def test_an_interrupt_of_map_lets_the_trials_that_listen_save_and_leave(tmp_path, capsys, monkeypatch):
+    def trial(listens):
+        while not (listens and should_stop()):
+            (tmp_path / f"began-{listens}").touch()
+            time.sleep(0.01)
+
+    def interrupt():
+        wait_until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+        wait_until(lambda: "0/3 2 running" in capsys.readouterr().err)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with LOCAL.replace(echo=True).connect() as cluster:
+        pool, user = cluster.pool(2), threading.Thread(target=interrupt)
+        user.start()
+        with pytest.raises(KeyboardInterrupt):
+            pool.map(trial, [True, False, True])
+        user.join()
+    assert {job.name: job.state for job in JobInfo.all()} == {"trial[0]": "succeeded", "trial[1]": "stopped"}
 
 
 def test_the_timeout_does_not_count_the_queue(tmp_path):
