@@ -105,3 +105,8 @@ class MetricsPipe(OutputPipe):
         lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
         if newline:
             super()._send(lines + newline)
+
+    def _report_gap(self) -> None:
+        if self._dropped:
+            self._unfinished = b"#"  # The halves of two lines could join to a number that nobody logged.
+        super()._report_gap()

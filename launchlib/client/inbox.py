@@ -13,6 +13,8 @@ from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited
 from launchlib.protocol import control
 from launchlib.protocol.spool import UNSHOWN_BYTES, Spool
 
+_MOST_METRICS = 100_000  # They wait in memory, at some 500 bytes each.
+
 
 @attrs.frozen
 class _Parked:
@@ -49,7 +51,9 @@ class Inbox:
             self.hand_over(event)
 
     def hand_over(self, event: Event) -> None:
-        if self.is_in_call and isinstance(event, Notice | Metrics):
+        if self.is_in_call and isinstance(event, Metrics) and self.waiting >= _MOST_METRICS:
+            self._drop()
+        elif self.is_in_call and isinstance(event, Notice | Metrics):
             self._items.put(event)
         elif self.is_in_call and isinstance(event, Output):
             self._park(event)
@@ -83,6 +87,10 @@ class Inbox:
                 parked = _Parked(attrs.evolve(event, data=b""), self._spool.end, len(event.data))
                 self._spool.append(event.data)
                 self._items.put(parked)
-            elif not self._has_dropped:
-                self._has_dropped = True
-                self._items.put(Notice(control.TOO_FAR_BEHIND, warning=True))
+            else:
+                self._drop()
+
+    def _drop(self) -> None:
+        if not self._has_dropped:
+            self._has_dropped = True
+            self._items.put(Notice(control.TOO_FAR_BEHIND, warning=True))

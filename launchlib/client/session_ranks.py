@@ -24,7 +24,7 @@ from launchlib.display.echo import Echo, Silence, Watcher
 from launchlib.errors import SessionBroken
 from launchlib.failure import Failure, causes
 from launchlib.failure.wordings import Meaning
-from launchlib.jobstore.events import Event, Notice, Output
+from launchlib.jobstore.events import Event, Metrics, Notice, Output
 from launchlib.planning.request import Request
 from launchlib.protocol import control
 from launchlib.protocol.stopmark import SAFE_POINT
@@ -59,7 +59,7 @@ class Watch:
 
     def show(self, event: Event, is_echoed: bool) -> None:
         self._last_output = time.monotonic()
-        if self._last_output > self._shows_until and isinstance(event, Output):
+        if self._last_output > self._shows_until and isinstance(event, Output | Metrics):
             return  # It is in the logs.
         if self.on_output and isinstance(event, Output):
             self.on_output(event)

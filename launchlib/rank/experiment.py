@@ -6,16 +6,19 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
 
-def log_metrics(**values: object) -> None:
-    """Record numbers, or tensors of one element, with this rank's job. Never waits and never raises.
+def log_metrics(values: Mapping[str, object] | None = None, /, **named: object) -> None:
+    """Record numbers, or tensors of one element, with this rank's job. Never waits.
 
     Anything else is left out, with one warning for its name.
     """
+    if values is not None:
+        named = {str(name): value for name, value in {**values, **named}.items()}
     if rank := _this_rank():
-        rank.log_metrics(values)
+        rank.log_metrics(named)
 
 
 def should_stop() -> bool:

@@ -11,12 +11,18 @@ import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 from support import alive, faults, wait_until
 
 import launchlib
 from launchlib import Job, Launcher, Metrics, Output, Policy, SpecError, log_metrics, should_stop
+from launchlib.agent.output import MetricsPipe
+from launchlib.client.inbox import Inbox
+from launchlib.display.echo import Silence
+from launchlib.jobstore.logs import unpack
+from launchlib.protocol.control import TOO_FAR_BEHIND
 from launchlib.protocol.stopmark import StopMark
 
 LAUNCHER = Launcher("localhost:2", via="direct", backend=None, echo=False)
@@ -99,6 +105,39 @@ for _ in range(2):
     assert (second, len(again)) == ({"a": 3, "b": 0.5, "c": 0.25}, 2)
     assert len(caught) == 6
     assert "log_metrics left out 'text': this str is not one number" in result.notices
+
+
+def test_values_can_come_as_a_mapping_which_is_left_as_it_was():
+    source = """
+logs = {"train/loss": 0.5, "step": 0, (1, 2): 3, 4: None}
+log_metrics(logs, step=1, values=2)
+assert len(logs) == 4 and logs["step"] == 0
+"""
+    with pytest.warns(RuntimeWarning, match="left out '4'"):
+        result = ONE.run(python(source))
+    assert values(result.metrics) == [{"train/loss": 0.5, "step": 1, "(1, 2)": 3, "values": 2}]
+
+
+def test_a_host_that_had_no_room_joins_no_halves_of_two_lines():
+    uplink = mock.Mock(is_full=False)
+    pipe = MetricsPipe(uplink, bytes)
+    pieces = [b'[1,{"a":1}]\n[2,{"a":2', b'2}]\n[3,{"a":3', b'3}]\n[4,{"a":4}]\n']
+    for piece, uplink.is_full in zip(pieces, [False, True, False], strict=True):
+        os.write(pipe.write_end, piece)
+        pipe.drain()
+    pipe.close()
+    os.close(pipe.write_end)
+    sent = b"".join(call.args[0] for call in uplink.send.call_args_list)
+    assert values(unpack(Output(0, "host", "worker", 0, "metrics", sent))) == [{"a": 1}, {"a": 4}]
+
+
+def test_a_session_holds_only_so_many_points_for_a_view_that_is_behind():
+    inbox, point = Inbox(Silence()), Metrics(0, "host", "worker", 0, {"loss": 1})
+    inbox.is_in_call = True
+    for _ in range(150_000):
+        inbox.show(point)
+    *points, last = (inbox.take(0) for _ in range(inbox.waiting))
+    assert (len(points), last.text) == (100_000, TOO_FAR_BEHIND)
 
 
 def test_what_was_logged_outlives_a_killed_rank_and_is_no_output():
