@@ -5,6 +5,7 @@ from typing import Any
 from launchlib import backends, old_pickles
 from launchlib.backends import Backend
 from launchlib.client.cluster import Cluster
+from launchlib.client.debugger import Debugger
 from launchlib.client.history import JobInfo
 from launchlib.client.job import Job
 from launchlib.client.pool import Pool
@@ -12,7 +13,16 @@ from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.client.session import Session
 from launchlib.errors import HostError, LaunchError, SessionBroken, SpecError, Unavailable
 from launchlib.failure import Failure
-from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.events import (
+    Event,
+    Metrics,
+    Notice,
+    Output,
+    RankExited,
+    RankPaused,
+    RankStarted,
+    StateChanged,
+)
 from launchlib.launcher import Launcher
 from launchlib.planning.plan import Plan
 from launchlib.planning.process import Process
@@ -31,6 +41,7 @@ __all__ = [
     "SSH",
     "Backend",
     "Cluster",
+    "Debugger",
     "Elastic",
     "EnvSpec",
     "Etcd",
@@ -57,6 +68,7 @@ __all__ = [
     "Pool",
     "Process",
     "RankExited",
+    "RankPaused",
     "RankStarted",
     "Report",
     "Result",

@@ -14,6 +14,7 @@ from ..protocol.stopmark import StopMark, stop_path
 from . import nesting, processes
 from .loop import Peer, close_all
 from .output import MetricsPipe
+from .pause import Visit
 from .stack import StackRequest, without_our_frames
 
 TYPE_CHECKING = False
@@ -68,6 +69,7 @@ class Rank:
         self._traceback: str | None = None
         self._raised_at = 0.0
         self._signalled: list[int] | None = None
+        self.visit = Visit(self)
         group.run.context.listeners[self.token] = self._hear
 
     @property
@@ -146,6 +148,7 @@ class Rank:
             if self.is_running and self.pid and self._signalled is None:
                 self._signalled = processes.through_shells(self.pid)
                 processes.terminate(self._signalled)
+                self.visit.leave()  # Its handler may want it to go on to a checkpoint.
 
         # A rank that is exiting may be the cause of the failure: keep its own exit code.
         patience = min(grace / 2, _LAST_WORDS_SECONDS) if self._leaving_since else 0
@@ -164,6 +167,19 @@ class Rank:
         self._stack_request = StackRequest(pid, self._dump_path(pid), self._watcher)
         return self._stack_request
 
+    def tell_watcher(self, message: said.ToRank) -> None:
+        if self._watcher:
+            self._watcher.send(message)
+
+    def find_hook(self) -> tuple[int, str]:
+        """Its process, or 0, and the file that tells it to open the debugger."""
+        pid = self._hooked()
+        folder, name = os.path.split(self._dump_path(pid))
+        return pid, os.path.join(folder, f"break-{name}")
+
+    def paused(self, where: str | None) -> None:
+        self._emit(reports.Paused(**self.place, where=where))
+
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
         text = f"{state['Name']}, {state['State'][2:].strip('()')}" if state else "starting"
@@ -172,6 +188,7 @@ class Rank:
 
     def close(self) -> None:
         del self.group.run.context.listeners[self.token]
+        self.visit.close()
         if self._metrics:
             self._metrics.close()
         for peer in (self.standin, self._worker, self._watcher):
@@ -251,6 +268,8 @@ class Rank:
             self._watcher, peer.on_message = peer, lambda later: later.deliver(self)
             if message.pid != self.pid:  # Its exception is no longer the rank's once it has gone.
                 peer.on_close = lambda: said.HoldsException().deliver(self)
+        elif isinstance(message, said.Prompts):
+            self.visit.begin(peer, message)
         elif isinstance(message, said.AwaitsCalls):
             self._worker, peer.on_message = peer, lambda later: later.deliver(self)
             while self._calls:

@@ -10,6 +10,7 @@ import time
 
 from ..protocol import orders
 from ..protocol.keeper import KeepOpen, Prepare, Reaped, Spawn, Spawned, Sweep
+from ..protocol.rank import AbortGroups
 from ..protocol.reports import Broke, LastStacks
 from . import processes
 from .environment import in_words
@@ -150,6 +151,20 @@ class Run:
     def _on_take_stacks(self, order: orders.TakeStacks) -> None:
         self._take_stacks(lambda rows: self.context.uplink.answer(order, rows))
 
+    @orders.DebugRank.handler
+    def _debug_rank(self, order: orders.DebugRank) -> None:
+        visit, context = self.groups[order.role].ranks[order.rank].visit, self.context
+        visit.carry_out(order.action, order.line)
+        if order.ask:
+            context.loop.when(
+                visit.has_news, orders.LISTEN_SECONDS, lambda: context.uplink.answer(order, visit.take_news())
+            )
+
+    @orders.AbortRankGroups.handler
+    def _abort_groups(self, order: orders.AbortRankGroups) -> None:
+        for rank in self._ranks():
+            rank.tell_watcher(AbortGroups(recovery=order.recovery))
+
     @orders.StopRanks.handler
     def _stop_ranks(self, order: orders.StopRanks) -> None:
         self._stop(self._grace, lambda: self.context.uplink.answer(order, None))
@@ -187,6 +202,9 @@ class Run:
         """Do what the controller of a detached job would have ordered, as far as this host can tell."""
         for group in self.groups.values():
             group.release(everywhere=False)
+        for rank in self._ranks():
+            if rank.visit.is_attended:
+                rank.visit.leave()
         workers = [group for group in self.groups.values() if not group.process["service"]]
         is_done = bool(workers) and not any(group.is_needed for group in workers)
 

@@ -1,4 +1,4 @@
-"""``ls``, ``logs``, ``stacks``, ``stop``, ``download`` and ``clean``."""
+"""``ls``, ``logs``, ``stacks``, ``debug``, ``stop``, ``download`` and ``clean``."""
 
 from __future__ import annotations
 
@@ -48,6 +48,11 @@ def add_commands(subparsers: Subparsers) -> None:
     add = command("stacks", _stacks, "show where each rank is, or was when the job failed")
     add("job", nargs="?", metavar="JOB", help=f"{_JOB} (default: the newest)")
     add("--rank", type=int, metavar="N", help="every thread of this rank")
+
+    add = command("debug", _debug, "open pdb on a rank: one that waits at a breakpoint, or one that runs")
+    add("job", nargs="?", metavar="JOB", help=f"{_JOB} (default: the newest)")
+    add("--rank", type=int, metavar="N", help="(default: each that waits, or else the first)")
+    add("--role", metavar="NAME", help="that rank's role")
 
     add = command("stop", _stop, "stop jobs, and wait until they are gone")
     add("jobs", nargs="+", metavar="JOB", help=_JOB)
@@ -191,6 +196,12 @@ def _stacks(args: argparse.Namespace) -> int:
     except KeyError:
         raise SpecError(f"job {job.id} has no stack of rank {args.rank}, only: {stacks}") from None
     print(markup.inert(stack.text.rstrip() or stack.where))
+    return 0
+
+
+def _debug(args: argparse.Namespace) -> int:
+    with _attach(args.job) as job:
+        job.debug(args.rank, role=args.role)
     return 0
 
 

@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from launchlib.client import console
+from launchlib.client.debugger import Debugger
 from launchlib.client.feed import Feed
 from launchlib.client.result import Result
 from launchlib.client.showing import show_again
@@ -67,8 +69,13 @@ class Job:
         """Raises TimeoutError after ``timeout`` seconds, which leaves the job running.
 
         With ``check``, raises JobFailed unless the job succeeded or this handle stopped it.
+        With no ``timeout``, in a terminal or a notebook, a rank's ``breakpoint()`` opens ``debug()``.
         """
         tracker = self._tracker
+        while timeout is None and not (tracker.is_done or self._was_stopped_here):
+            with jupyter.brief_interrupts(), tracker.changed:
+                tracker.changed.wait_for(lambda: tracker.is_done or console.is_wanted(tracker))
+            console.serve_waiting_ranks(tracker)
         with jupyter.brief_interrupts(), tracker.changed:
             if not tracker.changed.wait_for(lambda: tracker.is_done, timeout):
                 raise TimeoutError(f"job {self.id} is still {self.state} after {timeout:g} s")
@@ -134,6 +141,19 @@ class Job:
         """Where each rank is now; for a job that has ended, where they were when it was stopped."""
         stacks = self._ask(control.GetStacks(job=self.id))
         return self._tracker.result.stacks if stacks is None else stacks
+
+    def debug(self, rank: int | None = None, *, role: str | None = None) -> None:
+        """pdb on that rank, in the terminal or the notebook; one that runs is stopped where it is.
+
+        By default, on each rank that waits at a breakpoint, or else on the first.
+        """
+        self._require_connected()
+        console.debug(self._tracker, rank, role)
+
+    def debugger(self, rank: int, *, role: str | None = None, timeout: float | None = 60) -> Debugger:
+        """The same for programs. Raises TimeoutError if the rank has not stopped in time."""
+        self._require_connected()
+        return Debugger._open(self._tracker, rank, role, timeout)
 
     def events(self, follow: bool = True, *, after: int | None = None) -> Feed[Event]:
         """For ``for`` or ``async for``: the job's events, and with ``follow`` on to its end.

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 # By group: the collectives begun, or None if they are not counted, and the messages sent less those received.
 GroupProgress = Mapping[str, tuple[int | None, int]]
 
 
 class SessionStep:
-    """Once ``why_lost`` is set it stays, because a collective that was begun cannot be taken back."""
+    """Once ``why_lost`` is set it stays, because a collective that was begun cannot be taken back.
+
+    ``needs_new_ranks``: a new process group would not help.
+    """
 
     def __init__(self) -> None:
         self.why_lost: str | None = None
+        self.needs_new_ranks = False
         self._progress: dict[int, GroupProgress] = {}
         self._endings: set[str | None] = set()
 
@@ -22,11 +26,15 @@ class SessionStep:
         self._progress[rank] = progress
         self._endings.add(traceback)
 
+    def progress_of(self, ranks: Iterable[int]) -> list[GroupProgress | None]:
+        return [self._progress.get(rank) for rank in ranks]
+
     def collective_failed(self, rank: int) -> None:
         self._lose(f"A collective failed on rank {rank}, so the process group cannot be trusted.")
 
     def device_failed(self, rank: int, error: str) -> None:
-        self._lose(f"The CUDA context of rank {rank} is gone ({error}).")
+        if not self.needs_new_ranks:
+            self.why_lost, self.needs_new_ranks = f"The CUDA context of rank {rank} is gone ({error}).", True
 
     def compare(self) -> None:
         """Call when no rank is busy."""

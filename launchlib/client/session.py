@@ -14,13 +14,14 @@ import attrs
 
 from launchlib.client import sources
 from launchlib.client.connection import Connection
+from launchlib.client.debugger import Debugger
 from launchlib.client.result import JobFailed
 from launchlib.client.session_ranks import RESTART, SessionRanks, Watch
 from launchlib.client.starter import Describer, access_for, function_request, send_when_dropped
 from launchlib.display import jupyter
-from launchlib.display.echo import watcher_for_call
+from launchlib.display.echo import Echo, watcher_for_call
 from launchlib.errors import LaunchError, SessionBroken, SpecError
-from launchlib.jobstore.events import Metrics, Output
+from launchlib.jobstore.events import Metrics, Notice, Output
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
 from launchlib.rank import cells
@@ -29,6 +30,12 @@ from launchlib.stacks import Stacks
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_RECOVERED = Notice(
+    "All ranks are back with their variables, in a new process group. Build again whatever held the old one: "
+    "subgroups, device meshes, and DDP and FSDP wrappers. A step that was cut off may have left gradients, "
+    "and under NCCL weights, that are wrong."
+)
 
 
 class Session:
@@ -64,7 +71,7 @@ class Session:
 
     @property
     def is_usable(self) -> bool:
-        """False if ``restart()`` is needed, or while a rank is still busy with an interrupted call."""
+        """False if it needs ``recover()`` or ``restart()``, or while a rank is busy with an earlier call."""
         with self._lock:
             live = self._live
             return live is not None and not live.is_in_call and live.why_unusable() is None
@@ -102,8 +109,10 @@ class Session:
         from launchlib.display.cellview import CellOutput, show_values
         from launchlib.rank import rich_output
 
+        ranks = list(ranks) if isinstance(ranks, Iterable) else ranks
+
         def show_figures() -> None:
-            figures = self.call(rich_output.figures)
+            figures = self._call(rich_output.figures, (), {}, ranks)
             for index in range(max(len(own) for own in figures)):
                 show_values(dict(own[index] for own in figures if index < len(own)))
 
@@ -129,6 +138,33 @@ class Session:
         """Where each rank is. Another thread may ask during a call."""
         live = self._live
         return live.job.stacks() if live else Stacks()
+
+    def debug(self, rank: int | None = None) -> None:
+        """As ``Job.debug``. After an exception it opens where that was raised, by default on that rank."""
+        live = self._running_ranks()
+        is_post_mortem = rank is None and not live.tracker.pauses.waiting
+        live.job.debug(live.failed_rank if is_post_mortem else rank)
+
+    def debugger(self, rank: int, *, timeout: float | None = 60) -> Debugger:
+        """The same for programs, as ``Job.debugger``."""
+        return self._running_ranks().job.debugger(rank, timeout=timeout)
+
+    def recover(self) -> None:
+        """Abort the process groups, which frees the ranks that wait in one, and make a new default group.
+
+        The ranks keep their variables. Raises SessionBroken if only ``restart()`` helps.
+        """
+        from launchlib.client.calls import Call
+        from launchlib.rank.joining import join_anew
+
+        recovery = os.urandom(8).hex()
+        with self._lock, jupyter.brief_interrupts():
+            live = self._idle_ranks()
+            live.abort_groups(recovery)
+            watch = Watch(watcher_for_call(self._launcher.echo))
+            live.run(Call(join_anew, (recovery,), {}), watch, list(live.hosts))
+        if self._launcher.echo:
+            Echo().show(_RECOVERED)
 
     def metrics(self) -> list[Metrics]:
         """All that the ranks have given to ``log_metrics`` since they were started."""
@@ -197,6 +233,17 @@ class Session:
         if self._is_closed:
             raise SessionBroken("The session is closed. Start another with launcher.session().")
 
+    def _running_ranks(self) -> SessionRanks:
+        self._require_open()
+        if (live := self._live) is None:
+            raise SessionBroken(f"The session has no ranks, since its last restart failed. {RESTART}")
+        return live
+
+    def _idle_ranks(self) -> SessionRanks:
+        if (live := self._running_ranks()).is_in_call:
+            raise SpecError("a session cannot be used during one of its calls, as from on_output")
+        return live
+
     def _name_a_cell(self) -> str:
         """Named here, so that the ranks agree even if some have run fewer."""
         cell = jupyter.running_cell()
@@ -218,15 +265,12 @@ class Session:
 
         call = Call(fn, args, kwargs)
         with self._lock:
-            self._require_open()
-            live = self._live
-            if live is None:
-                raise SessionBroken(f"The session has no ranks, since its last restart failed. {RESTART}")
-            if live.is_in_call:
-                raise SpecError("a session cannot be used during one of its calls, as from on_output")
-            if why := live.why_unusable():
-                raise SessionBroken(why)
+            live = self._idle_ranks()
             chosen = _choose(ranks, list(live.hosts))
+            # With the group lost, code runs only where the user has asked for it by rank.
+            is_rescue = (ranks is not None or fn is cells.look_up) and live.are_idle(chosen)
+            if not is_rescue and (why := live.why_unusable()):
+                raise SessionBroken(why)
             limits = timeout or self._policy.timeout, self._policy.stall_timeout
             watch = Watch(watcher_for_call(self._launcher.echo), on_output, *limits)
             with jupyter.brief_interrupts():

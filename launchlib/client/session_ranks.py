@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from launchlib import failure
+from launchlib.client import console
 from launchlib.client.connection import TICK_SECONDS, Connection
 from launchlib.client.inbox import Inbox
 from launchlib.client.job import ASKED_TO_STOP, Job
@@ -36,6 +37,11 @@ if TYPE_CHECKING:
     from launchlib.client.sources import Source
 
 RESTART = "Call restart() on the session; the ranks' state is lost."
+_RESCUE = (
+    "Idle ranks still answer pull() and execute(source, ranks). Call recover() for a new process group "
+    "with the ranks' variables kept, or restart() for new ranks."
+)
+_ABORT_SECONDS = 20.0
 _AT_A_STEP = Notice("stopping all ranks after the same optimizer step; interrupt to force it")
 _FOR_A_HOST = Notice("waiting for a silent host, to stop all ranks together; interrupt to force it")
 _FINISH_SECONDS = 1.0  # After one rank raised, the others may finish by themselves for this long.
@@ -67,6 +73,10 @@ class Watch:
             self.watcher.show(event)
             self.watcher.tick()
 
+    def excuse(self, seconds: float) -> None:
+        """A rank sits in pdb, or has just done so with the user for that long."""
+        self._began, self._last_output = self._began + seconds, time.monotonic()
+
     def hurry(self) -> None:
         self._shows_until = min(self._shows_until, time.monotonic() + _OVERTIME_SECONDS)
 
@@ -96,14 +106,18 @@ class SessionRanks:
         self.job = Job(self.tracker, owns_job=True)
         self.plan = self.job.plan
         self.hosts = self.tracker.result._own_ranks()
+        self.failed_rank: int | None = None  # Whose exception ended the last call that failed.
         self._busy: set[int] = set()
+        self._left_behind: set[int] = set()  # Busy with an earlier call than the present one.
         self._lockstep, self._training = SessionStep(), TrainingWatch()
         self._call: Call | None = None
         self._modules: set[str] = set()
         self._delivered: dict[int, dict[str, Source]] = {}
 
     def run(self, call: Call, watch: Watch, ranks: Sequence[int], imports: Iterable[str] = ()) -> None:
-        """Returns once the call has its values. Ask ``why_unusable`` first."""
+        """Returns once the call has its values. Ask ``why_unusable`` or ``are_idle`` first."""
+        was_lost, progress = self.why_unusable(), self._lockstep.progress_of(ranks)
+        self._left_behind |= self._busy
         if doubt := self._training.take_doubt():  # A rank came back late.
             Echo().show(Notice(doubt))
         # All that earlier calls brought is read again: the ranks may still use it, and it may be edited.
@@ -138,7 +152,12 @@ class SessionRanks:
         finally:
             self._inbox.is_in_call, self._call = False, None
             watch.watcher.close()
-        if why := self.why_unusable():
+        if was_lost and progress != self._lockstep.progress_of(ranks):
+            self._lockstep.collective_failed(ranks[0])
+            raise SessionBroken(
+                f"The call used the process group, so what it computed cannot be trusted.\n{was_lost}"
+            )
+        if not was_lost and (why := self.why_unusable()):
             raise SessionBroken(why)
         self._delivered = delivered | dict.fromkeys(ranks, modules)
 
@@ -146,24 +165,43 @@ class SessionRanks:
     def is_in_call(self) -> bool:
         return self._inbox.is_in_call
 
+    def are_idle(self, ranks: Iterable[int]) -> bool:
+        self._receive_for(Watch(Silence()), 0)
+        return not (self._has_ended or self._inbox.exited or (self._busy | self._left_behind) & {*ranks})
+
+    def abort_groups(self, recovery: str) -> None:
+        """Returns with all ranks idle, and in step for a new group."""
+        why = self.why_unusable()
+        if self._has_ended or self._inbox.exited or self._lockstep.needs_new_ranks:
+            raise SessionBroken(why)
+        self._lockstep.why_lost = self._lockstep.why_lost or "Its process group was aborted."
+        self._busy, self._left_behind = self._busy | self._left_behind, set()
+        self._connection.send(control.AbortSessionGroups(job=self.job.id, recovery=recovery))
+        self._interrupt(Watch(Silence()))
+        self._receive_for(Watch(Silence()), _ABORT_SECONDS)
+        if self._busy or self._has_ended or self._lockstep.needs_new_ranks:
+            raise SessionBroken(f"Aborting the process group did not help.\n{self.why_unusable()}")
+        self._lockstep, self._training = SessionStep(), TrainingWatch()
+
     def why_unusable(self) -> str | None:
-        if self._busy:  # An interrupted call may have ended since.
+        if self._busy or self._left_behind:  # An interrupted call may have ended since.
             self._receive_for(Watch(Silence()), 0)
         if self._has_ended:
             headline = self.tracker.record.message.partition("\n")[0] or "one of them failed"
             return f"The session's ranks have ended: {headline}\n{RESTART}"
         if exited := set(self._inbox.exited):
             return f"The session must be restarted: {name_ranks(DEFAULT_ROLE, exited)} exited. {RESTART}"
-        if self._busy:
-            stuck = name_ranks(DEFAULT_ROLE, self._busy)
-            return f"The session must be restarted: {stuck} did not come back. {RESTART}"
+        if stuck := self._busy | self._left_behind:
+            return f"The session cannot go on: {name_ranks(DEFAULT_ROLE, stuck)} did not come back. {_RESCUE}"
         self._lockstep.compare()
         why = self._lockstep.why_lost
-        return why and f"The session must be restarted. {why} {RESTART}"
+        if self._lockstep.needs_new_ranks:
+            return f"The session must be restarted. {why} {RESTART}"
+        return why and f"The session cannot go on. {why} {_RESCUE}"
 
     def stop(self) -> None:
         try:
-            if not self._busy and not self._lockstep.why_lost:
+            if not (self._busy or self._left_behind or self._lockstep.why_lost):
                 self._connection.send(control.CallRanks(job=self.job.id))  # Lets them run their exit hooks.
                 with contextlib.suppress(TimeoutError):
                     self.job.wait(self._grace, check=False)
@@ -177,6 +215,10 @@ class SessionRanks:
     def _follow(self, watch: Watch) -> str | None:
         """Until all have answered or something is amiss. Gives the reason if time ran out."""
         while self._busy and not (watch.failures or self._has_ended or self._inbox.exited):
+            if self.tracker.pauses.paused:
+                began = time.monotonic()
+                console.serve_waiting_ranks(self.tracker, lambda: self._receive_for(watch, 0))
+                watch.excuse(time.monotonic() - began)
             if overdue := watch.why_overdue():
                 return overdue
             self._receive(watch, TICK_SECONDS)
@@ -204,6 +246,7 @@ class SessionRanks:
         self._busy -= set(self._inbox.exited)
         stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
         failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
+        self.failed_rank = failures[0].rank
         if overdue:
             self._stop_between_steps(watch, self._grace)
         self._interrupt(watch)
@@ -269,7 +312,11 @@ class SessionRanks:
         self._training.record(rank, reply["steps"], reply["stopped_in"], time.monotonic())
         if reply["device_error"]:
             self._lockstep.device_failed(rank, reply["device_error"])
-        if reply["traceback"] is None:
+        if rank in self._left_behind:
+            self._left_behind.remove(rank)
+            if reply["is_backend_error"]:
+                self._lockstep.collective_failed(rank)
+        elif reply["traceback"] is None:
             if self._call:  # Not one that was given up.
                 self._call.take(whole)
         else:

@@ -43,6 +43,7 @@ class Tracker:
         self.replied: Replied = lambda reply: None
         self.unechoed: Callable[[Event], object] = lambda event: None
         self.exceptions: dict[tuple[str, int], bytes] = {}
+        self.pauses = control.JobPauses(job=record.id, paused=[], waiting=[])
         self.is_done = connection is None
         self.is_abandoned = False
         self.changed = threading.Condition()
@@ -81,6 +82,8 @@ class Tracker:
                 (self.watcher.show if self.is_echoed(event) else self.unechoed)(event)
         elif isinstance(news, control.JobRecord):
             self.record = news.record
+        elif isinstance(news, control.JobPauses):
+            self.pauses = news
         else:
             self.exceptions = news.exceptions
             if not self.is_sole:

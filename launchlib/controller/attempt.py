@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from launchlib.controller.agents.link import Link
 from launchlib.controller.course import Abandon, Course, Look, Pause, Steps, Tell
+from launchlib.controller.pauses import Pauses
 from launchlib.controller.reporter import Reporter
 from launchlib.controller.waiting import within
 from launchlib.errors import HostError
@@ -59,6 +60,7 @@ class Attempt:
         self._errands: dict[object, asyncio.Task[None]] = {}
         self._has_told_of_cleanup = False
         self._remarks: set[str] = set()
+        self.pauses = Pauses(number, run, self._processes, links, audience.reporter)
 
     def listen(self) -> None:
         for link in self.links.values():
@@ -109,6 +111,7 @@ class Attempt:
         self._changed.set()
 
     async def close(self) -> None:
+        self.pauses.close()
         for task in self._errands.values():
             task.cancel()
         for link in self.links.values():
@@ -206,6 +209,8 @@ class Attempt:
             case reports.Remarked() if news.text not in self._remarks:
                 self._remarks.add(news.text)
                 publish(Notice(news.text, warning=news.warning))
+            case reports.Paused():
+                self.pauses.hear(host, news)
             case reports.WantsStop():
                 self._audience.warned(news.signal)
             case reports.Started():
@@ -235,7 +240,7 @@ class Attempt:
         self._changed.set()
 
     def _tell_of_cleanup(self, host: str, news: reports.CleaningUp, traceback: str) -> None:
-        if not self._has_told_of_cleanup:
+        if not (self._has_told_of_cleanup or self.course.paused):
             self._has_told_of_cleanup = True
             traceback = self.course.evidence.hide(traceback, self._audience.reporter.mask)
             self._warn(f"{raised(host, news.role, news.rank, traceback)}; it is still cleaning up")

@@ -130,6 +130,7 @@ class Course:
         self.evidence = Evidence()
         self.running: dict[str, set[int]] = {}  # By role.
         self.pids: dict[str, list[int]] = {}  # By host.
+        self.paused: set[tuple[str, int]] = set()  # Ranks that sit in pdb, which is no stall.
         self.is_called_off = False  # Another attempt may follow.
         self.is_job_stopped = False
         self.ends_the_job = self.timed_out = False  # Known after `follow`.
@@ -180,6 +181,9 @@ class Course:
             case reports.Started():
                 self._unstarted.discard((news.role, news.rank))
                 self.pids.setdefault(host, []).append(news.pid)
+            case reports.Paused():
+                (self.paused.add if news.where else self.paused.discard)((news.role, news.rank))
+                self._last_output = now
             case reports.WantsDaemon():
                 target = next((p.host for p in self.processes if p.address == news.address), host)
                 due = [Tell(target, orders.StartDaemon(run=self._run, role=news.role, command=news.command))]
@@ -278,7 +282,7 @@ class Course:
             self.evidence.closed_unasked(min(host for _, host in self._unfinished), self.now)
         while not self._must_end() and self.now < (stalls_at := self._stalls_at()):
             next_look = math.inf
-            if not self.evidence.may_be_deadlocked:
+            if self.paused or not self.evidence.may_be_deadlocked:
                 self._look_pause = _DEADLOCK_SECONDS
             elif not self._is_looking and self.now >= self._next_look:
                 yield self._look()
@@ -420,7 +424,7 @@ class Course:
         return self.is_over or self.is_job_stopped or self.now >= self._deadline
 
     def _stalls_at(self) -> float:
-        if self._policy.stall_timeout is None:
+        if self._policy.stall_timeout is None or self.paused:
             return math.inf
         if any((c.is_silent(self.now) or c.is_held_back) and not c.lost for c in self._contacts.values()):
             self._last_output = self.now  # A host that cannot be heard may be printing; its lease decides.

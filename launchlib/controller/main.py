@@ -26,7 +26,7 @@ from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError, LaunchError
 from launchlib.jobstore import presence, records
 from launchlib.jobstore.records import Record
-from launchlib.protocol import control
+from launchlib.protocol import control, orders
 from launchlib.report import HostReport
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
@@ -144,6 +144,8 @@ class Controller:
         if job in self._jobs:
             self._jobs[job].reporter.followers[caller] = False
             caller.send(control.JobRecord(job=job, record=self._jobs[job].reporter.record))
+            if attempt := self._attempt_of(job):
+                caller.send(attempt.pauses.news())
         else:
             caller.close()
 
@@ -174,6 +176,17 @@ class Controller:
     async def _call(self, caller: CallerEnd, ask: control.CallRanks) -> None:
         if attempt := self._attempt_of(ask.job):
             attempt.call(ask.payload, ask.ranks)
+
+    @control.Debug.handler
+    async def _debug(self, caller: CallerEnd, ask: control.Debug) -> tuple[str, str | None, bool]:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.pauses.carry_out(caller, ask) if attempt else ("", None, True)
+
+    @control.AbortSessionGroups.handler
+    async def _abort_groups(self, caller: CallerEnd, ask: control.AbortSessionGroups) -> None:
+        if attempt := self._attempt_of(ask.job):
+            for link in attempt.links.values():
+                link.send(orders.AbortRankGroups(run=attempt.run, recovery=ask.recovery))
 
     @control.ChangeHosts.handler
     async def _change_hosts(self, caller: CallerEnd, ask: control.ChangeHosts) -> None:
@@ -306,6 +319,8 @@ class Controller:
         self._clients.discard(caller)
         for supervisor in self._jobs.values():
             supervisor.reporter.followers.pop(caller, None)
+            if supervisor.current:
+                supervisor.current.pauses.see_off(caller)
         self._let_go(caller)
 
     def _let_go(self, caller: CallerEnd) -> None:

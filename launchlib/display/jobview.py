@@ -13,7 +13,17 @@ from launchlib.display import jupyter, markup
 from launchlib.display.curves import Curves, spell
 from launchlib.display.rankrows import RankView, into_rows
 from launchlib.display.transcript import Line, Transcript, clip, tail
-from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, Output, RankExited, RankStarted, State
+from launchlib.jobstore.events import (
+    ENDED,
+    Event,
+    Metrics,
+    Notice,
+    Output,
+    RankExited,
+    RankPaused,
+    RankStarted,
+    State,
+)
 from launchlib.jobstore.records import Record
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.stacks import name_ranks
@@ -120,7 +130,7 @@ class JobView(OutputView):
         if isinstance(event, Output | Notice | Metrics):
             super()._take(event)
             return
-        if event.attempt < self._attempt:
+        if isinstance(event, RankPaused) or event.attempt < self._attempt:
             return
         if event.attempt > self._attempt:
             self._attempt, self._ranks, self._heard = event.attempt, {}, {}

@@ -34,6 +34,11 @@ def is_live() -> bool:
     )
 
 
+def takes_input() -> bool:
+    """Whether the running cell's front end answers ``input()``. A batch run does not."""
+    return bool(getattr(getattr(shell(), "kernel", None), "_allow_stdin", False))
+
+
 def environment() -> dict[str, str]:
     """This process's variables, as ranks on this machine inherit them."""
     variables = dict(os.environ)

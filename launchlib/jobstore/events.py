@@ -69,6 +69,17 @@ class RankExited(_Stamped):
 
 
 @attrs.frozen
+class RankPaused(_Stamped):
+    """The rank waits in the debugger. ``where`` is such as ``step (train.py:40)``."""
+
+    attempt: int
+    host: str
+    role: str
+    rank: int
+    where: str
+
+
+@attrs.frozen
 class Notice(_Stamped):
     """launchlib's own words. A ``warning`` reaches the user even with ``echo=False``."""
 
@@ -92,4 +103,4 @@ class Metrics(_Stamped):
         return {"time": self.time, **place, **self.values}
 
 
-Event = StateChanged | Output | RankStarted | RankExited | Notice | Metrics
+Event = StateChanged | Output | RankStarted | RankExited | RankPaused | Notice | Metrics

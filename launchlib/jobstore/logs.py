@@ -7,6 +7,7 @@ readers parse them. The job record's version covers all this.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
@@ -18,7 +19,16 @@ from typing import Any
 
 import attrs
 
-from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.events import (
+    Event,
+    Metrics,
+    Notice,
+    Output,
+    RankExited,
+    RankPaused,
+    RankStarted,
+    StateChanged,
+)
 
 Place = tuple[int, str, int | None, str, str]  # Attempt, role, rank, host, stream.
 
@@ -32,6 +42,7 @@ _KINDS: dict[str, type[Any]] = {
     "output": Output,
     "started": RankStarted,
     "exited": RankExited,
+    "paused": RankPaused,
     "notice": Notice,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
@@ -53,7 +64,7 @@ class LogWriter:
         self._files: dict[object, int] = {}
         self._unsynced: set[Place | None] = set()
         self._known_bytes: dict[Path, int] = {}
-        self._known_ranks: set[object] = set()
+        self._known_ranks: collections.Counter[object] = collections.Counter()
 
     def write(self, event: Event) -> None:
         """Raises OSError if the disk refuses."""
@@ -73,8 +84,9 @@ class LogWriter:
             if event.stream == "engine":
                 return
             entry.update(start=end - len(data), end=end)
-        elif isinstance(event, RankStarted | RankExited):
-            if (type(event), event.attempt, event.role, event.rank) in self._known_ranks:
+        elif isinstance(event, RankStarted | RankExited | RankPaused):
+            if self._known_ranks[key := (type(event), event.attempt, event.role, event.rank)]:
+                self._known_ranks[key] -= isinstance(event, RankPaused)  # Which a rank may do again.
                 return
             if isinstance(event, RankExited):
                 entry["signal"] = event.signal and event.signal.name
@@ -87,7 +99,7 @@ class LogWriter:
                 place = (attempt, event["role"], event["rank"], event["host"], event["stream"])
                 self._known_bytes[output_path(self._folder, *place)] = event["end"]
             else:
-                self._known_ranks.add((_KINDS[event["kind"]], attempt, event.get("role"), event.get("rank")))
+                self._known_ranks[_KINDS[event["kind"]], attempt, event.get("role"), event.get("rank")] += 1
         for path in (self._folder / f"attempt-{attempt}").glob("*"):
             if path.suffix == ".engine":
                 self._known_bytes[path] = path.stat().st_size

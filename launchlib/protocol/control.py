@@ -20,7 +20,16 @@ import attrs
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
 from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
-from launchlib.jobstore.events import Event, Metrics, Notice, Output, RankExited, RankStarted, StateChanged
+from launchlib.jobstore.events import (
+    Event,
+    Metrics,
+    Notice,
+    Output,
+    RankExited,
+    RankPaused,
+    RankStarted,
+    StateChanged,
+)
 from launchlib.jobstore.presence import Taken
 from launchlib.jobstore.records import Record
 from launchlib.planning.request import Caller, Request
@@ -68,6 +77,7 @@ CODEC = Codec(
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame),
+    RankPaused,
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}
@@ -161,6 +171,24 @@ class CallRanks(Question[None]):
     payload: bytes = b""
 
 
+class Debug(Question[tuple[str, str | None, bool]]):
+    """As ``orders.DebugRank``. ``visit`` tells one debugger from another; it ends with its caller's line."""
+
+    job: str
+    role: str
+    rank: int
+    visit: str
+    action: Literal["take", "break in", "type", "listen", "leave"]
+    line: str = ""
+
+
+class AbortSessionGroups(Question[None]):
+    """``recovery`` names this time, and so the group that will follow."""
+
+    job: str
+    recovery: str
+
+
 class ChangeHosts(Question[None]):
     job: str
     change: Literal["add", "remove", "discover"]
@@ -235,7 +263,15 @@ class JobEnd(ControlMessage):
     exceptions: dict[tuple[str, int], bytes]
 
 
-News = JobEvent | JobRecord | RankReply | JobEnd
+class JobPauses(ControlMessage):
+    """The ranks that sit in pdb now, and those of them that wait for a debugger to come."""
+
+    job: str
+    paused: list[RankPaused]
+    waiting: list[RankPaused]
+
+
+News = JobEvent | JobPauses | JobRecord | RankReply | JobEnd
 
 
 def greeting() -> bytes:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 VERSION = 2
 HOLD_SECONDS = 12.0
+LISTEN_SECONDS = 0.25
 
 
 class Order(Message, Generic[T]):
@@ -269,6 +270,22 @@ class ReleaseStopChecks(RunOrder[None]):
 
 class TakeStacks(RunOrder["StackRows | None"], op="stacks"):
     pass
+
+
+class DebugRank(RunOrder["tuple[str, str | None, bool] | None"]):
+    """``action`` is "take" a rank that waits, "break in", "type" the line, "listen" or "leave".
+
+    Answered within ``LISTEN_SECONDS``, with pdb's new text, its prompt if it waits, and whether it has ended.
+    """
+
+    role: str
+    rank: int
+    action: str
+    line: str = ""
+
+
+class AbortRankGroups(RunOrder[None]):
+    recovery: str
 
 
 class StopRanks(RunOrder[None], op="stop"):

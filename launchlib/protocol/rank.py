@@ -91,6 +91,14 @@ class WasWarned(ToAgent):
     signal: str
 
 
+class Prompts(ToAgent):
+    """From pdb, until it hangs up. With a ``prompt`` it waits; without ``where`` the rank runs."""
+
+    text: str
+    prompt: str | None
+    where: str | None
+
+
 class ToRank(Message):
     pass
 
@@ -101,3 +109,17 @@ class MakeCall(ToRank):
 
 class ListCollectives(ToRank):
     pass
+
+
+class TypeLine(ToRank):
+    line: str
+
+
+class LookFromTheSide(ToRank):
+    """To the watcher: the main thread does not come to the debugger."""
+
+
+class AbortGroups(ToRank):
+    """To the watcher of a session's rank."""
+
+    recovery: str

@@ -131,6 +131,14 @@ class Remarked(RunNews):
     warning: bool = True
 
 
+class Paused(RunNews):
+    """The rank sits in pdb; or, with None, it no longer does."""
+
+    role: str
+    rank: int
+    where: str | None
+
+
 class WantsStop(RunNews):
     """The job should be asked to stop, because of this signal to a rank."""
 

@@ -1,4 +1,4 @@
-"""The hook in each Python rank: reports an uncaught exception, dumps stacks, prepares the backend.
+"""The hook in each Python rank: reports an uncaught exception, dumps stacks, opens pdb, prepares the backend.
 
 It runs before the user's code, so it imports as little as it can, and it removes its traces from the
 environment, so that the rank's child processes start without it. A wrapper leaves it to the Python it runs.
@@ -22,9 +22,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import timedelta
     from importlib.machinery import ModuleSpec
-    from types import ModuleType, TracebackType
+    from types import FrameType, ModuleType, TracebackType
     from typing import Any, Callable, Mapping, NoReturn, Sequence
 
+    from .debugger import Desk
     from .reporting import Reporting
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -96,11 +97,13 @@ class Hook:
         self._address, self._token, self._pid = address, token, os.getpid()
         self._folder, self._has_reported = folder, False
         self._reporting: Reporting | None = None
+        self._desk: Desk | None = None
+        self.last_error: BaseException | None = None  # Of a session's call, for the debugger.
         self.exit_code = 0  # Of a sys.exit() that nothing caught.
         self.pickle_exception: Callable[[BaseException], bytes] = lambda error: b""
         name = f"stack-{token.replace('/', '-')}-{self._pid}"
         dump = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._dump = dump
+        self._dump, self._break_in_path = dump, os.path.join(folder, f"break-{name}")
         # The first waits for the interpreter, and is safe. The second is for a rank that is inside C code.
         _signal.signal(_signal.SIGWINCH, self._dump_stacks)
         _signal.siginterrupt(_signal.SIGWINCH, False)
@@ -113,6 +116,7 @@ class Hook:
         # Runs before threads are joined and before atexit hooks, either of which may block for good.
         getattr(threading, "_register_atexit", lambda function: None)(self._exiting)
         _after_import("torch", lambda _: self._meet_torch(backend_setup))
+        _after_import("pdb", self._meet_pdb)
         self.takeover = Takeover(self, dict(word.split("=", 1) for word in place.split()))
         for module, patch in self.takeover.patches.items():
             _after_import(module, patch)
@@ -132,6 +136,28 @@ class Hook:
             made = Reporting(self, self.stop_path())
             self._reporting = self._reporting or made  # Another thread may have been quicker.
         return self._reporting
+
+    @property
+    def desk(self) -> Desk:
+        if self._desk is None:
+            from .debugger import Desk
+
+            made = Desk(self.connect)
+            self._desk = self._desk or made
+        return self._desk
+
+    def debug_from_the_side(self) -> None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame and self._take_break_in():
+            self.desk.look_from_the_side(frame)
+
+    def _take_break_in(self) -> bool:
+        """Whether a debugger wants to come in. Only the first to ask is told so."""
+        try:
+            os.unlink(self._break_in_path)
+        except OSError:
+            return False
+        return True
 
     def stop_path(self, of_steps: bool = False) -> str:
         from ..protocol.stopmark import stop_path
@@ -164,6 +190,20 @@ class Hook:
                 c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
         exec(compile(backend_setup, "<backend setup>", "exec"), {})
 
+    def _meet_pdb(self, pdb: Any) -> None:
+        """Python's and torch's ``breakpoint()`` both end in ``Pdb.set_trace``."""
+        plain = getattr(getattr(pdb, "Pdb", None), "set_trace", None)  # The user may have a pdb.py.
+
+        def set_trace(debugger: Any, frame: FrameType | None = None, **options: Any) -> None:
+            frame = frame or sys._getframe(1)
+            if debugger.use_rawinput and self.is_in_rank:
+                self.desk.set_trace(frame, **options)
+            elif plain:  # It has streams of its own, as ours has.
+                plain(debugger, frame, **options)
+
+        if plain:
+            pdb.Pdb.set_trace = set_trace
+
     def connect(self, introduction: ToAgent) -> _socket.socket:
         agent = _socket.socket(_socket.AF_UNIX)
         agent.connect(self._address)
@@ -175,13 +215,17 @@ class Hook:
         agent.sendall(data)
         return agent
 
-    def _dump_stacks(self, *_: object) -> None:
+    def _dump_stacks(self, number: int, frame: FrameType | None) -> None:
         if self.is_in_rank:
             faulthandler.dump_traceback(self._dump, all_threads=True)
             try:  # noqa: SIM105 - importing contextlib would slow every rank's start
                 os.write(self._dump, b"\0")  # Marks the end.
             except OSError:
                 pass
+            if self._desk:
+                self._desk.tidy()
+            if self._take_break_in():
+                self.desk.break_in(frame, self.last_error)
 
     def _leave_child(self) -> None:
         faulthandler.unregister(_signal.SIGURG)

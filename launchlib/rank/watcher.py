@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
+import marshal
 import os
 import pickle
 import select
@@ -17,7 +18,16 @@ import threading
 import time
 
 from ..protocol.message import local_frame
-from ..protocol.rank import HasCollectives, HoldsException, ToAgent, Watches
+from ..protocol.rank import (
+    AbortGroups,
+    HasCollectives,
+    HoldsException,
+    LookFromTheSide,
+    ToAgent,
+    ToRank,
+    Watches,
+)
+from ..protocol.wire import Decoder
 from .handlers import reaches_the_top
 
 TYPE_CHECKING = False
@@ -32,6 +42,7 @@ if TYPE_CHECKING:
         @property
         def is_in_rank(self) -> bool: ...
         def connect(self, introduction: ToAgent) -> _socket.socket: ...
+        def debug_from_the_side(self) -> None: ...
         def account_of(self, error: BaseException) -> tuple[str, bytes]: ...
 
 
@@ -85,15 +96,30 @@ class _Watcher:
             agent.settimeout(None)
             poller = select.poll()
             poller.register(agent, select.POLLIN)
+            decoder = Decoder(marshal.loads)
             while True:
                 if not poller.poll(_TICK_SECONDS * 1000):
-                    message: ToAgent | None = self._news()
-                elif agent.recv(1 << 12):  # ListCollectives is all that is ever asked.
-                    message = HasCollectives(collectives=self._collectives())
+                    if news := self._news():
+                        agent.sendall(local_frame(news))
+                elif data := agent.recv(1 << 12):
+                    # What has piled up while another thread held the GIL is answered once.
+                    messages = (ToRank.from_parts(*parts) for parts in decoder.feed(data))
+                    for message in {type(message): message for message in messages}.values():
+                        if answer := self._answer(message):
+                            agent.sendall(local_frame(answer))
                 else:
                     return
-                if message:
-                    agent.sendall(local_frame(message))
+
+    def _answer(self, message: ToRank) -> ToAgent | None:
+        if isinstance(message, AbortGroups):
+            from .abort import abort_groups
+
+            _thread.start_new_thread(abort_groups, (self._c10d, message.recovery))
+        elif isinstance(message, LookFromTheSide):
+            _thread.start_new_thread(self._hook.debug_from_the_side, ())
+        else:
+            return HasCollectives(collectives=self._collectives())
+        return None
 
     def _news(self) -> HoldsException | None:
         """How the main thread's clean-up stands, if that has changed."""

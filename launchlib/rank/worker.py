@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import marshal
 import os
+import select
 import signal
 import sys
 from typing import TYPE_CHECKING, Any
@@ -13,16 +13,15 @@ from typing import TYPE_CHECKING, Any
 from ..protocol.message import local_frame
 from ..protocol.rank import AwaitsCalls, MakeCall, Returns
 from ..protocol.wire import Decoder
-from . import hook, progress, shipment
+from . import cells, hook, progress, shipment
+from .joining import join_process_group, leave_process_group
 from .safe_point import SafePoint
-from .store import hasten_rendezvous, wait_for_all_to_join
 
 if TYPE_CHECKING:
     from types import FrameType
 
     from ..protocol.shapes import CallEnd
 
-_BOTH_DEVICES = "cpu:gloo,cuda:nccl"
 _LINGER_SECONDS = 5.0
 _PIECE_BYTES = 1 << 18
 
@@ -33,34 +32,33 @@ def main() -> None:
     hook.installed.takeover.is_on = False
     is_session = sys.argv.pop() == "session"
     vars(sys.modules["__main__"]).pop("w", None)
-    worker = _Worker(
-        hook.installed.connect(AwaitsCalls()), SafePoint(hook.installed.stop_path(of_steps=True))
-    )
+    worker = _Worker(hook.installed)
     try:
-        _join_process_group()
+        join_process_group()
         worker.serve() if is_session else worker.call_once()
     except Exception as error:
         # Python's own printer would look for the caller's source files on this host.
         sys.stderr.write(hook.describe(error))
         hook.installed.report(error)
         sys.exit(1)
-    _leave_process_group()
+    leave_process_group()
 
 
 class _Worker:
-    def __init__(self, agent: Any, safe_point: SafePoint) -> None:
-        self._agent, self._safe_point = agent, safe_point
+    def __init__(self, installed: hook.Hook) -> None:
+        self._hook, self._agent = installed, installed.connect(AwaitsCalls())
+        self._safe_point = SafePoint(installed.stop_path(of_steps=True))
+        self._runs_user_code = False
         self._decoder = Decoder(marshal.loads)
         self._arrived: list[tuple[Any, bytes]] = []
         self._is_interruptible = False
         self._pid = os.getpid()
 
     def call_once(self) -> None:
-        self._reply(_call(self._receive()), None)
+        self._reply(self._call(self._receive()), None)
         # Leaving at once could break a peer's last collective; never leaving would hide a mismatched one.
-        self._agent.settimeout(_LINGER_SECONDS)
         with contextlib.suppress(OSError):
-            self._receive()
+            self._receive(_LINGER_SECONDS)
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -69,22 +67,39 @@ class _Worker:
             pass
 
     def _answer(self, payload: bytes) -> bool:
-        """A method of its own, so that nothing of the call stays in memory until the next."""
+        """A method of its own, so that nothing of a call that went well stays in memory until the next."""
         if not payload:
             return False
         self._safe_point.begin_call()
         try:
             try:
                 self._is_interruptible = True
-                value = _call(payload)
+                value = self._call(payload)
             finally:
                 self._is_interruptible = False
                 self._safe_point.disarm()
         except BaseException as error:
+            if self._runs_user_code:
+                self._hook.last_error = error
             self._reply(_pickle_exception(error), error)
         else:
             self._reply(value, None)
         return True
+
+    def _call(self, payload: bytes) -> bytes:
+        self._runs_user_code = False
+        function, args, kwargs = shipment.load_call(payload)
+        is_ours = str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
+        self._runs_user_code = function is cells.execute or not is_ours
+        if self._runs_user_code:  # Its frames may hold the memory that it ran out of.
+            self._hook.last_error = None
+        value = function(*args, **kwargs)
+        try:
+            return shipment.dump(value)
+        except Exception as error:
+            raise TypeError(
+                f"the returned {type(value).__name__} cannot be sent to the caller: {error}"
+            ) from None
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._is_interruptible:
@@ -92,10 +107,12 @@ class _Worker:
             self._safe_point.note_interrupt(frame)
             raise KeyboardInterrupt
 
-    def _receive(self) -> bytes:
+    def _receive(self, seconds: float | None = None) -> bytes:
         """The next call. An empty one says that there are no more."""
+        poller = select.poll()  # Unlike recv(), it lets a debugger's signal in.
+        poller.register(self._agent, select.POLLIN)
         while not self._arrived:
-            data = self._agent.recv(1 << 18)
+            data = self._agent.recv(1 << 18) if poller.poll(seconds and seconds * 1000) else b""
             if not data:
                 return b""
             self._arrived += self._decoder.feed(data)
@@ -107,8 +124,7 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        if hook.installed:
-            hook.installed.flush_metrics()
+        self._hook.flush_metrics()
         traceback = None if error is None else hook.describe(error)
         is_backend_error = error is not None and (
             "gloo/" in str(error) or type(error).__name__.startswith("Dist")
@@ -126,59 +142,11 @@ class _Worker:
             self._agent.sendall(local_frame(piece))
 
 
-def _call(payload: bytes) -> bytes:
-    function, args, kwargs = shipment.load_call(payload)
-    value = function(*args, **kwargs)
-    try:
-        return shipment.dump(value)
-    except Exception as error:
-        raise TypeError(
-            f"the returned {type(value).__name__} cannot be sent to the caller: {error}"
-        ) from None
-
-
 def _pickle_exception(error: BaseException) -> bytes:
     try:
         return shipment.dump(error)
     except Exception:
         return b""
-
-
-def _join_process_group() -> None:
-    backend = os.environ["LAUNCHLIB_BACKEND"]
-    if not backend:
-        return
-    import inspect
-
-    import torch
-    import torch.distributed as dist
-
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    options: dict[str, Any] = {"timeout": hook.group_timeout()}
-    if backend == "nccl":
-        backend = _BOTH_DEVICES
-        _keep_calling_it_nccl(dist)
-        # torch would give a mixed group gloo's timeout, which is three times as long.
-        options["timeout"] = options["timeout"] or getattr(dist.constants, "default_pg_nccl_timeout", None)
-        if "device_id" in inspect.signature(dist.init_process_group).parameters:
-            options["device_id"] = torch.device("cuda", torch.cuda.current_device())
-    hasten_rendezvous()
-    dist.init_process_group(backend, **{name: value for name, value in options.items() if value is not None})
-    if "gloo" in backend:
-        wait_for_all_to_join(dist)
-
-
-def _keep_calling_it_nccl(dist: Any) -> None:
-    """Much code takes the GPU if ``get_backend() == "nccl"``, and would else train on the CPU in silence."""
-    get_backend = dist.get_backend
-
-    @functools.wraps(get_backend)
-    def plain_name(group: object = None) -> Any:
-        name = get_backend(group)
-        return "nccl" if name == _BOTH_DEVICES else name
-
-    dist.get_backend = plain_name
 
 
 def _device_error() -> str | None:
@@ -190,9 +158,3 @@ def _device_error() -> str | None:
     except RuntimeError as error:
         return str(error).partition("\n")[0]
     return None
-
-
-def _leave_process_group() -> None:
-    dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()

@@ -21,7 +21,8 @@ from launchlib.testing.onrank import Phase, Verdict, file_of, key_of
 from launchlib.testing.worlds import Worlds
 
 _ADVICE = re.compile(
-    r"The session (is still usable|must be restarted)[.:] ?|Call restart\(\) on the session.*"
+    r"The session (is still usable|must be restarted|cannot go on)[.:] ?"
+    r"|(Call restart\(\) on the session|Idle ranks still answer).*"
 )
 _PATH_OPTIONS = ("-c", "--config-file", "--rootdir", "--confcutdir")
 _MOST_OUTPUT = 1 << 20  # For each rank and stream in a report. The job's logs have it all.

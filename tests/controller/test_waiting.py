@@ -123,7 +123,7 @@ def test_under_nccl_a_function_gets_a_group_for_both_devices(cluster):
         recorder = mock.patch("torch.distributed.init_process_group", autospec=True)
         names = mock.patch("torch.distributed.get_backend", lambda group=None: group or "cpu:gloo,cuda:nccl")
         with mock.patch.multiple(torch.cuda, set_device=int, **gpus), recorder as init, names:
-            sys.modules["_launchlib.rank.worker"]._join_process_group()
+            sys.modules["_launchlib.rank.joining"].join_process_group()
             assert [torch.distributed.get_backend(group) for group in (None, "gloo")] == ["nccl", "gloo"]
         return init.call_args.args, init.call_args.kwargs["timeout"], str(init.call_args.kwargs["device_id"])
 

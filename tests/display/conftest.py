@@ -49,6 +49,13 @@ class Kernel:
         assert not (check and cell.error), cell.error
         return cell
 
+    def type(self, line):
+        """Answers the next ``input()``, and gives its prompt."""
+        self.wait_until(lambda: self._client.stdin_channel.socket.poll(0))
+        prompt = self._client.get_stdin_msg()["content"]["prompt"]
+        self._client.input(line)
+        return prompt
+
     def finish(self, cell):
         self.wait_until(lambda: cell.is_done)
         return cell

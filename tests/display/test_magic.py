@@ -132,3 +132,13 @@ def test_outside_a_notebook_show_prints(capsys):
     with Launcher("localhost:2", via="direct", backend=None).session() as session:
         session.show("import os; print('same'); int(os.environ['RANK'])")
     assert capsys.readouterr().out == "ranks 0-1  same\nrank 0  0\nrank 1  1\n"
+
+
+def test_a_breakpoint_and_an_exception_open_the_prompt_in_the_cell(kernel):
+    kernel.run("debugged = launcher.session()")
+    cell = kernel.submit("%%ranks 1 -s debugged\nx = 1\nbreakpoint()\n{}[x]")
+    assert [kernel.type("x = 'label'"), kernel.type("c")] == ["[rank 1] (Pdb) "] * 2
+    assert "KeyError: 'label'" in kernel.finish(cell).error
+    cell = kernel.submit("debugged.debug(); debugged.close(); del debugged")
+    assert kernel.type("q") == "[rank 1] (Pdb) "
+    assert "-> {}[x]" in kernel.finish(cell).text

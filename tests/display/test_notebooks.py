@@ -15,7 +15,13 @@ SHOWN = {
     "quickstart": [r"rank 1 of 2 learned", r"\[30, 30\]", r"rank 1 on localhost raised ZeroDivisionError"],
     "sweep": [r"image/png", r"lowest final loss is 0\.0"],
     "interactive-ddp": [r"ranks 0-1  Sequential", r"200/200", r"image/png", r"ranks 0-1  200"],
-    "finding-a-hang": [r"in all_reduce \(uneven", r"rank 1 in wait_for_checkpoint", r"stall_timeout"],
+    "finding-a-hang": [
+        r"in all_reduce \(uneven",
+        r"rank 1 in wait_for_checkpoint",
+        r"rank 1 ended with batch 1",
+        r"rank 0 is in batch 2",
+        r"stall_timeout",
+    ],
 }
 
 

@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 MODULES = ["", ".backends", ".cli", ".collectives", ".dgl", ".paddle", ".parsing", ".sagemaker", ".testing"]
 MODULES += [".rank.ucc"]
 MADE_BY_LAUNCHLIB = {"Cluster", "Job", "JobFailed", "JobTimeout", "Result", "Session"}
-MADE_BY_LAUNCHLIB |= {"HostReport", "JobInfo", "Plan", "Pool", "Process", "Report"}
+MADE_BY_LAUNCHLIB |= {"Debugger", "HostReport", "JobInfo", "Plan", "Pool", "Process", "Report"}
 
 
 def parameters(function):

@@ -128,7 +128,7 @@ def test_a_late_answer_is_never_taken_for_the_next_calls(session, tmp_path):
     source = "print()\nwhile not os.path.exists(gate): time.sleep(0.01)\n'old'"
     with pytest.raises(KeyboardInterrupt):
         session.execute(source, on_output=interrupt_once_all_printed(2))
-    with pytest.raises(SessionBroken, match=r"1 did not come back. Call restart\(\)"):
+    with pytest.raises(SessionBroken, match=r"1 did not come back.*restart\(\)"):
         session.execute("'new'")
     (tmp_path / "gate").touch()
     wait_until(lambda: session.is_usable)

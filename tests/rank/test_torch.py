@@ -9,7 +9,7 @@ import threading
 import pytest
 from support import require_mpirun, require_ucc, wait_until
 
-from launchlib import JobFailed, Launcher, Mpirun, Policy, SessionBroken
+from launchlib import JobFailed, Launcher, Mpirun, Policy, RankPaused, SessionBroken
 from launchlib.backends import Ucc
 
 LOCAL = Launcher("localhost:2", backend="gloo", echo=False, policy=Policy(grace=1))
@@ -136,7 +136,7 @@ def test_ucc_counts_its_collectives_too(cluster):
 
 
 def test_an_exception_beside_a_collective_calls_for_a_restart(session):
-    with pytest.raises(JobFailed, match=r"(?s)KeyError.*must be restarted.*restart\(\)") as caught:
+    with pytest.raises(JobFailed, match=r"(?s)KeyError.*cannot go on.*recover\(\).*restart\(\)") as caught:
         session.execute("if rank: raise KeyError\ndist.all_reduce(x)")
     assert caught.value.cause.rank == 1
     with pytest.raises(SessionBroken):
@@ -144,6 +144,55 @@ def test_an_exception_beside_a_collective_calls_for_a_restart(session):
     session.restart()
     session.execute(PRELUDE)
     assert session.execute(SUM) == [3, 3]
+
+
+@pytest.mark.parametrize(("via", "backend"), [("torchrun", "gloo"), ("direct", "ucc")])
+def test_stuck_ranks_are_recovered_with_their_weights(cluster, via, backend):
+    backend = Ucc(library=require_ucc()) if backend == "ucc" else backend
+    wrap = "model = torch.nn.parallel.DistributedDataParallel(net); net.zero_grad()"
+    with cluster.replace(hosts="localhost:3", via=via, backend=backend).session() as session:
+        session.execute(f"{PRELUDE}; net = torch.nn.Linear(2, 1); {wrap}; pair = dist.new_group([0, 1])")
+        weights = session.execute("net.weight.tolist()")
+        with pytest.raises(JobFailed, match=r"(?s)KeyError.*recover\(\)"):
+            session.execute("loss = model(x).sum()\nif rank == 2: raise KeyError\nloss.backward()")
+        assert session.execute("net.weight.tolist()", [2]) == weights[2:]
+        session.recover()
+        assert session.execute("net.weight.tolist()") == weights
+        step = f"{wrap}; model(x * rank).sum().backward(); net.weight.grad.tolist()"
+        assert session.execute(step) == [[[1, 1]]] * 3
+        session.execute("pair = dist.new_group([0, 1])")
+        with pytest.raises(JobFailed, match="timeout"):  # All wait, so each has to free itself.
+            session.execute("dist.barrier(pair) if rank == 0 else dist.recv(x, 0)", timeout=0.5)
+        session.recover()
+        assert session.execute(SUM) == [6, 6, 6]
+
+
+def test_an_idle_rank_gets_no_value_from_a_stuck_ranks_collective(session):
+    with pytest.raises(JobFailed, match="KeyError"):
+        session.execute("if rank: raise KeyError\ndist.all_reduce(x)")
+    with session.debugger(0) as pdb:
+        assert "inside a call to C" in pdb.greeting
+        assert pdb.send("p tensor") == "tensor([1., 1.])\n"
+    with pytest.raises(SessionBroken, match="cannot be trusted"):
+        session.execute("y = torch.zeros(2); dist.all_reduce(y); y", [1])
+    assert not session.is_usable
+
+
+def test_torchs_own_breakpoint_opens_on_its_rank(cluster):
+    def work():
+        import torch.distributed as dist
+
+        seen = []
+        dist.breakpoint(rank=1)
+        return seen
+
+    with cluster.start(work) as job:
+        paused = next(event for event in job.events() if isinstance(event, RankPaused))
+        assert (paused.rank, paused.where.split()[0]) == (1, "work")
+        with job.debugger(1) as pdb:
+            pdb.send("up")
+            pdb.send("seen.append(dist.get_rank())")
+        assert job.wait(60).values == [[], [1]]
 
 
 def test_an_interrupt_in_a_collective_calls_for_a_restart(session, capfd):

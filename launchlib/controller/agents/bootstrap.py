@@ -29,7 +29,7 @@ _PROTOCOL = (
     *("rank", "reports", "spool", "stopmark", "wire"),
 )
 _HOOK = (
-    *("__init__", "hook", "handlers", "takeover", "watcher"),
+    *("__init__", "hook", "debugger", "handlers", "takeover", "watcher"),
     *("absent", "experiment", "reporting", "site/sitecustomize"),
 )
 AGENT_PATHS = {
