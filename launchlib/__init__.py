@@ -13,6 +13,7 @@ from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.client.session import Session
 from launchlib.errors import HostError, LaunchError, SessionBroken, SpecError, Unavailable
 from launchlib.failure import Failure
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore.events import (
     Event,
     Metrics,
@@ -42,6 +43,7 @@ __all__ = [
     "Backend",
     "Cluster",
     "Debugger",
+    "Diagnosis",
     "Elastic",
     "EnvSpec",
     "Etcd",

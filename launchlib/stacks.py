@@ -19,6 +19,8 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|/torch/distributed/|
 _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")  # How a dump spells non-ASCII text.
 _REPORTING = re.compile(r'/_launchlib/rank/hook\.py", line \S+ in (report|_excepthook|_exiting)$', re.M)
 _DISTRIBUTED = re.compile(r"/torch/distributed/distributed_c10d\.py$")
+_MAY_WAIT = re.compile(r"/torch/(distributed|autograd|nn/parallel)/|/rank/ucc/")
+_UNDER_TORCH = re.compile(r"/_launchlib/rank/(ucc/|progress\.py)")  # Ours, but called by the user's code.
 _GLUE = ("wrapper", "inner", "decorate_context")
 
 
@@ -40,11 +42,22 @@ def _to_frames(frames: Iterable[Frame | Mapping[str, Any]]) -> tuple[Frame, ...]
     return tuple(frame if isinstance(frame, Frame) else Frame(**frame) for frame in frames)
 
 
+def _to_collectives(found: Iterable[Collective | Mapping[str, Any]]) -> tuple[Collective, ...]:
+    return tuple(one if isinstance(one, Collective) else Collective(**one) for one in found)
+
+
+def _to_numbers(numbers: Iterable[int]) -> tuple[int, ...]:
+    return tuple(numbers)
+
+
 @attrs.frozen
 class Collective:
     """How far a rank is in one process group: its oldest open collective, or else its last.
 
-    ``name`` is empty if none is on record. ``frames`` are where an open one was begun, outermost first.
+    ``name`` is empty if none is on record. It began ``age`` seconds ago at ``frames``, outermost first, with
+    an input of that ``shape`` and ``dtype``. ``earlier`` are the few before it. ``members`` is empty for a
+    group of all ranks; they and ``rank`` are torch's numbers. ``starts`` has the number and the time of many
+    collectives, and is kept only until the ranks are diagnosed.
     """
 
     group: str
@@ -52,10 +65,24 @@ class Collective:
     number: int = 0
     is_open: bool = False
     frames: tuple[Frame, ...] = attrs.field(default=(), converter=_to_frames)
+    age: float = attrs.field(default=0.0, eq=False)
+    shape: tuple[int, ...] = attrs.field(default=(), converter=_to_numbers)
+    dtype: str = ""
+    backend: str = ""
+    members: tuple[int, ...] = attrs.field(default=(), converter=_to_numbers)
+    rank: int | None = None
+    earlier: tuple[Collective, ...] = attrs.field(default=(), converter=_to_collectives, repr=False)
+    starts: Sequence[tuple[int, float]] = attrs.field(default=(), eq=False, repr=False)
 
+    @property
+    def channel(self) -> object:
+        """What the numbers count in. Disjoint groups may share a name; each backend counts for itself."""
+        return self.group, self.members, self.backend
 
-def _to_collectives(found: Iterable[Collective | Mapping[str, Any]]) -> tuple[Collective, ...]:
-    return tuple(one if isinstance(one, Collective) else Collective(**one) for one in found)
+    @property
+    def place(self) -> str:
+        frames = _without_ours(self.frames)
+        return _place(frames) if frames else ""
 
 
 @attrs.frozen
@@ -102,6 +129,23 @@ class Stack:
         return next(calls, self._open.name if self._open else None)
 
     @property
+    def _may_be_waiting(self) -> bool:
+        """Going by its frames alone. DDP waits in the backward pass."""
+        return any(_MAY_WAIT.search(frame.file) for frame in self._main_thread[-1:])
+
+    @property
+    def _is_stopped(self) -> bool:
+        return ", stopped" in self.state
+
+    def _shifted(self, seconds: float) -> Stack:
+        """With its collectives' starts on another clock."""
+        moved = [
+            attrs.evolve(one, starts=[(number, at + seconds) for number, at in one.starts])
+            for one in self.collectives
+        ]
+        return attrs.evolve(self, collectives=moved)
+
+    @property
     def _is_exiting(self) -> bool:
         return bool(_REPORTING.search(self.text))
 
@@ -117,6 +161,7 @@ class Stack:
 
 
 def _without_ours(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    frames = [frame for frame in frames if not _UNDER_TORCH.search(frame.file)]
     ours = [index for index, frame in enumerate(frames) if "/_launchlib/" in frame.file]
     return tuple(frames[ours[-1] + 1 :] if ours else frames)
 

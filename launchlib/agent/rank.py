@@ -57,6 +57,7 @@ class Rank:
         self.code: int | None = None
         self.is_started = False
         self.standin: Peer | None = None
+        self.waited: float | None = None  # The answer to `ask_for_wait`.
         self._env = env
         self._pipes: list[OutputPipe] = []
         self._metrics: MetricsPipe | None = None
@@ -179,6 +180,12 @@ class Rank:
 
     def paused(self, where: str | None) -> None:
         self._emit(reports.Paused(**self.place, where=where))
+
+    def ask_for_wait(self) -> None:
+        self.waited = 0.0
+        if self._watcher and not self._watcher.closed:
+            self.waited = None
+            self._watcher.send(said.TimeTheWait())
 
     def describe(self) -> str:
         state = processes.status(self.pid) if self.pid else {}
@@ -305,6 +312,10 @@ class Rank:
     def _has_collectives(self, message: said.HasCollectives) -> None:
         if self._stack_request:
             self._stack_request.collectives = message.collectives
+
+    @said.HasWaited.handler
+    def _has_waited(self, message: said.HasWaited) -> None:
+        self.waited = message.seconds
 
     @said.HoldsException.handler
     def _holds_exception(self, held: said.HoldsException) -> None:

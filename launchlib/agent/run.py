@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .rank import Rank
 
 _STACK_SECONDS = 2.0
+_WAIT_SECONDS = 0.5  # A rank that holds the GIL does not answer, nor does it wait.
 _PIPELINE_SECONDS = 0.2
 _KEEPER_SECONDS = 12.0  # Longer than a keeper's own patience with a process that cannot be killed.
 
@@ -164,6 +165,17 @@ class Run:
     def _abort_groups(self, order: orders.AbortRankGroups) -> None:
         for rank in self._ranks():
             rank.tell_watcher(AbortGroups(recovery=order.recovery))
+
+    @orders.TimeWaits.handler
+    def _time_waits(self, order: orders.TimeWaits) -> None:
+        ranks = [rank for rank in self._ranks() if rank.is_running]
+        for rank in ranks:
+            rank.ask_for_wait()
+        self.context.loop.when(
+            lambda: all(rank.waited is not None for rank in ranks),
+            _WAIT_SECONDS,
+            lambda: self.context.uplink.answer(order, max((rank.waited or 0 for rank in ranks), default=0)),
+        )
 
     @orders.StopRanks.handler
     def _stop_ranks(self, order: orders.StopRanks) -> None:

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from .loop import Peer
 
 _ASLEEP_SECONDS, _BUSY_SECONDS = 0.02, 0.7
-_WATCHER_SECONDS = 1.0  # It cannot answer while another thread holds the GIL.
 _OURS = re.compile(
-    r"^.* in _dump_stacks\n|^Thread .*\n(?:  .*\n)*?  .*/rank/watcher\.py.* in _watch\n\n?", re.M
+    r"^.*/rank/hook\.py.* in (?:dump_stacks|_heed_agent)\n"
+    r"|^(?:Current t|T)hread .*\n(?:  .*\n)*?  .*/rank/watcher\.py.* in _watch\n\n?",
+    re.M,
 )
 
 
@@ -30,34 +31,32 @@ def without_our_frames(dump: str) -> str:
 class StackRequest:
     """Both signals are ignored by default. With ``pid`` 0 there is no hook to ask.
 
-    SIGWINCH has the interpreter write the dump between two instructions. SIGURG has it written at once, which
-    can crash an interpreter that is halfway into a call; so it is kept for one that is held up in C code.
+    A rank's watcher writes the dump with the GIL in hand, and needs no signal. Without one, SIGWINCH has the
+    interpreter write it between two instructions. SIGURG has it written at once, which can crash an
+    interpreter that is halfway into a call; so it is kept for one that is held up in C code.
     """
 
     def __init__(self, pid: int, path: str, watcher: Peer | None) -> None:
         self.text = ""
         self.collectives: list[CollectiveRow] | None = None  # The watcher's answer.
-        self._watcher = watcher
-        self._asked_at: float | None = None
+        self._watcher = watcher if pid and watcher and not watcher.closed else None
         self._pid, self._path, self._began = pid, path, time.monotonic()
-        self._is_urgent = False
+        self._is_urgent = self._is_whole = False
         self._is_answered = not pid
         if pid:
             with contextlib.suppress(OSError):
                 if "Fatal Python error" not in processes.read_text(path):
                     os.truncate(path, 0)
-            processes.send([pid], signal.SIGWINCH)
+            if self._watcher:
+                self._watcher.send(ListCollectives())
+            else:
+                processes.send([pid], signal.SIGWINCH)
 
     def poll(self) -> bool:
-        """Whether all has come that can be expected."""
+        """Whether all has come that can be expected. A watcher that wrote no dump cannot get the GIL."""
         if not self._poll_dump():
             return False
-        if self._watcher is None or self._watcher.closed or self.collectives is not None:
-            return True
-        if self._asked_at is None:  # Not sooner: an urgent dump must not read a thread that is running.
-            self._asked_at = time.monotonic()
-            self._watcher.send(ListCollectives())
-        return time.monotonic() - self._asked_at > _WATCHER_SECONDS
+        return not (self._watcher and self._is_whole) or self._watcher.closed or self.collectives is not None
 
     def _poll_dump(self) -> bool:
         if self._is_answered:
@@ -65,14 +64,14 @@ class StackRequest:
         state = processes.status(self._pid).get("State", "Z")[0]
         is_writing = processes.is_handling(self._pid, signal.SIGURG)
         dump, end, _ = processes.read_text(self._path).partition("\0")
-        self.text = without_our_frames(dump)
+        self.text, self._is_whole = without_our_frames(dump), bool(end)
         if end or state in "TZX":
             self._is_answered = True
         elif self._is_urgent:
             is_writing = is_writing or processes.is_handling(self._pid, signal.SIGURG)
             self._is_answered = dump.endswith("\n") and not is_writing
         elif not dump and time.monotonic() - self._began > (
-            _BUSY_SECONDS if state == "R" else _ASLEEP_SECONDS
+            _BUSY_SECONDS if state == "R" or self._watcher else _ASLEEP_SECONDS
         ):
             self._is_urgent = True
             processes.send([self._pid], signal.SIGURG)

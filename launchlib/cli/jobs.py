@@ -1,4 +1,4 @@
-"""``ls``, ``logs``, ``stacks``, ``debug``, ``stop``, ``download`` and ``clean``."""
+"""``ls``, ``logs``, ``stacks``, ``diagnose``, ``debug``, ``stop``, ``download`` and ``clean``."""
 
 from __future__ import annotations
 
@@ -48,6 +48,9 @@ def add_commands(subparsers: Subparsers) -> None:
     add = command("stacks", _stacks, "show where each rank is, or was when the job failed")
     add("job", nargs="?", metavar="JOB", help=f"{_JOB} (default: the newest)")
     add("--rank", type=int, metavar="N", help="every thread of this rank")
+
+    add = command("diagnose", _diagnose, "say which rank the others wait for, and where it is")
+    add("job", nargs="?", metavar="JOB", help=f"{_JOB} (default: the newest)")
 
     add = command("debug", _debug, "open pdb on a rank: one that waits at a breakpoint, or one that runs")
     add("job", nargs="?", metavar="JOB", help=f"{_JOB} (default: the newest)")
@@ -196,6 +199,15 @@ def _stacks(args: argparse.Namespace) -> int:
     except KeyError:
         raise SpecError(f"job {job.id} has no stack of rank {args.rank}, only: {stacks}") from None
     print(markup.inert(stack.text.rstrip() or stack.where))
+    return 0
+
+
+def _diagnose(args: argparse.Namespace) -> int:
+    with _attach(args.job) as job:
+        diagnosis = job.diagnose()
+    print(f"{diagnosis.kind}: {diagnosis}")
+    if diagnosis.kind != "running" and diagnosis.stacks:
+        print(f"\n{markup.inert(diagnosis.stacks.details())}")
     return 0
 
 

@@ -71,6 +71,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add = group("policy (a TIME is seconds, or such as 5m, 12h, 7d)")
     add("--timeout", **time, help="for the whole job")
     add("--stall-timeout", **time, help="without output from any rank")
+    add("--hang-timeout", **time, help="for a collective that waits; the error says for whom")
     add("--group-timeout", **time, help="for each collective, unless the script sets one (default: torch's)")
     add("--grace", **time, help="between SIGTERM and SIGKILL (default: 10)")
     add("--lease", **time, help="a host may be out of touch for so long (default: 30)")
@@ -96,7 +97,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
 
 def launcher_from(args: argparse.Namespace) -> Launcher:
     """Raises SpecError for flags that are wrong or do not go together."""
-    limits = ("timeout", "stall_timeout", "group_timeout", "join_timeout")
+    limits = ("timeout", "stall_timeout", "hang_timeout", "group_timeout", "join_timeout")
     policy = given_flags(args, *limits, "grace", "lease", "restarts")
     ssh = {"config_file": args.ssh_config, "user": args.ssh_user, "key": args.ssh_key}
     ssh.update(host_keys=args.ssh_host_keys, connect_timeout=args.ssh_timeout)

@@ -17,6 +17,7 @@ from launchlib.client.showing import show_again
 from launchlib.client.tracker import Tracker, track
 from launchlib.display import jupyter
 from launchlib.errors import LaunchError, SpecError
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, State
 from launchlib.planning.plan import Plan
@@ -141,6 +142,12 @@ class Job:
         """Where each rank is now; for a job that has ended, where they were when it was stopped."""
         stacks = self._ask(control.GetStacks(job=self.id))
         return self._tracker.result.stacks if stacks is None else stacks
+
+    def diagnose(self) -> Diagnosis:
+        """What the ranks are waiting for now; for a job that timed out, what they were waiting for."""
+        found = self._ask(control.Diagnose(job=self.id)) or self._tracker.result._diagnosis()
+        why = f"no rank is running; the job's state is {self.state}"
+        return found or Diagnosis("unknown", (), self._tracker.result.stacks, why)
 
     def debug(self, rank: int | None = None, *, role: str | None = None) -> None:
         """pdb on that rank, in the terminal or the notebook; one that runs is stopped where it is.

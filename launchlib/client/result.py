@@ -16,6 +16,7 @@ from launchlib.client.connection import Connection
 from launchlib.display import markup
 from launchlib.errors import LaunchError, SpecError
 from launchlib.failure import Failure
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore.events import Metrics, State
 from launchlib.jobstore.logs import JournalReader, output_path
 from launchlib.jobstore.records import Record
@@ -131,7 +132,10 @@ class Result:
             return None
         cause, *others = (attrs.evolve(f, exception=exceptions.get((f.role, f.rank))) for f in self.failures)
         kind = JobTimeout if self._record.timed_out else JobFailed
-        return kind(self._record.message, cause, others, self.stacks, self)
+        return kind(self._record.message, cause, others, self.stacks, self, self._diagnosis())
+
+    def _diagnosis(self) -> Diagnosis | None:
+        return Diagnosis._from_dict(self._record.diagnosis) if self._record.diagnosis else None
 
     def _read(self, stream: str, rank: int | str, role: str | None, attempt: int | None) -> str:
         processes = self.plan.processes
@@ -168,19 +172,27 @@ class JobFailed(LaunchError):
     """The job ran and failed.
 
     ``cause`` is what failed first, and ``others`` what failed besides. ``stacks`` shows where the remaining
-    ranks were before they were stopped. ``result`` has the logs.
+    ranks were before they were stopped. ``result`` has the logs. After a timeout, launchlib's or the
+    backend's, ``diagnosis`` says what the ranks were waiting for; after any other failure it is None.
     """
 
     __module__ = "launchlib.errors"  # Where pickles and tracebacks have it; old_pickles puts it there.
 
     def __init__(
-        self, message: str, cause: Failure, others: Sequence[Failure], stacks: Stacks, result: Result
+        self,
+        message: str,
+        cause: Failure,
+        others: Sequence[Failure],
+        stacks: Stacks,
+        result: Result,
+        diagnosis: Diagnosis | None = None,
     ) -> None:
         super().__init__(message)
         self.cause, self.others, self.stacks, self.result = cause, tuple(others), stacks, result
+        self.diagnosis = diagnosis
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.cause, self.others, self.stacks, self.result)
+        return type(self), (str(self), self.cause, self.others, self.stacks, self.result, self.diagnosis)
 
     def _repr_html_(self) -> str:
         headline, _, rest = str(self).partition("\n")
@@ -188,6 +200,6 @@ class JobFailed(LaunchError):
 
 
 class JobTimeout(JobFailed):
-    """``Policy.timeout`` or ``Policy.stall_timeout`` ran out. ``stacks`` shows where each rank was."""
+    """``Policy.timeout``, ``stall_timeout`` or ``hang_timeout`` ran out."""
 
     __module__ = "launchlib.errors"

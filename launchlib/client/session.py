@@ -21,6 +21,7 @@ from launchlib.client.starter import Describer, access_for, function_request, se
 from launchlib.display import jupyter
 from launchlib.display.echo import Echo, watcher_for_call
 from launchlib.errors import LaunchError, SessionBroken, SpecError
+from launchlib.failure.diagnosis import Diagnosis, diagnose
 from launchlib.jobstore.events import Metrics, Notice, Output
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
@@ -138,6 +139,11 @@ class Session:
         """Where each rank is. Another thread may ask during a call."""
         live = self._live
         return live.job.stacks() if live else Stacks()
+
+    def diagnose(self) -> Diagnosis:
+        """What the ranks are waiting for. Another thread may ask during a call."""
+        live = self._live
+        return live.job.diagnose() if live else diagnose((), {})
 
     def debug(self, rank: int | None = None) -> None:
         """As ``Job.debug``. After an exception it opens where that was raised, by default on that rank."""
@@ -271,7 +277,7 @@ class Session:
             is_rescue = (ranks is not None or fn is cells.look_up) and live.are_idle(chosen)
             if not is_rescue and (why := live.why_unusable()):
                 raise SessionBroken(why)
-            limits = timeout or self._policy.timeout, self._policy.stall_timeout
+            limits = timeout or self._policy.timeout, self._policy.stall_timeout, self._policy.hang_timeout
             watch = Watch(watcher_for_call(self._launcher.echo), on_output, *limits)
             with jupyter.brief_interrupts():
                 live.run(call, watch, chosen, imports)

@@ -23,7 +23,7 @@ from launchlib.client.starter import Describer, Starter
 from launchlib.client.training import MOST_SECONDS, TrainingWatch
 from launchlib.display.echo import Echo, Silence, Watcher
 from launchlib.errors import SessionBroken
-from launchlib.failure import Failure, causes
+from launchlib.failure import Failure, causes, diagnosis
 from launchlib.failure.wordings import Meaning
 from launchlib.jobstore.events import Event, Metrics, Notice, Output
 from launchlib.planning.request import Request
@@ -58,13 +58,16 @@ class Watch:
     on_output: Callable[[Output], object] | None = None
     timeout: float | None = None
     stall_timeout: float | None = None
+    hang_timeout: float | None = None
     failures: list[Failure] = attrs.Factory(list)
     _began: float = attrs.Factory(time.monotonic)
     _last_output: float = attrs.Factory(time.monotonic)
     _shows_until: float = math.inf
+    _asks_at: float = 0.0
 
     def show(self, event: Event, is_echoed: bool) -> None:
-        self._last_output = time.monotonic()
+        if not isinstance(event, Notice):
+            self._last_output = time.monotonic()
         if self._last_output > self._shows_until and isinstance(event, Output | Metrics):
             return  # It is in the logs.
         if self.on_output and isinstance(event, Output):
@@ -88,6 +91,15 @@ class Watch:
             return f"no rank printed anything for {self.stall_timeout:g} s (Policy.stall_timeout)"
         return None
 
+    def why_hung(self, longest_wait: Callable[[], float | None]) -> str | None:
+        """Asks at least twice within the timeout, since a rank may take two questions to notice a wait."""
+        limit, now = self.hang_timeout, time.monotonic()
+        if not limit or now < max(self._asks_at, self._began + limit / 2):
+            return None
+        waited = min(longest_wait() or 0.0, now - self._began)
+        self._asks_at = now + min(limit / 2, limit - waited)
+        return diagnosis.hung(limit) if waited >= limit else None
+
 
 class SessionRanks:
     """``hosts`` gives each rank's host. Only ``stop`` and ``job`` are for other threads during a call."""
@@ -95,7 +107,7 @@ class SessionRanks:
     def __init__(self, launcher: Describer, request: Request, connection: Connection) -> None:
         self._connection, self._mask, self._grace = connection, request.mask, request.policy.grace
         inbox = self._inbox = Inbox(Echo() if launcher.echo else Silence())
-        policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, restarts=0)
+        policy = attrs.evolve(request.policy, timeout=None, stall_timeout=None, hang_timeout=None, restarts=0)
         self.tracker = Starter(launcher, connection).launch(
             attrs.evolve(request, policy=policy, elastic=None),
             "session",
@@ -219,10 +231,13 @@ class SessionRanks:
                 began = time.monotonic()
                 console.serve_waiting_ranks(self.tracker, lambda: self._receive_for(watch, 0))
                 watch.excuse(time.monotonic() - began)
-            if overdue := watch.why_overdue():
+            if overdue := watch.why_overdue() or watch.why_hung(self._longest_wait):
                 return overdue
             self._receive(watch, TICK_SECONDS)
         return None
+
+    def _longest_wait(self) -> float | None:
+        return self.job._ask(control.GetLongestWait(job=self.job.id))
 
     def _wind_up(self, watch: Watch, overdue: str | None) -> JobFailed | SessionBroken:
         self._receive_for(watch, 0 if overdue else _FINISH_SECONDS)
@@ -230,7 +245,8 @@ class SessionRanks:
             result = self.job.wait(check=False)
             self._receive_for(watch, 0)
             if result.state == "failed" and (error := result.error()):
-                return JobFailed(f"{error}\n{RESTART}", error.cause, error.others, error.stacks, result)
+                message = f"{error}\n{RESTART}"
+                return JobFailed(message, error.cause, error.others, error.stacks, result, error.diagnosis)
             return SessionBroken(f"The session's ranks ended during the call. {RESTART}")
         left = [
             Failure(
@@ -244,16 +260,21 @@ class SessionRanks:
             for rank in sorted(self._call.returned if self._call else ())
         ]
         self._busy -= set(self._inbox.exited)
-        stacks = Stacks(tuple(s for s in self.job.stacks() if s.rank in self._busy) if self._busy else ())
+        gave_up = [f.rank for f in watch.failures if f.rank is not None and causes.has_timed_out(f)]
+        question = control.Diagnose(job=self.job.id, gave_up=gave_up)
+        seen = self.job._ask(question) if self._busy or gave_up else None
+        stacks = Stacks(tuple(stack for stack in (seen.stacks if seen else ()) if stack.rank in self._busy))
         failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
         self.failed_rank = failures[0].rank
+        verdict = seen if overdue else diagnosis.of_a_timeout(failures, stacks, seen)
         if overdue:
             self._stop_between_steps(watch, self._grace)
         self._interrupt(watch)
         sequel = self.why_unusable() or self._training.take_doubt() or "The session is still usable."
-        message = f"{failure.explain(failures, stacks)}\n{sequel}"
-        result = self.tracker.result
-        return (JobTimeout if overdue else JobFailed)(message, failures[0], failures[1:], stacks, result)
+        story = failure.explain(failures, stacks)
+        message = "\n".join([story, *diagnosis.remarks(verdict, story), sequel])
+        kind = JobTimeout if overdue else JobFailed
+        return kind(message, failures[0], failures[1:], stacks, self.tracker.result, verdict)
 
     def _let_ranks_leave(self, watch: Watch) -> None:
         """If they call ``should_stop``, and until the next interrupt."""

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import math
 import time
 from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import attrs
+
 from launchlib.controller.agents.link import Link
-from launchlib.controller.course import Abandon, Course, Look, Pause, Steps, Tell
+from launchlib.controller.course import Abandon, AttemptEnd, Course, Look, Pause, Steps, Tell
 from launchlib.controller.pauses import Pauses
 from launchlib.controller.reporter import Reporter
+from launchlib.controller.vigil import Vigil
 from launchlib.controller.waiting import within
 from launchlib.errors import HostError
-from launchlib.failure import exit_status, raised
+from launchlib.failure import Failure, exit_status, raised
+from launchlib.failure.diagnosis import EXITED, Diagnosis, diagnose, hung, still_running
 from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.planning.plan import Plan
 from launchlib.protocol import orders, reports
@@ -61,6 +66,9 @@ class Attempt:
         self._has_told_of_cleanup = False
         self._remarks: set[str] = set()
         self.pauses = Pauses(number, run, self._processes, links, audience.reporter)
+        self._vigil = Vigil(policy)
+        self._last_look: list[Stack] = []
+        self._paused_until = -math.inf
 
     def listen(self) -> None:
         for link in self.links.values():
@@ -136,7 +144,46 @@ class Attempt:
         missed = absent.union(*(answer["missed"] for answer in answers.values() if answer))
         return sorted(missed if ranks is None else missed.intersection(ranks))
 
+    async def keep_vigil(self) -> None:
+        """For as long as the attempt is followed."""
+        vigil = self._vigil
+        while not self.course.hang:
+            await asyncio.sleep(vigil.pause)
+            if vigil.heard(await self.longest_wait(), time.monotonic()):
+                diagnosis = await self.diagnose()
+                if vigil.saw(diagnosis, time.monotonic()):
+                    self._warn(self._audience.reporter.mask(str(diagnosis)))
+                if vigil.is_overdue:
+                    self.course.hang = Failure(reason=f"{hung(self._policy.hang_timeout)}: {diagnosis}")
+                    self._changed.set()
+
+    async def longest_wait(self) -> float:
+        """Time in which a rank sat in pdb does not count, nor any before it."""
+        answers = await self._ask_all(orders.TimeWaits(run=self.run), _STACK_SECONDS)
+        waited = max((seconds or 0.0 for seconds in answers.values()), default=0.0)
+        return 0.0 if self.course.paused else min(waited, time.monotonic() - self._paused_until)
+
+    async def diagnose(self, gave_up: Sequence[int] = ()) -> Diagnosis:
+        # In a thread, since the histories of a thousand ranks would hold the heartbeats up.
+        return await asyncio.to_thread(self._diagnosis, await self._all_ranks(), gave_up)
+
+    def outcome(self) -> AttemptEnd:
+        """After the course's end."""
+        course, seen = self.course, self._vigil.seen
+        if self._last_look and not course.hang and (course.timed_out or not seen):
+            is_wanted = course.timed_out or course.evidence.only_timed_out
+            seen = self._diagnosis(self._last_look) if is_wanted else None
+        return attrs.evolve(course.outcome(self._audience.reporter.mask), diagnosis=seen)
+
     async def stacks(self) -> Stacks:
+        return still_running(await self._all_ranks())
+
+    def _diagnosis(self, ranks: Sequence[Stack], gave_up: Sequence[int] = ()) -> Diagnosis:
+        sizes = collections.Counter(process.role for process in self.plan.processes for _ in process.ranks)
+        return diagnose(ranks, sizes, gave_up)
+
+    async def _all_ranks(self) -> list[Stack]:
+        """Also those that have ended well. Their times are on our clock."""
         answers = await self._ask_all(orders.TakeStacks(run=self.run), _STACK_SECONDS)
         found = []
         for process in self._processes:
@@ -147,8 +194,15 @@ class Attempt:
                 ]
             answer = answers.get(process.host)
             rows = self._last_stacks.get(process.host) or (answer["stacks"] if answer else ())
-            found += [Stack(row[0], row[1], process.host, *row[2:]) for row in rows if row[0] == process.role]
-        return Stacks(tuple(found))
+            shift = self.links[process.host].contact.to_our_clock(0)
+            own = {r[1]: Stack(r[0], r[1], process.host, *r[2:]) for r in rows if r[0] == process.role}
+            found += [stack._shifted(shift) for stack in own.values()]
+            found += [
+                Stack(process.role, rank, process.host, "", EXITED)
+                for rank in process.ranks
+                if rank not in own and self.course.has_ended_well(process.role, rank)
+            ]
+        return found
 
     def _tell(self, step: Tell) -> None:
         async def ask() -> None:
@@ -165,7 +219,8 @@ class Attempt:
             link.send(step.order)
 
     async def _look(self) -> None:
-        self.course.saw_stacks(await self.stacks(), time.monotonic())
+        self._last_look = await self._all_ranks()
+        self.course.saw_stacks(still_running(self._last_look), time.monotonic())
         self._changed.set()
 
     def _start(self, step: Tell | Look, work: Coroutine[Any, Any, None]) -> None:
@@ -210,6 +265,7 @@ class Attempt:
                 self._remarks.add(news.text)
                 publish(Notice(news.text, warning=news.warning))
             case reports.Paused():
+                self._paused_until = time.monotonic()
                 self.pauses.hear(host, news)
             case reports.WantsStop():
                 self._audience.warned(news.signal)

@@ -28,6 +28,7 @@ from launchlib.controller.agents.contact import Contact
 from launchlib.controller.evidence import Evidence
 from launchlib.elastic.rules import GiveUp, Rules, State
 from launchlib.failure import Failure
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.planning.process import Process
 from launchlib.protocol import orders, reports
 from launchlib.spec.policy import Policy
@@ -74,6 +75,7 @@ class AttemptEnd:
 
     ``lost`` holds the hosts that were lost or sent away, each with the time from which its ranks are gone.
     ``is_inconclusive``: nothing was seen to fail, and ``failures`` only say what could not be found out.
+    ``diagnosis`` is what was seen of the ranks as they waited.
     """
 
     has_succeeded: bool = False
@@ -82,6 +84,7 @@ class AttemptEnd:
     lost: dict[str, float] = attrs.Factory(dict)
     remarks: Sequence[str] = ()
     is_inconclusive: bool = False
+    diagnosis: Diagnosis | None = None
 
     @property
     def began_in_a_rank(self) -> bool:
@@ -133,6 +136,7 @@ class Course:
         self.paused: set[tuple[str, int]] = set()  # Ranks that sit in pdb, which is no stall.
         self.is_called_off = False  # Another attempt may follow.
         self.is_job_stopped = False
+        self.hang: Failure | None = None  # Set it to end the attempt as by a timeout.
         self.ends_the_job = self.timed_out = False  # Known after `follow`.
         self._run, self._contacts, self._policy, self._deadline = run, contacts, policy, deadline
         self._unfinished = {(p.role, p.host) for p in self.processes if not p.service}
@@ -234,6 +238,9 @@ class Course:
         self._done.update([] if was_stopping else done)
         self._was_stopping = was_stopping
 
+    def has_ended_well(self, role: str, rank: int) -> bool:
+        return (role, rank) in self._done
+
     def has_spared(self, host: str) -> bool:
         return host in self._spared
 
@@ -280,7 +287,7 @@ class Course:
         """Until the attempt has to end."""
         if self._was_stopping and not self.is_over:  # Ranks that were stopped will never finish.
             self.evidence.closed_unasked(min(host for _, host in self._unfinished), self.now)
-        while not self._must_end() and self.now < (stalls_at := self._stalls_at()):
+        while not (self._must_end() or self.hang) and self.now < (stalls_at := self._stalls_at()):
             next_look = math.inf
             if self.paused or not self.evidence.may_be_deadlocked:
                 self._look_pause = _DEADLOCK_SECONDS
@@ -293,7 +300,8 @@ class Course:
         self.ends_the_job = not self.is_over and self._must_end()
         self.timed_out = not (self.is_over or self.is_job_stopped)
         if self.timed_out:
-            self.evidence.add(self.now, out_of_time(self._policy) if self.ends_the_job else self._stall())
+            cause = out_of_time(self._policy) if self.ends_the_job else self.hang or self._stall()
+            self.evidence.add(self.now, cause)
         self._has_succeeded, self._has_failed = self.has_succeeded, self.evidence.has_failure
 
     def end(self, has_restart: bool) -> Steps:

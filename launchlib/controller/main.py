@@ -24,6 +24,7 @@ from launchlib.controller.reporter import Reporter
 from launchlib.controller.supervisor import Supervisor
 from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError, LaunchError
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import presence, records
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control, orders
@@ -166,6 +167,16 @@ class Controller:
     async def _stacks(self, caller: CallerEnd, ask: control.GetStacks) -> Stacks:
         attempt = self._attempt_of(ask.job)
         return await attempt.stacks() if attempt else Stacks()
+
+    @control.Diagnose.handler
+    async def _diagnose(self, caller: CallerEnd, ask: control.Diagnose) -> Diagnosis | None:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.diagnose(ask.gave_up) if attempt else None
+
+    @control.GetLongestWait.handler
+    async def _longest_wait(self, caller: CallerEnd, ask: control.GetLongestWait) -> float:
+        attempt = self._attempt_of(ask.job)
+        return await attempt.longest_wait() if attempt else 0.0
 
     @control.SignalRanks.handler
     async def _signal(self, caller: CallerEnd, ask: control.SignalRanks) -> list[int]:

@@ -17,6 +17,7 @@ import attrs
 from launchlib.controller.scribe import Scribe
 from launchlib.display.markup import inert
 from launchlib.failure import Failure
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import records
 from launchlib.jobstore.events import Event, Notice, Output, State, StateChanged
 from launchlib.jobstore.logs import LogWriter
@@ -134,6 +135,7 @@ class Reporter:
         stacks: Stacks,
         timed_out: bool,
         ended: float | None,
+        diagnosis: Diagnosis | None = None,
     ) -> None:
         self.record = attrs.evolve(
             self.record,
@@ -142,6 +144,7 @@ class Reporter:
             timed_out=timed_out,
             failures=[failure.to_dict() for failure in failures],
             stacks=[attrs.asdict(stack) for stack in stacks],
+            diagnosis=diagnosis._to_dict() if diagnosis else None,
         )
         self._scribe.put(self._give_up_reserve)
         self.set_state(state)

@@ -24,7 +24,7 @@ from launchlib.controller.reporter import Reporter
 from launchlib.controller.stopping import StopRequests
 from launchlib.controller.waiting import in_background, within
 from launchlib.errors import LaunchError
-from launchlib.failure import Failure
+from launchlib.failure import Failure, diagnosis
 from launchlib.jobstore.events import Event, Notice, State
 from launchlib.jobstore.logs import ranks_that_succeeded
 from launchlib.planning.plan import Plan
@@ -259,7 +259,8 @@ class Supervisor:
     ) -> AttemptEnd:
         course, evidence = attempt.course, attempt.course.evidence
         self.stop_requests.apply_to(attempt)
-        await attempt.go_through(course.follow())
+        with in_background(attempt.keep_vigil()):
+            await attempt.go_through(course.follow())
         self.stop_requests.apply_to(None)
         self.timed_out = course.timed_out
         if on_cause and evidence.has_cause and not (course.ends_the_job or evidence.lost_hosts):
@@ -267,7 +268,7 @@ class Supervisor:
         if not course.has_succeeded:
             self.reporter.set_state("stopping")
         await attempt.go_through(course.end(has_restart))
-        self.note(course.outcome(self.reporter.mask))
+        self.note(attempt.outcome())
         await attempt.close()
         self.current, self.exceptions = None, evidence.exceptions
         if course.ends_the_job or self._last.is_inconclusive:
@@ -287,9 +288,16 @@ class Supervisor:
                 if is_stopped
                 else out_of_time(self.policy)
             ]
-        lines = [failure.explain(failures, outcome.stacks), *outcome.remarks, f"Logs: {reporter.folder}"]
+        verdict = outcome.diagnosis
+        if not self.timed_out:
+            verdict = diagnosis.of_a_timeout(failures, outcome.stacks, verdict)
+        elif verdict is None:  # Another host ran out of time, or no rank was running.
+            verdict = diagnosis.Diagnosis("unknown", (), outcome.stacks, "the ranks were not seen waiting")
+        story = failure.explain(failures, outcome.stacks)
+        lines = [story, *diagnosis.remarks(verdict, story), *outcome.remarks, f"Logs: {reporter.folder}"]
         if not outcome.failures and (last := self._last_failed).failures:  # It was to start again.
             lines.insert(-1, f"Before that, {failure.explain(last.failures, last.stacks)}")
             failures = [*failures, *last.failures]
         state: State = "stopped" if is_stopped else "inconclusive" if outcome.is_inconclusive else "failed"
-        reporter.conclude(state, "\n".join(lines), failures, outcome.stacks, self.timed_out, self._ended)
+        message = "\n".join(lines)
+        reporter.conclude(state, message, failures, outcome.stacks, self.timed_out, self._ended, verdict)

@@ -60,7 +60,7 @@ def is_cause(found: Failure) -> bool:
 
 def only_timed_out(failures: Sequence[Failure]) -> bool:
     """Whether ranks gave up waiting, and nothing that failed says for whom."""
-    return not any(map(is_cause, failures)) and any(map(_has_timed_out, failures))
+    return not any(map(is_cause, failures)) and any(map(has_timed_out, failures))
 
 
 def reopened(found: Failure) -> Failure:
@@ -89,8 +89,13 @@ def not_waiting(stacks: Iterable[Stack]) -> list[Stack]:
     return [stack for stack in stacks if stack._waits_in in (None, _LEAVING) and not stack._is_exiting]
 
 
+def did_not_come(failures: Iterable[Failure]) -> list[Failure]:
+    """Those that `choose` has put in."""
+    return [found for found in failures if found.reason.startswith("did not come")]
+
+
 def _not_come(failures: Sequence[Failure], stacks: list[Stack], finished: Iterable[Failure]) -> list[Failure]:
-    victims = [found for found in failures if _has_timed_out(found)]
+    victims = [found for found in failures if has_timed_out(found)]
     role = victims[0].role or ""
     stacks = [stack for stack in stacks if stack.role == role]
     awaited = {name for victim in victims for name in _GROUP_IN_A_MESSAGE.findall(victim.traceback or "")}
@@ -114,7 +119,7 @@ def _not_come(failures: Sequence[Failure], stacks: list[Stack], finished: Iterab
     return [attrs.evolve(absent[0], reason=first), *rest]
 
 
-def _has_timed_out(found: Failure) -> bool:
+def has_timed_out(found: Failure) -> bool:
     return meaning_of(found) is Meaning.TIMED_OUT
 
 

@@ -19,6 +19,7 @@ import attrs
 
 from launchlib.errors import LaunchError, SpecError
 from launchlib.failure import Failure
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import presence
 from launchlib.jobstore.events import State
 from launchlib.planning.plan import Plan
@@ -61,6 +62,7 @@ class Record:
     name: str | None = None
     has_values: bool = False
     gpus: dict[str, list[str]] = attrs.Factory(dict)
+    diagnosis: dict[str, Any] | None = None
 
     @property
     def outlives_controller(self) -> bool:
@@ -105,6 +107,8 @@ class Record:
             Failure._from_dict(failure)
         for stack in self.stacks:
             Stack(**stack)
+        if self.diagnosis:
+            Diagnosis._from_dict(self.diagnosis)
 
 
 def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> Record:

@@ -20,6 +20,7 @@ import attrs
 from launchlib.backends.builtin import Gloo, Nccl, Smddp
 from launchlib.backends.ucc import Ucc
 from launchlib.errors import HostError, LaunchError, SpecError, Unavailable
+from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore.events import (
     Event,
     Metrics,
@@ -76,7 +77,7 @@ CODEC = Codec(
     *(Access, Caller, Request, Role, Argv, ShellText, Training, EnvSpec, Host, HostSet, Share, SSH, Policy),
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
-    *(Stacks, Stack, Collective, Frame),
+    *(Stacks, Stack, Collective, Frame, Diagnosis),
     RankPaused,
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
@@ -151,6 +152,17 @@ class StopAfterStep(Question[int | None]):
 
 
 class GetStacks(Question[Stacks]):
+    job: str
+
+
+class Diagnose(Question[Diagnosis | None]):
+    """``gave_up`` are the ranks of a session whose collective has just timed out."""
+
+    job: str
+    gave_up: Sequence[int] = ()
+
+
+class GetLongestWait(Question[float]):
     job: str
 
 

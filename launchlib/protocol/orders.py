@@ -272,6 +272,10 @@ class TakeStacks(RunOrder["StackRows | None"], op="stacks"):
     pass
 
 
+class TimeWaits(RunOrder["float | None"]):
+    """Answered with the age of the oldest collective that is open in any rank."""
+
+
 class DebugRank(RunOrder["tuple[str, str | None, bool] | None"]):
     """``action`` is "take" a rank that waits, "break in", "type" the line, "listen" or "leave".
 

@@ -72,6 +72,10 @@ class HasCollectives(ToAgent):
     collectives: list[CollectiveRow]
 
 
+class HasWaited(ToAgent):
+    seconds: float
+
+
 class LogsMetrics(ToAgent):
     """The one descriptor is a pipe, in which each line is ``[TIME, {NAME: NUMBER}]``."""
 
@@ -108,6 +112,10 @@ class MakeCall(ToRank):
 
 
 class ListCollectives(ToRank):
+    """The stacks are dumped first."""
+
+
+class TimeTheWait(ToRank):
     pass
 
 

@@ -105,7 +105,7 @@ class Hook:
         dump = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._dump, self._break_in_path = dump, os.path.join(folder, f"break-{name}")
         # The first waits for the interpreter, and is safe. The second is for a rank that is inside C code.
-        _signal.signal(_signal.SIGWINCH, self._dump_stacks)
+        _signal.signal(_signal.SIGWINCH, self._heed_agent)
         _signal.siginterrupt(_signal.SIGWINCH, False)
         faulthandler.register(_signal.SIGURG, dump, all_threads=True)
         if not faulthandler.is_enabled():
@@ -215,13 +215,17 @@ class Hook:
         agent.sendall(data)
         return agent
 
-    def _dump_stacks(self, number: int, frame: FrameType | None) -> None:
+    def dump_stacks(self) -> None:
         if self.is_in_rank:
             faulthandler.dump_traceback(self._dump, all_threads=True)
             try:  # noqa: SIM105 - importing contextlib would slow every rank's start
                 os.write(self._dump, b"\0")  # Marks the end.
             except OSError:
                 pass
+
+    def _heed_agent(self, number: int, frame: FrameType | None) -> None:
+        if self.is_in_rank:
+            self.dump_stacks()
             if self._desk:
                 self._desk.tidy()
             if self._take_break_in():

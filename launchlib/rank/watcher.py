@@ -1,6 +1,6 @@
 """A thread beside a rank's process group, for what the main thread cannot say while it waits in C code.
 
-It answers with the rank's collectives, from torch's flight recorder. And it tells of an exception that is
+It answers with the rank's stacks and collectives. And it tells of an exception that is
 held up in a ``finally`` block, where no exception hook would ever see it.
 """
 
@@ -11,7 +11,6 @@ import _thread
 import contextlib
 import marshal
 import os
-import pickle
 import select
 import sys
 import threading
@@ -21,14 +20,17 @@ from ..protocol.message import local_frame
 from ..protocol.rank import (
     AbortGroups,
     HasCollectives,
+    HasWaited,
     HoldsException,
     LookFromTheSide,
+    TimeTheWait,
     ToAgent,
     ToRank,
     Watches,
 )
 from ..protocol.wire import Decoder
 from .handlers import reaches_the_top
+from .recorder import Recorder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,17 +45,12 @@ if TYPE_CHECKING:
         def is_in_rank(self) -> bool: ...
         def connect(self, introduction: ToAgent) -> _socket.socket: ...
         def debug_from_the_side(self) -> None: ...
+        def dump_stacks(self) -> None: ...
         def account_of(self, error: BaseException) -> tuple[str, bytes]: ...
 
 
 _TICK_SECONDS = 0.5
 _HELD_TICKS, _STUCK_TICKS = 2, 7
-# gloo's, NCCL's, and that of nccl2, which is what "nccl" means in torch 2.16.
-_RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
-    ("_dump_fr_trace", {}),
-    ("_dump_nccl_trace", {}),
-    ("_dump_fr_trace", {"backend": "nccl2"}),
-)
 
 
 def attend(hook: Reporter, c10d: Any) -> None:
@@ -75,19 +72,19 @@ class _Watcher:
     def __init__(self, hook: Reporter, c10d: Any) -> None:
         self._hook, self._c10d = hook, c10d
         self._main = threading.main_thread().ident or 0
-        self._since = 0  # The recorder also keeps the entries of earlier groups, under the same names.
+        self._recorder = Recorder(c10d)
         self._error_id = self._error_ticks = self._place_ticks = 0
         self._place: object = None
         self._told: object = None
 
     def begin(self) -> None:
-        if not self._since:
+        if not self._recorder.since:
             # It inherits the mask, and so takes none of the rank's signals. `threading` does not list it.
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self._watch, ())
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-        self._since = time.time_ns()
+        self._recorder.since = time.time_ns()
 
     def _watch(self) -> None:
         with contextlib.suppress(OSError), contextlib.closing(
@@ -117,8 +114,11 @@ class _Watcher:
             _thread.start_new_thread(abort_groups, (self._c10d, message.recovery))
         elif isinstance(message, LookFromTheSide):
             _thread.start_new_thread(self._hook.debug_from_the_side, ())
+        elif isinstance(message, TimeTheWait):
+            return HasWaited(seconds=self._recorder.longest_wait())
         else:
-            return HasCollectives(collectives=self._collectives())
+            self._hook.dump_stacks()
+            return HasCollectives(collectives=self._recorder.collectives())
         return None
 
     def _news(self) -> HoldsException | None:
@@ -155,42 +155,6 @@ class _Watcher:
             return None
         is_slow = is_fatal and call != "destroy_process_group" and self._error_ticks >= _STUCK_TICKS
         return is_fatal, is_slow, stuck_in
-
-    def _collectives(self) -> list[dict[str, Any]]:
-        """In each group, the oldest that is open, or else the last. All of this is private to torch."""
-        try:
-            entries = [entry for recorder in _RECORDERS for entry in self._entries(*recorder)]
-            names = list(self._c10d._world.pg_names.values())
-            found: dict[str, dict[str, Any]] = {str(name): {"group": str(name)} for name in names}
-            for entry in sorted(entries, key=lambda entry: entry["time_created_ns"]):
-                one = _collective(entry)
-                if one["group"] in found and not found[one["group"]].get("is_open"):
-                    del found[one["group"]]  # Keeps them in order of time.
-                    found[one["group"]] = one
-        except Exception:
-            return []
-        return list(found.values())
-
-    def _entries(self, function: str, options: dict[str, str]) -> list[dict[str, Any]]:
-        try:
-            dump = getattr(sys.modules["torch"]._C._distributed_c10d, function)(**options)
-        except (AttributeError, TypeError):  # This build of torch has no such recorder.
-            return []
-        entries = pickle.loads(dump).get("entries", ())
-        return [entry for entry in entries if entry["time_created_ns"] >= self._since]
-
-
-def _collective(entry: dict[str, Any]) -> dict[str, Any]:
-    # gloo leaves the state alone. NCCL retires an entry only some time after its kernel has ended.
-    is_open = not entry["retired"] and entry["state"] != "completed"
-    frames = reversed(entry.get("frames", ()) if is_open else ())
-    return {
-        "group": entry["process_group"][0],
-        "name": entry["profiling_name"].partition(":")[2].partition(" ")[0],
-        "number": entry["collective_seq_id"],
-        "is_open": is_open,
-        "frames": [{"file": f["filename"], "line": f["line"], "function": f["name"]} for f in frames],
-    }
 
 
 def _exception_in_hand(thread: int) -> BaseException | None:

@@ -16,6 +16,7 @@ from launchlib.sagemaker.container import Container
 _POLICY = {
     "timeout": "for the whole job",
     "stall_timeout": "without output from any rank",
+    "hang_timeout": "for a collective that waits",
     "join_timeout": "for the other hosts to start (default: 900)",
     "grace": "between SIGTERM and SIGKILL (default: 10)",
 }

@@ -8,8 +8,13 @@ import attrs
 
 from launchlib.errors import SpecError
 
-_OPTIONAL = ("timeout", "stall_timeout", "group_timeout")
-_LEAST_SECONDS = {**dict.fromkeys(_OPTIONAL, 0.001), "join_timeout": 0.001, "grace": 0, "lease": 1}
+_OPTIONAL = ("timeout", "stall_timeout", "group_timeout", "hang_timeout")
+_LEAST_SECONDS = {
+    **dict.fromkeys((*_OPTIONAL, "join_timeout"), 0.001),
+    "hang_timeout": 1,
+    "grace": 0,
+    "lease": 1,
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -21,6 +26,7 @@ class Policy:
     of touch before each gives the other up. ``restarts`` is how often a failed job starts again.
     ``join_timeout`` bounds the wait for the other hosts, where each one runs the program.
     ``group_timeout`` is that of torch's process groups: how long a rank waits in a collective.
+    ``hang_timeout`` has launchlib fail the job once a collective has waited so long, and say why it did.
     """
 
     timeout: float | None = None
@@ -30,6 +36,7 @@ class Policy:
     restarts: int = 0
     join_timeout: float = 900
     group_timeout: float | None = None
+    hang_timeout: float | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, least in _LEAST_SECONDS.items():

@@ -36,6 +36,7 @@ def launcher(*words):
         ("--ssh-user me --ssh-host-keys off", {"ssh": SSH(user="me", host_keys="off")}),
         ("--timeout 1.5h --grace 0 --restarts 2", {"policy": Policy(timeout=5400, grace=0, restarts=2)}),
         ("--stall-timeout 5m --lease 9", {"policy": Policy(stall_timeout=300, lease=9)}),
+        ("--hang-timeout 2m", {"policy": Policy(hang_timeout=120)}),
         ("--group-timeout 2m", {"policy": Policy(group_timeout=120)}),
         ("--join-timeout 1m", {"policy": Policy(join_timeout=60)}),
         ("--elastic 1:2 --settle 0 --wait 1m", {"elastic": Elastic("1:2", settle=0, wait=60)}),

@@ -89,7 +89,7 @@ def test_nccl2_has_a_flight_recorder_of_its_own(cluster):
 import pickle
 private = torch._C._distributed_c10d
 recorder = private._dump_fr_trace
-private._dump_fr_trace = lambda backend="gloo": recorder() if backend == "nccl2" else pickle.dumps({})
+private._dump_fr_trace = lambda backend="gloo", **_: recorder() if backend == "nccl2" else pickle.dumps({})
 def rest(): time.sleep(600)
 dist.barrier()
 rest()

@@ -7,7 +7,18 @@ import pytest
 from support import require_mpirun, require_ucc
 from support.software import PACKAGES_ON_HOSTS
 
-from launchlib import EnvSpec, JobFailed, Launcher, Mpirun, Role, SessionBroken, SpecError, Unavailable
+from launchlib import (
+    EnvSpec,
+    JobFailed,
+    JobTimeout,
+    Launcher,
+    Mpirun,
+    Policy,
+    Role,
+    SessionBroken,
+    SpecError,
+    Unavailable,
+)
 from launchlib.backends import Ucc
 from launchlib.collectives import verify
 
@@ -211,3 +222,22 @@ def test_the_settings_reach_the_plan():
 def test_a_setting_of_the_wrong_type_is_refused(setting):
     with pytest.raises(SpecError, match=f"Ucc.{next(iter(setting))} must be"):
         Ucc(**setting)
+
+
+def test_a_hang_is_diagnosed(cluster):
+    def train():
+        import time
+
+        import torch
+        import torch.distributed as dist
+
+        for step in range(3):
+            if (step, dist.get_rank()) == (2, 1):
+                time.sleep(600)
+            dist.all_reduce(torch.ones(2, 3))
+
+    with pytest.raises(JobTimeout, match="rank 1 on localhost has not entered all_reduce") as caught:
+        cluster.replace(policy=Policy(hang_timeout=2, grace=0)).call(train)
+    waiting = caught.value.diagnosis.stacks[0]
+    assert re.fullmatch(r"in all_reduce \(test_ucc.py:\d+\)", waiting.where)
+    assert (waiting.collectives[0].shape, waiting.collectives[0].dtype) == ((2, 3), "float32")

@@ -29,7 +29,7 @@ _PROTOCOL = (
     *("rank", "reports", "spool", "stopmark", "wire"),
 )
 _HOOK = (
-    *("__init__", "hook", "debugger", "handlers", "takeover", "watcher"),
+    *("__init__", "hook", "debugger", "handlers", "takeover", "watcher", "recorder"),
     *("absent", "experiment", "reporting", "site/sitecustomize"),
 )
 AGENT_PATHS = {

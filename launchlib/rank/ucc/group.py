@@ -13,6 +13,7 @@ from torch import Tensor
 from .engine import Task, get_engine
 from .library import UccError
 from .operations import Operation
+from .record import UccRecord
 from .rendezvous import Rendezvous
 from .work import UccWork
 
@@ -61,7 +62,7 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
         health_check = _switch("TORCH_UCC_ENABLE_HEALTH_CHECK", default=False)
         self._rank, self._size, self._timeout = rank, size, timeout.total_seconds()
         self._store, self._name, self._description = store, "", ""
-        self._collectives = 0
+        self._record = UccRecord()
         self._engine = get_engine()
         self._team = self._engine.create_team(Rendezvous(store, rank, size, self._timeout), shared)
         try:
@@ -97,7 +98,7 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
         # As in gloo, a receive may be posted any time ahead: its clock starts when someone waits for it.
         if not operation.is_point_to_point:
             task.start_clock()
-            self._collectives += 1
+            self._record.add(task)
         self._engine.post(task, in_background=getattr(opts, "asyncOp", True))
         return UccWork(self._engine, task)
 
@@ -204,7 +205,11 @@ class UccGroup(_ProcessGroup):  # type: ignore[misc]
 
     def _get_sequence_number_for_group(self) -> int:
         """A session compares it between ranks, to learn whether they are still in step."""
-        return self._collectives
+        return self._record.count
+
+    def _launchlib_entries(self) -> list[dict[str, Any]]:
+        """``recorder.py`` looks for this name."""
+        return self._record.entries(self._name)
 
     def get_group_store(self) -> Any:
         return self._store

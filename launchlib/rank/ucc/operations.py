@@ -72,6 +72,7 @@ class Operation:
         self.requests: list[abi.CollArgs] = []
         self.outputs: list[Tensor] = []
         self.is_point_to_point = self.is_barrier = False
+        self.piece: tuple[Sequence[int], object] = (), ""  # The shape and dtype of one rank's part.
         self._memory: list[Any] = []
         self._last_steps: list[Callable[[], object]] = []
 
@@ -311,6 +312,8 @@ class Operation:
                 raise self._unsupported(f"a {type(tensor).__name__} with no memory of its own")
             if tensor.dtype != tensors[0].dtype:
                 raise self._invalid(f"the tensors mix {tensors[0].dtype} and {tensor.dtype}")
+        if tensors:
+            self.piece = tensors[0].shape, tensors[0].dtype
 
     def _reduction(self, tensor: Tensor, reduce_op: Any) -> tuple[torch.dtype, abi.Op]:
         dtype, ops = _REDUCTIONS.get(tensor.dtype, (tensor.dtype, {}))
