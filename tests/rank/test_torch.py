@@ -34,7 +34,9 @@ def train(steps):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with LOCAL.connect() as cluster:
+    # Each of these would cost every rank that trains, compiles or shards as much as torch itself.
+    warm = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
+    with LOCAL.replace(warm=warm).connect() as cluster:
         yield cluster
 
 
