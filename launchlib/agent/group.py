@@ -15,7 +15,7 @@ import time
 from ..protocol.keeper import Spawn
 from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import Broke, Finished, Incident, Remarked, RunNews, WantsDaemon, Wrote
-from . import environment, mpi, processes
+from . import environment, mpi, nesting, processes
 from .loop import Peer, close_all
 from .output import OutputPipe
 from .place import PLACE
@@ -255,12 +255,17 @@ class Group:
                 pipe.drain()
             exited(code)
 
+        def spawned(pid: int) -> None:
+            self._helpers[what] = pid
+            if what == "shell" and self.place_in(env).get("WORLD_SIZE", "1") != "1":
+                nesting.watch(self.run.context.loop, self._shell_family, nesting.beside_the_ranks, self.tell)
+
         self._helpers[what] = None
         fds = {0: self.run.context.null, 1: outputs[0], 2: outputs[1]}
         request = Spawn(
             argv=argv, env=env, cwd=self.cwd, fds=fds, inherit=self._inherit, python=python, is_rank=False
         )
-        self.run.spawn(request, lambda pid: self._helpers.update({what: pid}), ended)
+        self.run.spawn(request, spawned, ended)
         close_all(outputs)
 
     def _place_rank(self, peer: Peer, report: StandsIn) -> None:
@@ -295,6 +300,10 @@ class Group:
             self._break(name, None, "ended without starting its ranks")
         else:
             self._finish_if_done()
+
+    def _shell_family(self) -> list[int]:
+        pid = self._helpers.get("shell")
+        return [pid, *processes.descendants(pid)] if pid else []
 
     def _shell_exited(self, code: int) -> None:
         if code:

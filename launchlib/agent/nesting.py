@@ -7,6 +7,13 @@ import os
 from . import environment, processes
 from .place import SEPARATE_WORLDS, python_launcher
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from .loop import Loop
+
+_FIRST_LOOK_SECONDS, _MOST_LOOK_SECONDS = 0.1, 5.0
 _OTHER_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "srun", "horovodrun")
 _KEEP_IT = "write PYTHONPATH=FOLDER:$PYTHONPATH, and start Python without -E, -I and -S"
 # bash reads this before a script. The trap's own trace is hidden from `set -x`.
@@ -34,6 +41,25 @@ def why_unhooked(family: list[int]) -> str | None:
     return None
 
 
+def watch(
+    loop: Loop,
+    family: Callable[[], list[int]],
+    find: Callable[[list[int]], str | None],
+    tell: Callable[[str, bool], None],
+    pause: float = _FIRST_LOOK_SECONDS,
+) -> None:
+    """Looks often at first, until there is a warning or the processes have ended."""
+
+    def look() -> None:
+        pids = family()
+        if warning := find(pids):
+            tell(warning, True)
+        elif pids:
+            watch(loop, family, find, tell, min(pause * 1.2, _MOST_LOOK_SECONDS))
+
+    loop.later(pause, look)
+
+
 def separate_worlds(family: list[int], site: str) -> str | None:
     """The warning for a rank whose processes include a launcher that nothing will take over."""
     for pid in family:
@@ -55,6 +81,18 @@ def separate_worlds(family: list[int], site: str) -> str | None:
             return (
                 f"a rank has started {launcher or found[0]}, so each may run a separate world. {remedy}. "
                 f"If separate worlds are meant, set {SEPARATE_WORLDS}=1"
+            )
+    return None
+
+
+def beside_the_ranks(family: list[int]) -> str | None:
+    """For the shell whose text runs once per host, around another command that was taken for the training."""
+    for pid in family:
+        launcher = python_launcher(_words(pid)[:4])
+        if launcher and f"{SEPARATE_WORLDS}=1" not in processes.read_text(f"/proc/{pid}/environ"):
+            return (
+                f"the text around the training command has started {launcher}, so each host may run a "
+                f"separate world. Launch that step by itself, or set {SEPARATE_WORLDS}=1 if that is meant"
             )
     return None
 

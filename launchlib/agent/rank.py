@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 
 _LAST_WORDS_SECONDS = 2.0  # How long a rank that is already on its way out is left to finish by itself.
 _STUCK_SECONDS = 5.0
-_FIRST_LOOK_SECONDS, _MOST_LOOK_SECONDS = 0.1, 5.0  # Between two looks for a launcher in the rank.
 
 
 class Rank:
@@ -210,16 +209,9 @@ class Rank:
         hooked = (pid for pid in reversed(self._family()) if os.path.exists(self._dump_path(pid)))
         return next((pid for pid in hooked if processes.catches(pid, signal.SIGURG)), 0)
 
-    def _look_for_a_launcher(self, pause: float) -> None:
-        def look() -> None:
-            family, ranks = self._family(), self.group.order.process["ranks"]
-            warning = nesting.separate_worlds(family, self._hook_folder)
-            if warning := warning or nesting.own_workers(family, ranks):
-                self.group.tell(warning, warning=True)
-            elif self.is_running:
-                self._look_for_a_launcher(min(pause * 1.2, _MOST_LOOK_SECONDS))
-
-        self.group.run.context.loop.later(pause, look)
+    def _launcher_among(self, family: list[int]) -> str | None:
+        ranks = self.group.order.process["ranks"]
+        return nesting.separate_worlds(family, self._hook_folder) or nesting.own_workers(family, ranks)
 
     def _dump_path(self, pid: int) -> str:
         return os.path.join(self.group.run.folder, f"stack-{self.token.replace('/', '-')}-{pid}")
@@ -250,7 +242,7 @@ class Rank:
         # One rank speaks for its host. What only rank 0 starts is no separate world.
         process = self.group.order.process
         if self.number and self.number == process["ranks"][-1] and not process["service"]:
-            self._look_for_a_launcher(_FIRST_LOOK_SECONDS)
+            nesting.watch(self.group.run.context.loop, self._family, self._launcher_among, self.group.tell)
         if self._signalled is not None:  # Its grace ran out before it had a process to kill.
             self.kill()
 

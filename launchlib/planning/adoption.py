@@ -39,6 +39,18 @@ _VARIABLES = {
     "srun": "SLURM_PROCID=$RANK SLURM_LOCALID=$LOCAL_RANK SLURM_NODEID=$NODE_RANK SLURM_NTASKS=$WORLD_SIZE "
     "SLURM_STEP_NUM_TASKS=$WORLD_SIZE SLURM_NTASKS_PER_NODE=$LOCAL_WORLD_SIZE SLURM_NNODES=$GROUP_WORLD_SIZE",
 }
+# The options with which a wrapper starts its command without the rank's variables.
+_FORGETFUL = {
+    "env": {"-", "-i", "--ignore-environment"},
+    "pixi": {"--clean-env"},
+    **{name: {"-e", "--cleanenv", "-C", "--containall"} for name in ("apptainer", "singularity")},
+}
+_IF_SET = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TORCHELASTIC_USE_AGENT_STORE")
+_PLACE_AGAIN = ["env", *(f"{n}=${n}" for n in PLACE), *(f'${{{n}:+{n}="${n}"}}' for n in _IF_SET)]
+_ALL_PER_RANK = (
+    "the text uses a rank's number, so all of it runs once per rank; "
+    "launch set-up steps first, or move them to EnvSpec(activate=...)"
+)
 
 
 def adopted(request: Request) -> Request:
@@ -47,6 +59,8 @@ def adopted(request: Request) -> Request:
         wants_worlds = request.env_of(role).vars.get(SEPARATE_WORLDS) == "1"
         if not (role.service or wants_worlds) and (found := _launch_in(role.command)):
             request = _Adoption(request, role, *found).result()
+        elif isinstance(text := role.command, ShellText) and text.per_rank and text.problem:
+            request = attrs.evolve(request, notes=(*request.notes, _ALL_PER_RANK))
     return request
 
 
@@ -130,7 +144,7 @@ class _Adoption:
         raw = [self._raw(word) for word in words]
         if not (line := read_line(words)):
             return raw
-        self._check_wrapper([word.text for word in words[: line.start]])
+        wrapper = [*raw[: line.start], *self._after_wrapper(line, [w.text for w in words[: line.start]])]
         program = words[len(words) if line.program is None else line.program :]
         starts_launchers = line.launcher == "srun" and bool(launcher_in([word.text for word in program]))
         if line.launcher in ("mpirun", "horovodrun"):
@@ -145,7 +159,7 @@ class _Adoption:
         if line.launcher == "deepspeed":
             self._note(".deepspeed_env", "not read; pass EnvSpec.from_file('.deepspeed_env')")
         if line.launcher in NOT_PYTHON:
-            return [*raw[: line.start], *self._rewritten(program)]
+            return [*wrapper, *self._rewritten(program)]
         target, *arguments = raw[line.program :]
         if arguments[:1] == ["--"]:  # These launchers use argparse, which drops it.
             del arguments[0]
@@ -154,7 +168,7 @@ class _Adoption:
         python = (
             [] if line.has("no_python") else [self._interpreter(words, line), *["-m"] * line.has("module")]
         )
-        return [*raw[: line.start], *python, target, *arguments]
+        return [*wrapper, *python, target, *arguments]
 
     def _interpreter(self, words: Sequence[Token], line: LaunchLine) -> str:
         """The one that would have run the launcher."""
@@ -271,16 +285,27 @@ class _Adoption:
             self._warnings.append(f"the line has {label}, but the job runs with {fate}")
         return fate
 
-    def _check_wrapper(self, words: Sequence[str]) -> None:
-        if words:
-            self._note(posixpath.basename(words[0]), "kept, around each rank")
-        if words and posixpath.basename(words[0]) in ("nsys", "ncu"):
+    def _after_wrapper(self, line: LaunchLine, words: Sequence[str]) -> list[str]:
+        """The launcher set a rank's place inside the wrapper, which may drop or change it."""
+        if not words:
+            return []
+        program = posixpath.basename(words[0])
+        self._note(program, "kept, around each rank")
+        if program in ("nsys", "ncu"):
             outputs = (o.values[0] for o in read_options(words) if o.name in ("o", "output") and o.values)
             self._warnings += [
                 f"each rank runs {words[0]}, so all write to {name}; write -o {name}.%q{{RANK}}"
                 for name in outputs
                 if "%" not in name and "RANK" not in name
             ]
+        is_sudo = program == "sudo" and {"-E", "--preserve-env"}.isdisjoint(words)
+        forgets = is_sudo or not _FORGETFUL.get(program, set()).isdisjoint(words)
+        if forgets and line.launcher in NOT_PYTHON:
+            raise SpecError(
+                f"{program} would run around each rank, and drop what {line.launcher} tells it; "
+                "leave it out, or have it keep the environment"
+            )
+        return _PLACE_AGAIN if forgets or any(word.partition("=")[0] in PLACE for word in words) else []
 
 
 def _launchers(words: Sequence[Token]) -> list[str]:

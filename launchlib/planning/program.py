@@ -11,7 +11,6 @@ import attrs
 from launchlib.agent.place import PLACE
 from launchlib.spec.command import ALIASES, Argv, PythonCall, ShellText, python_call
 from launchlib.spec.facts import HostFacts
-from launchlib.spec.launchers import launcher_in
 from launchlib.spec.programs import wrapped_python_call
 from launchlib.spec.shell import scan
 
@@ -98,27 +97,34 @@ def program_for(command: Argv | ShellText, via: str, host: HostFacts) -> Program
         first_word = python
     elif call:
         python = first_word
-    is_python = wrapped_python_call(training.words) or launcher_in(training.words)
+    is_python = wrapped_python_call(training.words) or training.starts_launcher
     if command.per_rank or (via == "direct" and not is_python):
         return _per_rank(host, before + first_word + after)
     if not training.per_rank:
-        return Program(
-            python, shell=(_aliases(text) + before, first_word + after), assigned=training.assigned
-        )
+        shell = _on_a_host(text) + before, first_word + after
+        return Program(python, shell=shell, assigned=training.assigned)
     start, stop = training.per_rank
     statement = text[start : training.start] + first_word + text[training.end : stop]
-    before, assigned = _aliases(text[:start] + text[stop:]) + text[:start], training.assigned
+    before, assigned = _on_a_host(text[:start] + text[stop:]) + text[:start], training.assigned
     # The text need not have exported what the statement uses.
-    if names := sorted(scan(statement).variables - {*PLACE, *ALIASES}):
+    used = scan(statement).variables | {*(assigned if training.words[0] == "eval" else ())}
+    if names := sorted(used - {*PLACE, *ALIASES}):
         before += f'{_LOCALS}="$(declare -p {" ".join(names)} 2>/dev/null)" '
         statement = f'eval "${_LOCALS}" 2>/dev/null; unset {_LOCALS}; {statement}'
         assigned += (_LOCALS,)
     own = shlex.join(_per_rank(host, statement).words)
+    own += ' bash "$@"' if re.search(r"\$\{?[@*1-9]", statement) else ""
     return Program(shlex.quote(host.python), shell=(before, own + text[stop:]), assigned=assigned)
 
 
 def _per_rank(host: HostFacts, text: str) -> Program:
     return Program(host.python, (*BASH, _aliases(text) + text))
+
+
+def _on_a_host(text: str) -> str:
+    """Where one launcher runs on each host, as under srun or Kubeflow, the rank is the host's."""
+    prefix = _aliases(text)
+    return (': "${RANK:=$NODE_RANK}"; ' if "RANK" in scan(prefix + text).variables else "") + prefix
 
 
 def _aliases(text: str) -> str:

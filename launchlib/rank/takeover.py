@@ -108,7 +108,9 @@ class Takeover:
                 self._hook.tell(_OWN_WORKERS, warning=True)
             return plain(fn, args, nprocs, *more, **options)
 
-        module.start_processes = start_processes
+        # A warm start has imported the package already, and with it the plain function.
+        for holder in (module, sys.modules["torch.multiprocessing"]):
+            vars(holder)["start_processes"] = start_processes
 
     def _patch_torchrun(self, module: Any) -> None:
         plain = module.launch_agent

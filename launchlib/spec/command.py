@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
 import re
@@ -95,6 +96,7 @@ class Training:
     words: tuple[str, ...]
     assigned: tuple[str, ...]
     after_setup: bool
+    starts_launcher: bool = False
     per_rank: tuple[int, int] | None = None
 
 
@@ -143,14 +145,15 @@ def parse_command(command: Command, training: int | None = None) -> Argv | Shell
     end = next((t for t in tokens if t.kind == "operator" and t.start > chosen.start), None)
     start, stop = chosen.start, end.start if end else len(command)
     redirects = [token for token in tokens if token.kind == "redirect" and start < token.start < stop]
-    if per_rank and not any("<<" in token.text for token in redirects):
+    is_eval = chosen.argv[0] == "eval"  # Only a shell can run it, so each rank gets one.
+    if (per_rank or is_eval) and not any("<<" in token.text for token in redirects):
         last = chosen.words[-1].end
         is_shared = any(t.start >= last for t in redirects) and not _uses_a_rank(command[last:stop])
         stop = last if is_shared else stop  # Ranks that each opened `> log` would overwrite one another.
         is_rest_alike = not _uses_a_rank(f"{command[:start]}:{command[stop:]}")
         # What stood around a launcher was written to run once on each host.
-        if training is not None or (is_rest_alike and _has_other_work(found, chosen)):
-            is_own = _uses_a_rank(command[start:stop])
+        if training is not None or (is_rest_alike and (is_eval or _has_other_work(found, chosen))):
+            is_own = is_eval or _uses_a_rank(command[start:stop])
             located = attrs.evolve(located, per_rank=(start, stop) if is_own else None)
             per_rank = len(found) == 1 and not is_shared
     return ShellText(command, located, None, per_rank, calls_python)
@@ -243,20 +246,42 @@ def _training(found: list[Statement], chosen: Statement) -> Training:
         statement.words and statement.argv[0] not in HARMLESS for statement in before
     )
     first = chosen.words[0]
-    return Training(first.start, first.end, chosen.argv, assigned, after_setup)
+    return Training(first.start, first.end, chosen.argv, assigned, after_setup, chosen in _launches(found))
 
 
 def _choose(found: list[Statement]) -> Statement:
     commands = [statement for statement in found if statement.words]
     if not commands:
         raise SpecError("the text runs no program; add one, such as 'python train.py'")
-    candidates = [command for command in commands if launcher_in(command.argv)] or _candidates(commands)
+    candidates = _launches(found) or _candidates(commands)
     if len(candidates) > 1:
         raise SpecError(
             f"cannot tell which is the training command: {' or '.join(map(_label, candidates))}; "
             f"launch them one by one, move set-up steps to EnvSpec(activate=...), or {_USE_A_SCRIPT}"
         )
     return candidates[0]
+
+
+def _launches(found: list[Statement]) -> list[Statement]:
+    """Those that name a launcher, or else ``$CMD`` and ``eval $CMD`` after ``CMD="torchrun ..."``."""
+    if launches := [one for one in found if one.words and launcher_in(one.argv)]:
+        return launches
+    holders: set[str] = set()
+    for statement in found:
+        called = statement.argv[1:] if statement.argv[:1] == ("eval",) else statement.argv
+        if _starts_launcher(" ".join(called), holders):
+            launches.append(statement)
+        for word in lasting_assignments(statement):
+            name, _, value = word.text.partition("=")
+            if _starts_launcher(value.lstrip("("), holders):
+                holders.add(name.rstrip("+"))
+    return launches
+
+
+def _starts_launcher(text: str, holders: set[str]) -> bool:
+    words = list(itertools.dropwhile(ASSIGNMENT.match, text.split()))
+    variable = re.match(r"\$\{?(\w+)", "".join(words[:1]))
+    return bool(words and (launcher_in(words) or (variable and variable[1] in holders)))
 
 
 def _candidates(commands: list[Statement]) -> list[Statement]:

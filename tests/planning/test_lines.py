@@ -189,6 +189,16 @@ def test_text_around_a_launcher_that_stays_runs_once_per_host():
     )
 
 
+@pytest.mark.parametrize("call", ["$CMD", '"${CMD[@]}"'])
+def test_a_launch_in_a_variable_beats_a_python_command(call):
+    before = "CMD=(torchrun t.py); python prepare.py; "
+    assert Launcher("a:2").plan(before + call).processes[0].shell == (before, call)
+
+
+def test_set_up_that_runs_once_per_rank_is_said():
+    assert "all of it runs once per rank" in str(Launcher("a:2").plan("python a.py && python b.py $RANK"))
+
+
 def test_each_role_keeps_its_own_line():
     plan = Launcher("a").plan(
         [Role("x", "torchrun --nproc 2 x.py"), Role("y", "mpirun -n 3 y"), Role("z", "z")]
@@ -215,6 +225,7 @@ def test_a_job_can_ask_for_separate_worlds():
         ("torchrun --numa-binding $B t.py", "write its value out"),
         ("for s in 1 2; do torchrun t.py $RANK; done", "loop"),
         ("nohup torchrun t.py > log &", "followed by &"),
+        ("sudo mpirun -n 2 t", "sudo would run around each rank"),
         ("mpirun -n 1 a : -n 2 b", "its own Role"),
         ("mpirun --map-by node t", "host by host"),
         ("mpirun -wdir /x t", "-wdir; begin the command with 'cd"),

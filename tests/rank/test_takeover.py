@@ -27,6 +27,18 @@ python -m torch.distributed.launch "${ARGS[@]}" sum.py "$@"
 """
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    with Launcher("localhost:2", backend=None, echo=False, warm=["torch.distributed.run"]).connect() as made:
+        yield made
+
+
+@pytest.fixture
+def warm(cluster, project):
+    """torchrun and its ranks, which share one import of torch with the other tests."""
+    return cluster.replace(env=EnvSpec(cwd=project))
+
+
 @pytest.fixture
 def project(tmp_path):
     for name, text in {"fit.py": REPORT, "sum.py": SUM, "train.sh": TRAIN_SH}.items():
@@ -118,31 +130,26 @@ def test_a_script_that_ends_in_a_launcher_is_one_world(network, project):
     assert sum("each rank started torchrun" in notice for notice in result.notices) == 1
 
 
-def test_a_tool_may_start_torchrun_as_a_child_and_twice(project):
-    """As LLaMA-Factory's does. The second world must not meet in the first one's store."""
+def test_a_tool_may_start_torchrun_as_a_child_and_then_in_its_own_process(warm, project):
+    """As LLaMA-Factory's and torchtune's do. The second world must not meet in the first one's store."""
     (project / "last.py").write_text(f"{SUM}print(os.environ['MASTER_PORT'])")
     (project / "tool.py").write_text(
-        "import subprocess\nfor script in 'fit.py', 'last.py':\n"
-        "    subprocess.run(f'torchrun --nproc_per_node 2 --master_port 1234 {script}'.split())"
+        "import subprocess, torch.distributed.run as run\n"
+        "subprocess.run('torchrun --nproc_per_node 2 --master_port 1234 fit.py'.split())\n"
+        "run.run(run.parse_args(['--standalone', '--nproc_per_node=2', 'last.py']))"
     )
-    result = local(project, via="torchrun").run("python tool.py")
+    result = warm.run("python tool.py")
     first, total, port = result.stdout(1).splitlines()
     env = json.loads(first)["env"]
     assert (env["RANK"], total) == ("1", "1 2 []")
     assert result.plan.processes[0].env["MASTER_PORT"] == env["MASTER_PORT"] != port
-
-
-def test_a_tool_may_call_torchrun_in_its_own_process(project):
-    """As torchtune's does. Workers that it spawns by itself cannot be taken over."""
-    (project / "tool.py").write_text(
-        "import torch.distributed.run as run, torch.multiprocessing as mp\n"
-        "mp.start_processes(id, nprocs=2, start_method='fork')\n"
-        "run.run(run.parse_args(['--standalone', '--nproc_per_node=2', 'fit.py']))"
-    )
-    with pytest.warns(RuntimeWarning, match="spawns workers of its own"):
-        result = local(project).run("python tool.py")
-    assert [report["env"]["RANK"] for report in reports(result)] == ["0", "1"]
     assert any("the job is one world" in notice for notice in result.notices)
+
+
+def test_workers_that_a_rank_spawns_are_a_warning(warm):
+    code = "import torch.multiprocessing as mp; mp.start_processes(id, nprocs=2, start_method='fork')"
+    with pytest.warns(RuntimeWarning, match="spawns workers of its own"):
+        warm.run(["python", "-c", code])
 
 
 def test_one_torchrun_on_each_host_keeps_its_workers(network, project):
@@ -156,18 +163,50 @@ def test_one_torchrun_on_each_host_keeps_its_workers(network, project):
     assert sorted(result.stdout(1).split()) == ["2/4", "3/4"]
 
 
-def test_a_script_that_moves_a_rank_is_a_warning(project):
-    (project / "run.sh").write_text("WORLD_SIZE=$((4 * 2))\npython sum.py")
+def test_a_script_that_moves_a_rank_is_a_warning(warm):
+    code = f"import os; os.environ['WORLD_SIZE'] = '8'{SUM}"
+    with pytest.warns(RuntimeWarning, match="changed WORLD_SIZE"), warm.start(["python", "-c", code]) as job:
+        next(event for event in job.events() if getattr(event, "warning", False))
+        job.stop()
+
+
+def test_a_launcher_beside_the_training_command_is_a_warning(project):
+    (project / "torchrun").write_text("import time; time.sleep(600)")
+    (project / "run.sh").write_text("python ./torchrun")
     with (
-        pytest.warns(RuntimeWarning, match="changed WORLD_SIZE"),
-        local(project, 1).start("bash run.sh") as job,
+        pytest.warns(RuntimeWarning, match="text around the training command has started torchrun"),
+        local(project).start("python fit.py && bash run.sh") as job,
     ):
         next(event for event in job.events() if getattr(event, "warning", False))
         job.stop()
 
 
+@pytest.mark.parametrize("call", ["eval $CMD", 'eval "${CMD}" 2>/dev/null'])
+def test_a_launch_in_a_variable_is_the_training_command(project, call):
+    (project / "torchrun").write_text('#!/bin/sh\necho "$RANK $@"')
+    (project / "torchrun").chmod(0o755)
+    text = f"RUN='A=1 ./torchrun'; CMD=$RUN' x $LR'; LR=3; python fit.py >> once; {call}"
+    assert local(project).run(text).stdout(1) == "1 x 3\n"
+    assert len((project / "once").read_text().splitlines()) == 1
+
+
+def test_around_a_launcher_the_rank_is_the_hosts(network, project):
+    text = 'set -u -- a "b c"; export N=$SLURM_PROCID; echo $RANK; deepspeed --num_gpus 2 fit.py "$@" $N'
+    result = on_hosts(network, project).run(text)
+    last = reports(result)[3]
+    assert (last["argv"], last["env"]["RANK"]) == (["--local_rank=1", "a", "b c", "1"], "3")
+    assert result.stdout("node1") == "1\n"
+
+
+@pytest.mark.parametrize("wrapper", ["env -i", "env MASTER_ADDR=elsewhere RANK=0"])
+def test_a_wrapper_cannot_take_a_ranks_place_away(project, wrapper):
+    env = reports(local(project).run(f"{wrapper} {sys.executable} -m torch.distributed.run fit.py"))[1]["env"]
+    assert (env["RANK"], env["MASTER_ADDR"], env["GLOO_SOCKET_IFNAME"]) == ("1", "127.0.0.1", "lo")
+
+
 def test_a_job_can_ask_for_separate_worlds(project):
-    result = local(project, LAUNCHLIB_SEPARATE_WORLDS=1).run("bash -c 'torchrun --standalone fit.py'")
+    separate = local(project, LAUNCHLIB_SEPARATE_WORLDS=1).replace(warm=["torch.distributed.launcher"])
+    result = separate.run("python -m torch.distributed.run --standalone fit.py")
     assert [report["env"]["WORLD_SIZE"] for report in reports(result)] == ["1", "1"]
     assert not any("separate" in notice for notice in result.notices)
 
