@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ _REPORTING = re.compile(r'/_launchlib/rank/hook\.py", line \S+ in (report|_excep
 _DISTRIBUTED = re.compile(r"/torch/distributed/distributed_c10d\.py$")
 _MAY_WAIT = re.compile(r"/torch/(distributed|autograd|nn/parallel)/|/rank/ucc/")
 _UNDER_TORCH = re.compile(r"/_launchlib/rank/(ucc/|progress\.py)")  # Ours, but called by the user's code.
+_IN_PDB = re.compile(r'/_launchlib/rank/debugger\.py", line \S+ in interaction$', re.M)
+_TO_PDB = re.compile(r"/bdb\.py$|/_launchlib/rank/(debugger|hook)\.py$")
 _GLUE = ("wrapper", "inner", "decorate_context")
 
 
@@ -117,6 +120,8 @@ class Stack:
             return (
                 "idle in launchlib" if "/_launchlib/" in self.text else f"with no Python stack ({self.state})"
             )
+        if self._is_paused:
+            return f"paused by pdb in {_place(frames)}"
         origin = _without_ours(begun.frames) if begun else ()
         if begun is None or (origin and _place(origin) == _place(frames)):
             return f"in {_place(frames)}"
@@ -131,7 +136,11 @@ class Stack:
     @property
     def _may_be_waiting(self) -> bool:
         """Going by its frames alone. DDP waits in the backward pass."""
-        return any(_MAY_WAIT.search(frame.file) for frame in self._main_thread[-1:])
+        return not self._is_paused and any(_MAY_WAIT.search(frame.file) for frame in self._main_thread[-1:])
+
+    @property
+    def _is_paused(self) -> bool:
+        return bool(_IN_PDB.search(_THREAD.split(self.text)[-1]))
 
     @property
     def _is_stopped(self) -> bool:
@@ -157,7 +166,10 @@ class Stack:
     def _main_thread(self) -> list[Frame]:
         main = _ESCAPED.sub(lambda code: chr(int(code[0][2:], 16)), _THREAD.split(self.text)[-1])
         found = reversed(_FRAME.findall(main))
-        return [Frame(file, int(line.strip("?") or 0), name) for file, line, name in found]
+        frames = [Frame(file, int(line.strip("?") or 0), name) for file, line, name in found]
+        if self._is_paused:
+            return list(itertools.takewhile(lambda frame: not _TO_PDB.search(frame.file), frames))
+        return frames
 
 
 def _without_ours(frames: Sequence[Frame]) -> tuple[Frame, ...]:

@@ -20,7 +20,8 @@ SHOWN = {
         r"rank 1 in wait_for_checkpoint",
         r"rank 1 ended with batch 1",
         r"rank 0 is in batch 2",
-        r"stall_timeout",
+        r"rank 1 on localhost has not entered all_reduce 3",
+        r"hang_timeout",
     ],
 }
 

@@ -108,6 +108,7 @@ def test_breaking_in_stepping_and_breakpoints(cluster, tmp_path, script, which):
         wait_for_output(job, "asleep")
         with job.debugger(0) as pdb:
             assert "nap()" in pdb.greeting
+            assert job.stacks()[0].where.startswith("paused by pdb in nap (nap.py:")
             assert "launchlib" not in pdb.send("where").replace(str(tmp_path), "")
             assert "nap()" in pdb.send("n")
             pdb.send("b 7")
@@ -247,7 +248,7 @@ def test_a_cells_breakpoint_holds_the_stall_timeout_and_yields_to_another_ranks_
     with cluster.replace(policy=Policy(stall_timeout=1)).session() as session, ThreadPoolExecutor() as pool:
         session.execute("import os, time; rank = int(os.environ['RANK'])")
         cell = pool.submit(session.execute, "x = 1\nif rank: breakpoint()\nx + 1")
-        wait_until(lambda: "interaction" in session.stacks()[1].text)
+        wait_until(lambda: session.stacks()[1].where.startswith("paused by pdb in <module> (<cell 2>:"))
         with session.debugger(1) as pdb:
             pdb.send("x = 5; time.sleep(1.5)")
         assert cell.result(60) == [2, 6]

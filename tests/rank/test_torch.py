@@ -188,11 +188,13 @@ def test_torchs_own_breakpoint_opens_on_its_rank(cluster):
         dist.breakpoint(rank=1)
         return seen
 
-    with cluster.start(work) as job:
+    with cluster.replace(policy=Policy(hang_timeout=2)).start(work) as job:
         paused = next(event for event in job.events() if isinstance(event, RankPaused))
         assert (paused.rank, paused.where.split()[0]) == (1, "work")
         with job.debugger(1) as pdb:
             pdb.send("up")
+            pdb.send("import time; time.sleep(3)")  # Rank 0 waits in a barrier, for longer than it may.
+            assert (job.diagnose().ranks, "paused by pdb" in str(job.diagnose())) == ((1,), True)
             pdb.send("seen.append(dist.get_rank())")
         assert job.wait(60).values == [[], [1]]
 
