@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import threading
 import time
 
 TYPE_CHECKING = False
@@ -21,6 +22,8 @@ _RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
     ("_dump_fr_trace", {"backend": "nccl2"}),
 )
 _EARLIER, _STARTS = 4, 1000
+_CLOSING_SECONDS = 10.0
+_in_torch = threading.Lock()
 
 
 class Recorder:
@@ -32,6 +35,10 @@ class Recorder:
         self._counters: dict[object, tuple[int, int]] = {}
         self._idle: set[object] = set()  # Groups, with counters at which they had nothing open.
         self._asked = 0
+
+    def close(self) -> None:
+        """Python aborts if it ends while another thread is inside torch."""
+        _in_torch.acquire(timeout=_CLOSING_SECONDS)
 
     def longest_wait(self) -> float:
         """The age of the oldest open collective. It may be 0 for one that began since this was last asked."""
@@ -101,10 +108,14 @@ def _counters() -> dict[object, tuple[int, int]]:
 
 def _dumps(**options: bool) -> Iterator[dict[str, Any]]:
     for function, which in _RECORDERS:
+        if not _in_torch.acquire(blocking=False):
+            raise RuntimeError("the rank is exiting")
         try:
             dump = getattr(sys.modules["torch"]._C._distributed_c10d, function)(**which, **options)
         except (AttributeError, TypeError):  # This build of torch has no such recorder.
             continue
+        finally:
+            _in_torch.release()
         yield pickle.loads(dump)
 
 

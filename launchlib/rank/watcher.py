@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import atexit
 import contextlib
 import marshal
 import os
@@ -79,6 +80,7 @@ class _Watcher:
 
     def begin(self) -> None:
         if not self._recorder.since:
+            atexit.register(lambda: self._recorder.close() if self._hook.is_in_rank else None)
             # It inherits the mask, and so takes none of the rank's signals. `threading` does not list it.
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             with contextlib.suppress(RuntimeError):

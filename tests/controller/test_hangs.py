@@ -7,7 +7,7 @@ import pytest
 from support import hangs, wait_until
 from support.commandline import launchlib
 
-from launchlib import Job, JobFailed, JobTimeout, Notice, Policy
+from launchlib import Job, JobFailed, JobTimeout, Notice, Policy, RankPaused
 
 PRELUDE = """
 import datetime, os, time, torch, torch.distributed as dist
@@ -83,3 +83,13 @@ def test_in_a_session_hang_timeout_ends_the_call_and_not_the_ranks(cluster):
         with pytest.raises(JobTimeout, match=f"hang_timeout.\n.*\nDiagnosis: {VERDICT}") as caught:
             call.result()
         assert caught.value.diagnosis.ranks == (1,) and len(session.stacks()) == 3
+
+
+@pytest.mark.filterwarnings("ignore:launchlib")
+def test_time_in_the_debugger_is_no_hang(cluster):
+    code = "rank == 1 and breakpoint(); dist.barrier()"
+    with three(cluster, hang_timeout=2).start(python(code)) as job:
+        next(event for event in job.events() if isinstance(event, RankPaused))
+        with job.debugger(1):
+            wait_until(lambda: job.state != "running" or job.stacks()[0].collectives[0].age > 4)
+        assert job.wait(60).ok

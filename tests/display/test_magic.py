@@ -142,3 +142,17 @@ def test_a_breakpoint_and_an_exception_open_the_prompt_in_the_cell(kernel):
     cell = kernel.submit("debugged.debug(); debugged.close(); del debugged")
     assert kernel.type("q") == "[rank 1] (Pdb) "
     assert "-> {}[x]" in kernel.finish(cell).text
+
+
+def test_a_cell_that_hangs_says_why(kernel):
+    """The ranks' clocks jump by a minute. The short ``group_timeout`` only has launchlib ask sooner."""
+    kernel.run("""
+hung = launcher.replace(backend="gloo", policy=Policy(grace=0, group_timeout=8)).session()
+hung.execute("import time, torch.distributed as dist; time.time_ns = lambda f=time.time_ns: f() + 61 * 10**9")
+""")
+    cell = kernel.submit("%%ranks -s hung\ntime.sleep(600) if dist.get_rank() else dist.barrier()")
+    kernel.wait_until(lambda: "rank 1 on localhost has not entered barrier" in cell.html)
+    assert not cell.is_done
+    kernel.manager.interrupt_kernel()
+    kernel.finish(cell)
+    kernel.run("hung.close(); del hung")
