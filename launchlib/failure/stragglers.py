@@ -12,7 +12,7 @@ import attrs
 from launchlib.stacks import Collective
 
 _LEAST_LAG = 0.02  # Seconds. The hosts' clocks are known to less than this.
-_WINDOW_SECONDS = 600.0
+_LEAST_SECONDS, _WINDOW_SECONDS = 5.0, 600.0  # On a busy host, any rank may be last for a moment.
 _LEAST_WAITS = 8
 _LEAST_BLAME, _LEAST_SHARE = 0.85, 0.1  # Of all the waiting, and of the others' time.
 
@@ -87,7 +87,8 @@ def find(records: Mapping[int, Sequence[Collective]]) -> Stragglers | None:
     caused = [holdup for holdup in holdups if holdup.late & ranks]
     if len(caused) < _LEAST_WAITS or not (others := times.keys() - ranks):
         return None
-    seconds = end - caused[0].begin
+    if (seconds := end - caused[0].begin) < _LEAST_SECONDS:
+        return None
     lost = [loss for holdup in caused for rank, loss in holdup.losses.items() if rank in others]
     quiet_for = min(one.age for own in records.values() for one in own if one.name)
     if sum(min(each, usual) for each in lost) < _LEAST_SHARE * len(others) * seconds or quiet_for > seconds:

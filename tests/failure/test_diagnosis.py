@@ -178,6 +178,10 @@ def test_a_stragglers_share_is_the_time_that_the_others_lose():
     )
 
 
+def test_a_rank_that_is_last_for_a_moment_is_no_straggler():
+    assert judge(*train(2, [(0, 1)], 12, lambda rank, _: 0.1 * rank)).kind == "running"
+
+
 def test_collectives_that_overlap_are_one_wait():
     """DDP begins one for each bucket, and waits only for the last."""
 
