@@ -86,9 +86,10 @@ class Disk:
                 shutil.rmtree(self(made), ignore_errors=True)
 
     def litter(self):
-        """What the temporary folders hold, besides the way to a mounted folder."""
+        """What the temporary folders hold, besides torch's own cache and the way to a mounted folder."""
         found = self._inside(lambda: [entry for folder in _TEMPORARY for entry in Path(folder).iterdir()])
-        return [path for path in found if path not in {made for _, made in self._mounted}]
+        mounted = {made for _, made in self._mounted}
+        return [path for path in found if path not in mounted and not path.name.startswith("torchinductor_")]
 
     def empty_temporary_folders(self):
         """As a host does when it boots."""

@@ -80,7 +80,7 @@ class Machine:
         self.init = self.sshd = None
         self.namespaces = {}
         self._prefix = Path(self.python).parents[1]
-        self._path = f"{self._prefix}/bin:{namespaces.SYSTEM_PATH}"
+        self.path = f"{self._prefix}/bin:{namespaces.SYSTEM_PATH}"
         self._usual_shell = find("tcsh") if is_odd else "/bin/bash"
         self._sshd_program = OPENSSH / "bin/sshd" if is_odd else find("sshd")
         self._ssh_port = f"m{network.subnet}p{index}"
@@ -95,7 +95,7 @@ class Machine:
     def popen(self, command, *, env=None, cwd=None, as_root=False, **options):
         """Start an argv or shell text here, in a login's environment plus ``env``."""
         argv = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
-        login = {"PATH": self._path, "HOME": self.home, "USER": self.user}
+        login = {"PATH": self.path, "HOME": self.home, "USER": self.user}
         # nsenter would fork to change the process table, and then pass no signal on.
         enter = [f"--{kind}={self._namespace(kind)}" for kind in self.namespaces if kind != "pid"]
         enter += [] if as_root else [f"--setuid={self.uid}", f"--setgid={self.uid}"]
@@ -270,7 +270,7 @@ class Machine:
             f"HostKey {_SSHD_FOLDER}/host_key",
             f"AuthorizedKeysFile {_SSHD_FOLDER}/key.pub .ssh/authorized_keys",
             f"PidFile {_SSHD_FOLDER}/pid",
-            f"SetEnv PATH={self._path}",
+            f"SetEnv PATH={self.path}",
             "AddressFamily inet",
             "StrictModes no",
             "PasswordAuthentication no",

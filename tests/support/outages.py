@@ -86,7 +86,7 @@ def give_a_small_disk(host):
     """For the temporary files of the logins to come."""
     host.hide(_SMALL_DISK)
     host.run(["mount", "-o", "remount,size=32m", _SMALL_DISK], as_root=True)
-    host.configure_sshd(f"SetEnv TMPDIR={_SMALL_DISK}")
+    host.configure_sshd(f"SetEnv TMPDIR={_SMALL_DISK} PATH={host.path}")  # Only the first SetEnv counts.
 
 
 @contextlib.contextmanager

@@ -49,7 +49,6 @@ def test_no_folder_is_shared(network, folder):
 
 def test_hosts_see_nothing_of_ours_until_a_test_asks(network, tmp_path):
     host = network.hosts[0]
-    host.disk.empty_temporary_folders()  # Other tests leave torch's own caches.
     for path in (__file__, sys.executable, tmp_path, network.key):
         assert host.run(["test", "-e", path], check=False).returncode == 1
     assert "Read-only" in host.run("touch /usr/x /etc/x", check=False).stderr

@@ -97,9 +97,8 @@ class Wire:
     def send(self, packet):
         """None is the end."""
         if self._last < math.inf:
-            self._last = self.world.arrival(
-                self.host, self.direction, max(self.world.time, self._last - 0.02)
-            )
+            arrival = self.world.arrival(self.host, self.direction, max(self.world.time, self._last - 0.02))
+            self._last = max(self._last, arrival)  # Rounding must not let it overtake.
             self.world.at(self._last, self._deliver, packet)
 
     def swallow(self):
