@@ -9,11 +9,12 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterator
+    from typing import Any, Callable, Iterator, TypeVar
 
     from ..protocol.shapes import CollectiveRow
 
     Entry = dict[str, Any]
+    T = TypeVar("T")
 
 # gloo's, NCCL's, and that of nccl2, which is what "nccl" means in torch 2.16.
 _RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
@@ -23,7 +24,6 @@ _RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
 )
 _EARLIER, _STARTS = 4, 1000
 _CLOSING_SECONDS = 10.0
-_in_torch = threading.Lock()
 
 
 class Recorder:
@@ -35,32 +35,40 @@ class Recorder:
         self._counters: dict[object, tuple[int, int]] = {}
         self._idle: set[object] = set()  # Groups, with counters at which they had nothing open.
         self._asked = 0
+        self._reading = threading.Lock()
 
     def close(self) -> None:
-        """Python aborts if it ends while another thread is inside torch."""
-        _in_torch.acquire(timeout=_CLOSING_SECONDS)
+        """Python aborts if it ends while another thread is inside torch, if only to free a group."""
+        self._reading.acquire(timeout=_CLOSING_SECONDS)
 
     def longest_wait(self) -> float:
         """The age of the oldest open collective. It may be 0 for one that began since this was last asked."""
-        try:
-            asked, self._asked = self._asked, time.time_ns()
-            before, self._counters = self._counters, _counters()
-            # A group that has completed something has not waited for long. A new one may have.
-            halted = {(key, now) for key, now in self._counters.items() if before.get(key, now)[1] == now[1]}
-            entries = self._entries(not (self._counters and halted <= self._idle), includeStackTraces=False)
-            begun = min((entry["time_created_ns"] for entry in entries if _is_open(entry)), default=None)
-            if begun is None or begun > asked:
-                self._idle = {*halted.intersection(before.items())}
-            return 0.0 if begun is None else (time.time_ns() - begun) / 1e9
-        except Exception:
-            return 0.0
+        return self._read(self._longest_wait) or 0.0
 
     def collectives(self) -> list[CollectiveRow]:
         """For each group and backend, the oldest that is open, or else the last."""
+        return self._read(self._collectives) or []
+
+    def _read(self, question: Callable[[], T]) -> T | None:
+        if not self._reading.acquire(blocking=False):
+            return None
         try:
-            return self._collectives()
+            return question()
         except Exception:
-            return []
+            return None
+        finally:
+            self._reading.release()
+
+    def _longest_wait(self) -> float:
+        asked, self._asked = self._asked, time.time_ns()
+        before, self._counters = self._counters, _counters()
+        # A group that has completed something has not waited for long. A new one may have.
+        halted = {(key, now) for key, now in self._counters.items() if before.get(key, now)[1] == now[1]}
+        entries = self._entries(not (self._counters and halted <= self._idle), includeStackTraces=False)
+        begun = min((entry["time_created_ns"] for entry in entries if _is_open(entry)), default=None)
+        if begun is None or begun > asked:
+            self._idle = {*halted.intersection(before.items())}
+        return 0.0 if begun is None else (time.time_ns() - begun) / 1e9
 
     def _collectives(self) -> list[CollectiveRow]:
         world, everyone = self._c10d._world, self._c10d.get_world_size()
@@ -95,7 +103,9 @@ class Recorder:
         entries = [e for dump in dumps for e in dump.get("entries", ()) if e["time_created_ns"] >= self.since]
         for group in list(self._c10d._world.pg_names):
             entries += getattr(group, "_launchlib_entries", list)()
-        return entries
+        # What was open as its group was aborted or destroyed may stay so for ever.
+        alive = {str(name) for name in list(self._c10d._world.pg_names.values())}
+        return [entry for entry in entries if entry["process_group"][0] in alive]
 
 
 def _counters() -> dict[object, tuple[int, int]]:
@@ -108,14 +118,10 @@ def _counters() -> dict[object, tuple[int, int]]:
 
 def _dumps(**options: bool) -> Iterator[dict[str, Any]]:
     for function, which in _RECORDERS:
-        if not _in_torch.acquire(blocking=False):
-            raise RuntimeError("the rank is exiting")
         try:
             dump = getattr(sys.modules["torch"]._C._distributed_c10d, function)(**which, **options)
         except (AttributeError, TypeError):  # This build of torch has no such recorder.
             continue
-        finally:
-            _in_torch.release()
         yield pickle.loads(dump)
 
 
