@@ -208,7 +208,10 @@ class _World:
         text = f"{name_ranks(self._role, wait.waiters)} {_have(wait.waiters)} waited"
         text += f" {_seconds(wait.first.age)} in {self._title(wait)}"
         if complete and wait.first.name not in _MESSAGES:
-            text += ", which all its ranks have entered, so the network or a device may be stuck"
+            text += ", which all its ranks have entered"
+            entered = filter(None, (self._own(rank, wait.first) for rank in wait.members))
+            is_ending = any(own.age < LEAST_WAIT for own in entered)  # The ranks are not seen at one moment.
+            text += ", the last just now" if is_ending else ", so the network or a device may be stuck"
         elif unseen := [rank for rank in ends if rank not in self._stacks]:
             text += f", and nothing is known here of {name_ranks(self._role, unseen)}"
         return "unknown", (), f"{text}: {self._places()}"
