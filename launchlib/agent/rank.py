@@ -303,7 +303,7 @@ class Rank:
     @said.HasCollectives.handler
     def _has_collectives(self, message: said.HasCollectives) -> None:
         if self._stack_request:
-            self._stack_request.collectives = message.collectives
+            self._stack_request.hear(message)
 
     @said.HasWaited.handler
     def _has_waited(self, message: said.HasWaited) -> None:

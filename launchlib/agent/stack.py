@@ -8,7 +8,7 @@ import re
 import signal
 import time
 
-from ..protocol.rank import ListCollectives
+from ..protocol.rank import HasCollectives, ListCollectives
 from . import processes
 
 TYPE_CHECKING = False
@@ -48,9 +48,13 @@ class StackRequest:
                 if "Fatal Python error" not in processes.read_text(path):
                     os.truncate(path, 0)
             if self._watcher:
-                self._watcher.send(ListCollectives())
+                self._watcher.send(ListCollectives(asked_at=self._began))
             else:
                 processes.send([pid], signal.SIGWINCH)
+
+    def hear(self, answer: HasCollectives) -> None:
+        if answer.asked_at == self._began:
+            self.collectives = answer.collectives
 
     def poll(self) -> bool:
         """Whether all has come that can be expected. A watcher that wrote no dump cannot get the GIL."""

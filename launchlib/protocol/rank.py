@@ -69,6 +69,7 @@ class HoldsException(ToAgent):
 
 
 class HasCollectives(ToAgent):
+    asked_at: float
     collectives: list[CollectiveRow]
 
 
@@ -112,7 +113,9 @@ class MakeCall(ToRank):
 
 
 class ListCollectives(ToRank):
-    """The stacks are dumped first."""
+    """The stacks are dumped first. ``asked_at`` comes back, and tells a late answer from the present one."""
+
+    asked_at: float
 
 
 class TimeTheWait(ToRank):

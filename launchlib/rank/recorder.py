@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 import threading
@@ -77,7 +78,8 @@ class Recorder:
             members = sorted(world.pg_group_ranks.get(group, ()))
             members = members if len(members) < everyone else []
             groups[str(name)] = {"group": str(name), "members": members, "rank": self._c10d.get_rank()}
-        entries = sorted(self._entries(), key=lambda entry: entry["time_created_ns"])
+        with _without_importing_inductor():
+            entries = sorted(self._entries(), key=lambda entry: entry["time_created_ns"])
         histories: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
             key = entry["process_group"][0], entry["profiling_name"].partition(":")[0]
@@ -123,6 +125,27 @@ def _dumps(**options: bool) -> Iterator[dict[str, Any]]:
         except (AttributeError, TypeError):  # This build of torch has no such recorder.
             continue
         yield pickle.loads(dump)
+
+
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """To name frames, torch probes for ``torch._inductor``, and so spends seconds on 800 imports."""
+    torch, reader = vars(sys.modules["torch"]), threading.get_ident()
+    lazily = torch.get("__getattr__")
+    if lazily is None or "_inductor" in torch:
+        yield
+        return
+
+    def unless_for_the_reader(name: str) -> Any:
+        if name == "_inductor" and threading.get_ident() == reader:
+            raise AttributeError(name)
+        return lazily(name)
+
+    torch["__getattr__"] = unless_for_the_reader
+    try:
+        yield
+    finally:
+        torch["__getattr__"] = lazily
 
 
 def _is_open(entry: Entry) -> bool:

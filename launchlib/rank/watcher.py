@@ -23,6 +23,7 @@ from ..protocol.rank import (
     HasCollectives,
     HasWaited,
     HoldsException,
+    ListCollectives,
     LookFromTheSide,
     TimeTheWait,
     ToAgent,
@@ -118,9 +119,9 @@ class _Watcher:
             _thread.start_new_thread(self._hook.debug_from_the_side, ())
         elif isinstance(message, TimeTheWait):
             return HasWaited(seconds=self._recorder.longest_wait())
-        else:
+        elif isinstance(message, ListCollectives):
             self._hook.dump_stacks()
-            return HasCollectives(collectives=self._recorder.collectives())
+            return HasCollectives(asked_at=message.asked_at, collectives=self._recorder.collectives())
         return None
 
     def _news(self) -> HoldsException | None:
