@@ -9,6 +9,7 @@ rank can be forked warm.
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import time
 
@@ -295,11 +296,19 @@ class Group:
             return  # Only a daemon outlasts that, and mpirun says whether its end matters.
         name = "mpirun's daemon" if what == "daemon" else self._via
         if code and not self._is_released:
-            self._break(name, code)
+            self._break(name, code, self._shortage(code))
         elif what == "engine" and not all(rank.is_started for rank in self.ranks.values()):
             self._break(name, None, "ended without starting its ranks")
         else:
             self._finish_if_done()
+
+    def _shortage(self, code: int) -> str | None:
+        """mpirun keeps two pipes and a socket for each rank, and may end in silence if it cannot."""
+        limit, count = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(self.ranks)
+        if self._via != "mpirun" or code < 0 or not 0 < limit < 3 * count:
+            return None
+        cause = f"Too many open files; `ulimit -n` is {limit}, for {count} ranks"
+        return f"exited with code {code}. Likely cause: {cause}"
 
     def _shell_family(self) -> list[int]:
         pid = self._helpers.get("shell")

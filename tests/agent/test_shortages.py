@@ -54,6 +54,13 @@ def test_a_second_job_that_runs_out_of_descriptors(network, shared, command):
         assert first.wait().ok
 
 
+def test_a_daemon_that_runs_out_of_descriptors_in_silence(network):
+    network.hosts[2].write(".bashrc", "ulimit -n 70")
+    launcher = launcher_on(network).replace(hosts="node0:1,node2:40", via=engine("openmpi5"))
+    with pytest.raises(LaunchError, match=r"node2.*Too many open files; `ulimit -n` is 70"):
+        launcher.run(["sleep", "600"])
+
+
 def test_an_error_goes_to_whoever_set_the_callback_up():
     wakeup = signal.set_wakeup_fd(-1)
     loop, heard = Loop(), []
