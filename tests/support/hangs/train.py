@@ -79,4 +79,5 @@ for step in range(30 if case["fault"] == "none" else 10**6):
     if case["fault"] == "none" and rank == 0 and step in case["saves"]:
         save_checkpoint()
 dist.barrier()
+del model  # Or it keeps the group, and gloo's threads, until Python ends.
 dist.destroy_process_group()
