@@ -225,7 +225,7 @@ class Trial:
         self.victim.wait()
         folder = self._log_dir()
         (folder / "control").unlink()
-        if not self.case.has("stall controller"):
+        if not self.case.has("stall controller", "stall log"):  # Until it is back, attach refuses.
             Job.attach(folder).close()
         yield
 

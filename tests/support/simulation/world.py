@@ -71,6 +71,7 @@ class Actor:
 
     def __init__(self, world, epoch):
         self.world, self.epoch, self.stalls_until = world, epoch, 0.0
+        self._backlog = collections.deque()
 
     @property
     def now(self):
@@ -80,10 +81,16 @@ class Actor:
         self.world.at(self.world.time + seconds, self.do, action, *arguments)
 
     def do(self, action, *arguments):
-        if self.world.time < self.stalls_until:
-            self.world.at(self.stalls_until, self.do, action, *arguments)
-        else:
+        self._backlog.append((action, arguments))
+        self._catch_up()
+
+    def _catch_up(self):
+        """In order, also if one stall ran into the next."""
+        while self._backlog and self.world.time >= self.stalls_until:
+            action, arguments = self._backlog.popleft()
             action(*arguments)
+        if self._backlog:
+            self.world.at(self.stalls_until, self._catch_up)
 
 
 class Wire:
