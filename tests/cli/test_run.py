@@ -75,7 +75,7 @@ def test_the_installed_command_trains_the_example():
 
 
 def test_output_is_labelled_on_its_own_stream_unless_quiet():
-    done = launchlib("run", *DIRECT, "--slots", 2, "echo out $RANK; echo err $RANK >&2")
+    done = launchlib("run", *DIRECT, "--slots", 2, "sh", "-c", "echo out $RANK; echo err $RANK >&2")
     assert sorted(done.stdout.splitlines()) == ["[rank 0] out 0", "[rank 1] out 1"]
     chosen, *rest = done.stderr.splitlines()
     assert chosen.startswith("[launchlib] backend none, 2 ranks on localhost, ")
