@@ -155,6 +155,8 @@ class Agent:
         def refuse(error: Exception) -> None:
             self.uplink.refuse(order, in_words(error))
 
+        if isinstance(order, orders.Launch):  # It may have waited here while the host was paused.
+            self._heed(self._lease.tick(time.monotonic(), is_idle=not self._runs))
         run = self._runs.get(order.run) if isinstance(order, orders.RunOrder) else None
         self.loop.contain(run.fail if run and not order.ask else refuse, lambda: self._carry_out(order))
 
@@ -227,7 +229,8 @@ class Agent:
     @orders.Detach.handler
     def _detach(self, order: orders.Detach) -> None:
         self._lease.is_detached = self._keeps_journal = True
-        self.uplink.answer(order, None)
+        roles = [role for run in self._runs.values() for role in run.groups]
+        self.uplink.answer(order, roles if self._runs else None)
 
     @orders.Forget.handler
     def _forget(self, order: orders.Forget) -> None:

@@ -224,7 +224,11 @@ class Course:
         if self._asked.get(host) is order:
             del self._asked[host]
             self._answers[host] = answer
-        if isinstance(order, orders.LeaveRoll):
+        if isinstance(order, orders.Detach) and answer is not None and not self._must_end():
+            if any(name == host and role not in answer for role, name in self._unfinished):
+                reason = f"the job's controller ended before its ranks had been started on {host}"
+                self.evidence.add(self.now, Failure(reason=reason, host=host))
+        elif isinstance(order, orders.LeaveRoll):
             self._contacts[host].outlasts_silence = False
             self._break_roll(self._contacts[host].to_our_clock(answer), self.now)
 

@@ -144,8 +144,8 @@ class LetGo(Order[None], op="let_go"):
     token: str
 
 
-class Detach(Order[None], op="detach"):
-    """From now on, outlast the controller."""
+class Detach(Order["list[str] | None"], op="detach"):
+    """From now on, outlast the controller. Answers which roles were launched, if a run is still open."""
 
 
 class Forget(Order[None]):

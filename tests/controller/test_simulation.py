@@ -41,9 +41,16 @@ def test_no_schedule_breaks_an_invariant():
     assert {simulate(seed) for seed in range(300)} >= {"succeeded", "failed", "stopped", "inconclusive"}
 
 
-@pytest.mark.parametrize("seed", [3593, 5940, 6379, 15342])
+@pytest.mark.parametrize("seed", [3593, 5940, 6379, 15342, 78134])
 def test_schedules_that_once_broke_one(seed):
     assert simulate(seed) == ("succeeded" if Schedule.draw(seed).is_harmless else "failed")
+
+
+def test_a_host_that_wakes_after_its_lease_starts_no_rank():
+    story = []
+    simulate(67776, trace=lambda *words: story.append(" ".join(map(str, words))))
+    assert any("a gives up" in line for line in story)
+    assert not any("a rank of attempt 1" in line for line in story)
 
 
 @pytest.mark.parametrize(

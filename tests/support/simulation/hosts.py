@@ -91,7 +91,7 @@ class Agent:
         self.machine, self.world, self.channel = machine, machine.world, Channel()
         self.is_alive = self.keeps_journal = False
         self._connection = self._lease = None
-        self._runs, self._closing = {}, {}
+        self._runs, self._closing, self._roles = {}, {}, []
         machine.agents.append(self)
 
     def connect(self, connection, contact, is_adopted):
@@ -162,6 +162,8 @@ class Agent:
 
     def _obey(self, order):
         lease, now = self._lease, self.machine.now
+        if isinstance(order, orders.Launch):
+            self._heed(lease.tick(now, is_idle=not self._runs))
         match order:
             case orders.OpenRun() if lease.is_leaving:
                 self._answer(order, error="its agent is shutting down")
@@ -173,7 +175,7 @@ class Agent:
                     reports.Broke(run=order.run, role=None, what="keeper", code=1, detail=None, at=now)
                 )
             case orders.Launch() if order.run not in self._closing:
-                self._runs[order.run] = Rank(self, order)
+                self._runs[order.run], self._roles = Rank(self, order), ["worker"]
                 self._send(reports.Started(run=order.run, role="worker", rank=order.number, pid=1))
             case orders.StopRanks() | orders.CloseRun() if order.run in self._runs:
                 self._stop(order.run, self.world.policy.grace, order)
@@ -181,7 +183,7 @@ class Agent:
                 self._answer(order)
             case orders.Detach():
                 lease.is_detached = self.keeps_journal = True
-                self._answer(order)
+                self._answer(order, self._roles if self._runs else None)
             case orders.HoldRoll():
                 lease.roll, self.keeps_journal = Roll(0, order.size, now), True
                 self._answer(order, (self, lease.roll))
