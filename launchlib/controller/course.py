@@ -224,7 +224,7 @@ class Course:
         if self._asked.get(host) is order:
             del self._asked[host]
             self._answers[host] = answer
-        if isinstance(order, orders.Detach) and answer is not None and not self._must_end():
+        if isinstance(order, orders.Detach) and isinstance(answer, list) and not self._must_end():
             if any(name == host and role not in answer for role, name in self._unfinished):
                 reason = f"the job's controller ended before its ranks had been started on {host}"
                 self.evidence.add(self.now, Failure(reason=reason, host=host))
