@@ -70,7 +70,7 @@ def test_a_damaged_record_hides_no_other_job_and_is_explained(cli, damage):
 
 
 def test_logs_labels_whole_lines_and_gives_one_rank_byte_for_byte(cli):
-    result = LOCAL.run(r"printf 'a%s\n10%%\r99%%\r\n\377end' $RANK; echo e$RANK >&2")
+    result = LOCAL.run(["sh", "-c", r"printf 'a%s\n10%%\r99%%\r\n\377end' $RANK; echo e$RANK >&2"])
     out, err = cli("logs")
     for rank in (0, 1):
         own = [line for line in out.split("\n") if line.startswith(f"[rank {rank}] ")]

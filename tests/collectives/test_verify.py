@@ -84,7 +84,8 @@ def test_a_backend_that_does_nothing_fails_every_check_and_gets_no_figures():
     assert not verification and not checks(verification, "passed", 2), str(verification)
     assert not checks(verification, "unsupported", 2)
     assert "before rank" in verification["barrier", 2].reason
-    assert "never joined" in verification["timeout", 2].reason
+    # With a barrier that does nothing, rank 0 may also leave the check's group while rank 1 still connects.
+    assert any(words in verification["timeout", 2].reason for words in ("never joined", "connectFullMesh"))
     assert "element 0 is -1 and should be" in verification["all_gather", 2].reason
 
     result = benchmark(launcher, ["all_reduce", "send_recv"], sizes=64)

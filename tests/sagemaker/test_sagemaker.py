@@ -199,6 +199,7 @@ def test_the_others_fail_when_the_leader_is_killed(job):
     wait_until(lambda: leader.output.count("up\n") == 2, 90)
     job.hosts[0].kill()
     assert "the host algo-1 was lost" in other.ends_with(1)
+    job.hosts[1].kill()  # A container ends with its first process. Its agent would wait for the lease.
 
 
 def test_a_container_that_is_stopped_outlasts_its_ranks(job):
