@@ -62,7 +62,7 @@ def output(repeats):
 
     def peaks_for(megabytes):
         argv = PYTHON, WORK / "stream.py", network.ssh.config_file, "node0", lines(megabytes)
-        return list(map(float, run(*argv, stdout=subprocess.DEVNULL).stderr.split()))
+        return list(map(float, run(*argv, stdout=subprocess.DEVNULL).stderr.split()[-2:]))
 
     with Network(1) as network:
         contestants = {
