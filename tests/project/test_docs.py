@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (not run|file): ([^\n]+) -->\n)?```python\n(.*?)^```$", re.M | re.S)
 
 
 def page_id(page):
-    return page.name
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=page_id)
@@ -37,7 +38,7 @@ def test_examples_run(page, tmp_path):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -50,6 +51,16 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    pages = [page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md") if page != index]
+    assert [page for page in pages if f"({page})" not in index.read_text()] == []
+
+
+def test_the_pages_that_source_names_exist():
+    folders = ["launchlib", "tests", "benchmarks", "examples", "notebooks"]
+    sources = [
+        path for folder in folders for kind in ("*.py", "*.ipynb") for path in (ROOT / folder).rglob(kind)
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []

@@ -46,6 +46,6 @@ def test_the_public_names_are_the_pinned_ones():
 
 
 def test_the_reference_has_every_public_name():
-    words = set(re.findall(r"\w+", (HERE.parents[1] / "docs" / "api.md").read_text()))
+    words = set(re.findall(r"\w+", (HERE.parents[1] / "docs" / "reference" / "api.md").read_text()))
     names = {name for suffix in MODULES for name in importlib.import_module(f"launchlib{suffix}").__all__}
     assert names - words == set()
