@@ -54,6 +54,7 @@ class Controller:
         self._jobs: dict[str, Supervisor] = {}
         self._surveyors: list[Preparer] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self._unanswered_starts = 0  # A job may be over before its caller has heard that it began.
         self._serves_one_job = False
         self._is_released = False
         self._changed = asyncio.Event()
@@ -72,7 +73,7 @@ class Controller:
                 loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
 
         check_parent()
-        while self._jobs or not self._is_released:
+        while self._jobs or self._unanswered_starts or not self._is_released:
             await self._changed.wait()
             self._changed.clear()
         for preparer in self._surveyors:
@@ -291,11 +292,16 @@ class Controller:
 
         self._jobs[job] = supervisor
         task, begun = self._spawn(see_through()), asyncio.ensure_future(supervisor.has_begun.wait())
-        await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
-        begun.cancel()
-        if task.done():
-            task.result()
-        await reporter.saved()  # The caller may hand the job's id to another process at once.
+        self._unanswered_starts += 1
+        try:
+            await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
+            begun.cancel()
+            if task.done():
+                task.result()
+            await reporter.saved()  # The caller may hand the job's id to another process at once.
+        finally:
+            self._unanswered_starts -= 1
+            self._changed.set()
 
     def _welcome(self, incoming: int, outgoing: int) -> CallerEnd:
         caller = CallerEnd(

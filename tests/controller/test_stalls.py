@@ -13,6 +13,7 @@ from support import alive, faults, namespaces, wait_until
 from support.faults import Caller, Victim, launcher_on
 
 from launchlib import Elastic, EnvSpec, Job, JobInfo, JobTimeout, Policy, Role
+from launchlib.client import connection
 
 LEASE = 2
 
@@ -134,3 +135,13 @@ def test_a_stop_while_a_job_waits_to_start_again_keeps_the_last_failure(tmp_path
         result = job.stop()
     assert result.state == "stopped" and "bad batch" in result.failures[1].traceback
     assert "on request\nBefore that, rank 0 on localhost raised ValueError" in str(result.error())
+
+
+def test_a_job_that_ends_before_it_began_is_reported_though_the_disk_is_slow(monkeypatch):
+    slow_disk = (
+        "import asyncio; from launchlib.controller.reporter import Reporter; "
+        "Reporter.saved = lambda self: asyncio.sleep(0.2); main()"
+    )
+    monkeypatch.setattr(connection, "_ENTRY", connection._ENTRY.removesuffix("main()") + slow_disk)
+    with pytest.raises(JobTimeout):
+        launcher_on(None, timeout=0.001).run("true")
