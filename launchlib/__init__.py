@@ -31,6 +31,7 @@ from launchlib.rank.experiment import log_metrics, should_stop
 from launchlib.report import Finding, HostReport, Report
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
+from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
 from launchlib.spec.role import Place, Role
@@ -48,6 +49,7 @@ __all__ = [
     "EnvSpec",
     "Etcd",
     "Event",
+    "Exec",
     "Failure",
     "Finding",
     "Host",

@@ -27,6 +27,7 @@ from launchlib.planning.request import Caller, Request
 from launchlib.report import Report
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, Value
+from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.policy import Policy
@@ -51,6 +52,7 @@ class Launcher:
     ``backend="auto"`` is nccl where every host has GPUs, else gloo; ``None`` means no process group.
     ``warm`` forks ranks from an interpreter that has imported torch, and any modules listed; ``None`` does so
     for functions only. Each job gets a folder under ``log_dir``. ``echo`` shows the output as it comes.
+    ``transport`` reaches the hosts through a program, in place of SSH.
     """
 
     hosts: HostSet
@@ -63,6 +65,7 @@ class Launcher:
     warm: bool | tuple[str, ...] | None
     log_dir: str | None
     echo: bool
+    transport: Exec | None
 
     def __init__(
         self,
@@ -72,6 +75,7 @@ class Launcher:
         backend: Backend | str | None = "auto",
         via: Via | str = "torchrun",
         ssh: SSH | None = None,
+        transport: Exec | None = None,
         policy: Policy | None = None,
         elastic: Elastic | None = None,
         warm: bool | Iterable[str] | None = None,
@@ -80,6 +84,7 @@ class Launcher:
     ) -> None:
         for name, value, kind in (
             ("ssh", ssh, SSH),
+            ("transport", transport, Exec),
             ("policy", policy, Policy),
             ("elastic", elastic, Elastic),
         ):
@@ -99,7 +104,10 @@ class Launcher:
             _to_warm(warm),
             None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir)),
             bool(echo),
+            transport,
         )
+        if transport and not (elastic and elastic.discover):
+            transport._require_use(self.hosts)
 
     def replace(self, **changes: Unpack[Changes]) -> Launcher:
         """A copy with some arguments changed."""
@@ -147,7 +155,7 @@ class Launcher:
             raise SpecError("this process's working folder has been deleted; change to another") from None
         own = {
             name: getattr(self, name)
-            for name in ("hosts", "env", "backend", "via", "ssh", "policy", "elastic", "warm")
+            for name in ("hosts", "env", "backend", "via", "ssh", "transport", "policy", "elastic", "warm")
         }
         fields = {"job_id": records.new_job_id(), **own, **changes}
         return adopted(Request(caller=caller, roles=to_roles(work), **fields))

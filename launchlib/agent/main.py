@@ -47,6 +47,9 @@ def main(folder: str, options: BootOptions, files: dict[str, bytes]) -> NoReturn
     os.dup2(null, 1)
     os.chdir("/")
     _lock(folder)
+    if options["is_redialled"]:  # The program that brought us may be killed, with its process group.
+        with contextlib.suppress(PermissionError):
+            os.setsid()
     # The caller's own choices are inherited, and either would hide the end of a child.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

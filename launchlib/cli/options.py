@@ -7,7 +7,19 @@ import os
 import re
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from launchlib import SSH, Elastic, EnvSpec, Etcd, HostSet, Launcher, Mpirun, Policy, SpecError, Torchrun
+from launchlib import (
+    SSH,
+    Elastic,
+    EnvSpec,
+    Etcd,
+    Exec,
+    HostSet,
+    Launcher,
+    Mpirun,
+    Policy,
+    SpecError,
+    Torchrun,
+)
 
 if TYPE_CHECKING:
     Subparsers: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -68,6 +80,10 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--ssh-host-keys", choices=["strict", "accept-new", "off"], help="how host keys are checked")
     add("--ssh-timeout", **time, help="for logging in to one host (default: 30)")
 
+    add = group("a program in place of SSH")
+    add("--exec", metavar="TEXT", help="such as 'kubectl exec -i {host} --' or 'docker exec -i {host}'")
+    add("--exec-timeout", **time, help="for reaching one host (default: 30)")
+
     add = group("policy (a TIME is seconds, or such as 5m, 12h, 7d)")
     add("--timeout", **time, help="for the whole job")
     add("--stall-timeout", **time, help="without output from any rank")
@@ -107,6 +123,7 @@ def launcher_from(args: argparse.Namespace) -> Launcher:
         backend=None if args.backend.lower() == "none" else args.backend,
         via=_via(args),
         ssh=SSH(**{name: value for name, value in ssh.items() if value is not None}),
+        transport=_transport(args),
         policy=Policy(**policy),
         elastic=_elastic(args),
         warm=args.warm_import or args.warm,
@@ -137,6 +154,12 @@ def _hosts(args: argparse.Namespace) -> HostSet:
         hosts = HostSet.detect() if args.etcd is None else HostSet.local()
     hosts = hosts.with_srun_options(args.srun_options or ())
     return hosts if args.slots is None else hosts.with_slots(args.slots)
+
+
+def _transport(args: argparse.Namespace) -> Exec | None:
+    _require(args, "exec", "exec_timeout")
+    limit = {} if args.exec_timeout is None else {"connect_timeout": args.exec_timeout}
+    return None if args.exec is None else Exec(args.exec, **limit)
 
 
 def _env(args: argparse.Namespace) -> EnvSpec:

@@ -9,6 +9,7 @@ from typing import TypedDict
 from launchlib.backends import Backend
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, Value
+from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import HostsLike
 from launchlib.spec.policy import Policy
 from launchlib.spec.ssh import SSH
@@ -21,6 +22,7 @@ class Changes(TypedDict, total=False):
     backend: Backend | str | None
     via: Via | str
     ssh: SSH | None
+    transport: Exec | None
     policy: Policy | None
     elastic: Elastic | None
     warm: bool | Iterable[str] | None

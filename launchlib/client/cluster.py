@@ -79,9 +79,14 @@ class Cluster:
             host.name for host in request.hosts if (host.name, host.user, host.port) not in logins
         ]:
             raise SpecError(f"the cluster has no host {strangers[0]}, only {access.hosts}; connect anew")
-        if request.ssh != access.ssh or request.policy.lease != access.policy.lease:
+        if (request.ssh, request.transport, request.policy.lease) != (
+            access.ssh,
+            access.transport,
+            access.policy.lease,
+        ):
             raise SpecError(
-                "ssh and Policy.lease belong to a cluster's connections; to change them, connect anew"
+                "transport, ssh and Policy.lease belong to a cluster's connections; "
+                "to change them, connect anew"
             )
         view = copy.copy(self)
         view._launcher, view._owns_connection = launcher, False

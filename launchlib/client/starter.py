@@ -52,7 +52,8 @@ class Describer(Protocol):
 
 
 def access_for(request: Request) -> Access:
-    return Access(request.hosts, request.ssh, request.policy, request.env.python, request.env.activate)
+    env = request.env
+    return Access(request.hosts, request.ssh, request.policy, env.python, env.activate, request.transport)
 
 
 def function_request(launcher: Describer, mode: str, **changes: Any) -> Request:

@@ -88,7 +88,7 @@ class Attempt:
         addresses = {process.host: process.address for process in self._processes}
         hosts = list(addresses)
         for witness, host in zip(hosts, hosts[1:] + hosts[:1], strict=True):
-            if host != witness and self.links[host].contact.is_ssh:
+            if host != witness and self.links[host].contact.is_redialled:
                 self._errands[host] = asyncio.ensure_future(appoint(witness, host))
 
     @property

@@ -111,6 +111,8 @@ def preview(request: Request) -> Plan:
     assumed += ["the kind of MPI"] if any(one.mpi for one in facts.values()) else []
     notes = [f"A launch asks the hosts for what is assumed here: {', '.join(assumed)}."]
     notes += [f"Copy {request.env.sync} to each host first, as a launch does."] if request.env.sync else []
+    if request.transport:
+        notes.append(f"A launch reaches the hosts through {request.transport.command[0]}.")
     plan = _plan(request, sites, 0)
     _require_true_places(
         request, sites, plan, [n for n in _PER_RANK if "SIZE" not in n or "slots" not in assumed]

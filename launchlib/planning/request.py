@@ -14,6 +14,7 @@ from launchlib.errors import SpecError
 from launchlib.spec.command import Argv, ShellText
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, star_out
+from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import Host, HostSet
 from launchlib.spec.mapping import FrozenMap, names_only
 from launchlib.spec.policy import Policy
@@ -51,6 +52,7 @@ class Request:
     via: Via
     ssh: SSH
     policy: Policy
+    transport: Exec | None = None
     elastic: Elastic | None = None
     warm: bool | tuple[str, ...] | None = None
     mode: Literal["command", "call", "session"] = "command"

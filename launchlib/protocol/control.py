@@ -42,6 +42,7 @@ from launchlib.spec.access import Access
 from launchlib.spec.command import Argv, ShellText, Training
 from launchlib.spec.elastic import Elastic, Etcd
 from launchlib.spec.env import EnvSpec
+from launchlib.spec.exec import Exec
 from launchlib.spec.facts import Mpi
 from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
@@ -78,7 +79,7 @@ CODEC = Codec(
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame, Diagnosis),
-    RankPaused,
+    *(RankPaused, Exec),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}

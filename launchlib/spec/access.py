@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
 from launchlib.spec.ssh import SSH
@@ -20,6 +21,7 @@ class Access:
     policy: Policy
     python: str | None = None
     activate: str | None = None
+    transport: Exec | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """For a record, so without the hosts' variables, which may be secret."""
@@ -33,6 +35,7 @@ class Access:
             "policy": attrs.asdict(self.policy),
             "python": self.python,
             "activate": self.activate,
+            "transport": self.transport and attrs.asdict(self.transport),
         }
 
     @classmethod
@@ -40,4 +43,6 @@ class Access:
         share = data["share"] and Share(**data["share"])
         slurm = {name: data[name] for name in ("srun", "slurm_job", "srun_options") if name in data}
         hosts = HostSet([Host(**host) for host in data["hosts"]], share=share, **slurm)
-        return cls(hosts, SSH(**data["ssh"]), Policy(**data["policy"]), data["python"], data["activate"])
+        transport = Exec(**data["transport"]) if data.get("transport") else None
+        ssh, policy = SSH(**data["ssh"]), Policy(**data["policy"])
+        return cls(hosts, ssh, policy, data["python"], data["activate"], transport)

@@ -1,4 +1,4 @@
-"""A stream over a child process: the local agent, srun or the ssh binary."""
+"""A stream over a child process: the local agent, srun, ssh or the program of an Exec."""
 
 from __future__ import annotations
 
@@ -72,8 +72,7 @@ class ProcessStream:
             try:
                 self._process.wait(self._patience or 0)
             except subprocess.TimeoutExpired:
-                if self._patience is not None:
-                    os.killpg(self._process.pid, signal.SIGKILL)  # With ssh's ProxyCommand, if it has one.
+                if self._patience is not None and self._kill():
                     self._process.wait()
                 else:
                     threading.Thread(target=self._process.wait, name="launchlib-reap", daemon=True).start()
@@ -83,6 +82,13 @@ class ProcessStream:
     def errors(self) -> str:
         with self._closing:
             return self._last_errors if self._closed else self._read_errors()
+
+    def _kill(self) -> bool:
+        try:
+            os.killpg(self._process.pid, signal.SIGKILL)  # With ssh's ProxyCommand, if it has one.
+        except OSError:  # It runs under sudo, or has just ended.
+            return False
+        return True
 
     def _read_errors(self) -> str:
         size = os.fstat(self._errors.fileno()).st_size

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from typing import TYPE_CHECKING
 
 from launchlib.errors import HostError
-from launchlib.spec.hosts import Host, HostSet
-from launchlib.spec.ssh import SSH
+from launchlib.spec.access import Access
+from launchlib.spec.hosts import Host
 from launchlib.transport import srun
 from launchlib.transport.process import ProcessStream
 from launchlib.transport.stream import Stream
@@ -18,38 +19,51 @@ if TYPE_CHECKING:
 
 
 class Reach:
-    """Thread-safe. ``hosts`` says whether they are a Slurm allocation, and which of them this machine is."""
+    """Thread-safe. The hosts say whether they are a Slurm allocation, and which of them this machine is."""
 
-    def __init__(self, hosts: HostSet, ssh: SSH) -> None:
-        self._settings = ssh
+    def __init__(self, access: Access) -> None:
+        hosts, self._settings, self._exec = access.hosts, access.ssh, access.transport
         self._own = hosts[hosts.share.node_rank].name if hosts.share else None
         # A task of an srun step reaches the step's other nodes only for mpirun.
         self._uses_srun = hosts.srun or bool(hosts.share and srun.has_started(hosts.names, os.environ))
         self._steps = srun.Steps(os.environ, hosts)
         self._ssh: SSHTransport | None = None
+        self._programs: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def is_local(self, host: Host) -> bool:
         return host.is_local or host.name == self._own
 
-    def is_ssh(self, host: Host) -> bool:
-        return not (self.is_local(host) or self._uses_srun)
+    def is_redialled(self, host: Host) -> bool:
+        """Whether the stream can end while the agent lives on."""
+        return not self.is_local(host) and bool(self._exec or not self._uses_srun)
+
+    def program(self, host: Host) -> str | None:
+        """The name of Exec's, if that is how the host is reached."""
+        return os.path.basename(self._exec.command[0]) if self._exec and not self.is_local(host) else None
 
     def open(self, host: Host, command: str, timeout: float | None = None, is_urgent: bool = False) -> Stream:
         """Have a shell on the host run ``command``. Blocks; raises HostError."""
-        if self.is_ssh(host):
-            return self._ssh_transport().open(host, command, timeout=timeout, is_urgent=is_urgent)
         argv = ["/bin/sh", "-c", f"exec {command}"]
-        env = None
-        if not self.is_local(host):
-            argv, env = self._steps.step(host.name, argv)
-        try:
-            # The agent ends by itself once its ranks have had their grace.
-            return ProcessStream(argv, env, patience=None)
-        except OSError as error:
-            raise HostError({host.name: f"cannot run {argv[0]}: {error.strerror}"}) from None
+        if self.is_local(host):
+            return _child(host, argv)
+        if self._exec:
+            # Some programs keep these words apart, and some join them for a shell, which then reads
+            # `/bin/sh -c true; COMMAND; exit`. Without `exit` the agent could take the program's own process,
+            # and be killed in its place.
+            words = [*self._exec._words(host), "/bin/sh", "-c", f"true; {command}; exit"]
+            with self._lock:
+                self._programs.add(stream := _child(host, words, patience=1.0))
+            return stream
+        if self._uses_srun:
+            return _child(host, *self._steps.step(host.name, argv))
+        return self._ssh_transport().open(host, command, timeout=timeout, is_urgent=is_urgent)
 
     def close(self) -> None:
+        with self._lock:
+            programs = list(self._programs)
+        for program in programs:  # One that hangs must not outlive this process.
+            program.close()
         if self._ssh:
             self._ssh.close()
 
@@ -61,3 +75,13 @@ class Reach:
 
                 self._ssh = SSHTransport(self._settings)
             return self._ssh
+
+
+def _child(
+    host: Host, argv: list[str], env: dict[str, str] | None = None, patience: float | None = None
+) -> Stream:
+    """With no ``patience`` it is never killed: an agent ends once its ranks have had their grace."""
+    try:
+        return ProcessStream(argv, env, patience)
+    except OSError as error:
+        raise HostError({host.name: f"cannot run {argv[0]}: {error.strerror}"}) from None

@@ -257,7 +257,7 @@ def serve(*_):
     os.write(2, b"%d" % probe.pid)
     os._exit(0)
 main.Agent = serve
-main.main({str(tmp_path)!r}, {{}}, {{}})
+main.main({str(tmp_path)!r}, {{"is_redialled": False}}, {{}})
 """
     guard = subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, check=True)
     assert not alive(int(guard.stderr))

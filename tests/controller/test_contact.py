@@ -9,9 +9,9 @@ from launchlib.controller.agents.contact import Contact, Dial, Lose, Miss
 POLICY = Policy(lease=30, grace=10)
 
 
-def ends(policy=POLICY, is_ssh=True):
-    contact = Contact(policy, is_ssh, 0)
-    lease = Lease(policy.lease, contact.allowance, contact.beat, is_ssh, 0)
+def ends(policy=POLICY, is_redialled=True):
+    contact = Contact(policy, is_redialled, 0)
+    lease = Lease(policy.lease, contact.allowance, contact.beat, is_redialled, 0)
     contact.connected(0)
     contact.heard(0)
     lease.heard(0, 0)
@@ -63,7 +63,7 @@ def test_a_packet_renews_the_lease_from_when_it_was_sent():
 
 
 def test_a_pipe_is_not_dialled_for_silence_and_its_end_is_the_agent_s():
-    contact, _ = ends(is_ssh=False)
+    contact, _ = ends(is_redialled=False)
     assert contact.tick(29) is None
     assert contact.hung_up("it was killed by signal 9", 29) == Lose(
         "its agent is gone: it was killed by signal 9", is_certain=True

@@ -41,6 +41,8 @@ AGENT_PATHS = {
 _STAND_IN = b"import sys, _launchlib.rank.absent as absent; absent.fill(sys.modules[__name__])"
 # For the output of python -V, which answers without starting up: that is a tenth of a host's work.
 _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
+_TERMINAL = "the connection has a terminal, which would garble it; leave out -t"
+_NO_INPUT = "the connection carries no input; kubectl exec and docker exec need -i"
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
 
 
@@ -66,41 +68,67 @@ class Booted:
 
 
 class Bootstrap:
-    def __init__(self) -> None:
+    """``program`` is the name of Exec's. It gives no sign of a login, so it speaks until the shell has."""
+
+    def __init__(self, program: str | None = None) -> None:
         self._token = os.urandom(8).hex()
+        self._program, self._has_shell = program, False
+        self._seen = b""
 
     @property
     def command(self) -> str:
         """It means the same to sh, csh and fish, and a shell that echoes it does not print the mark."""
-        return f"""/bin/sh -c 'echo launchlib""-{self._token}; read -r line; eval "$line"'"""
+        steps = [
+            f'test -t 0 && exec echo "{_TERMINAL}"',
+            f'echo launchlib""-{self._token}',
+            f'read -r line || exec echo "{_NO_INPUT}"',
+            'eval "$line"',
+        ]
+        return f"/bin/sh -c '{'; '.join(steps)}'"
 
     def run(self, stream: Stream, interpreters: Interpreters, options: BootOptions) -> tuple[Booted, bytes]:
         """Blocks. Also gives the agent's first bytes."""
         # Speak second: a start-up file that reads its input would swallow whatever came earlier.
-        _skip_to(stream, f"launchlib-{self._token}".encode())
+        self._skip_to(stream, f"launchlib-{self._token}".encode())
+        self._has_shell = True
         marker = f"agent-{self._token}:"
         files = _agent_files() if options["journal"] or not options["folder"] else b""
         payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
-        rest = _skip_to(stream, marker.encode())
+        rest = self._skip_to(stream, marker.encode())
         while b"\n" not in rest and (more := stream.read()):
             rest += more
         line, _, rest = rest.partition(b"\n")
         version, _, folder = os.fsdecode(line).partition(" ")
         return Booted(int(version or 0), folder), rest
 
+    def why_late(self, seconds: float, errors: str) -> str:
+        if self._program:
+            return (
+                f"the agent did not start within {seconds:g} s. {self._said(errors)}\n"
+                "Does it wait for an answer, or hold its input back? Else raise Exec(connect_timeout=...)"
+            )
+        return (
+            f"the login worked, but the agent did not start within {seconds:g} s. "
+            "Does a shell start-up file wait for input? Else raise SSH(connect_timeout=...)"
+        )
 
-def _skip_to(stream: Stream, marker: bytes) -> bytes:
-    seen = b""
-    while marker not in seen:
-        data = stream.read() if len(seen) < _MOST_NOISE else b""
-        if not data:
-            said = (seen[-2000:].decode(errors="replace") + "\n" + stream.errors()).strip()
-            last_lines = "\n".join(filter(None, said.splitlines()[-8:]))
-            raise BootFailed(f"the agent did not start. The host said: {last_lines or 'nothing'}")
-        seen += data
-    return seen.partition(marker)[2]
+    def _skip_to(self, stream: Stream, marker: bytes) -> bytes:
+        while marker not in self._seen:
+            data = stream.read() if len(self._seen) < _MOST_NOISE else b""
+            if not data:
+                raise BootFailed(f"the agent did not start. {self._said(stream.errors())}")
+            self._seen += data
+        # What came with the mark may be the shell's last words.
+        self._seen = self._seen.partition(marker)[2]
+        return self._seen
+
+    def _said(self, errors: str) -> str:
+        said = (self._seen[-2000:].decode(errors="replace") + "\n" + errors).strip()
+        last_lines = "\n".join(filter(None, said.splitlines()[-8:]))
+        speaker = self._program if self._program and not self._has_shell else "The host"
+        return f"{speaker} said: {last_lines or 'nothing'}"
 
 
 def _shell_line(interpreters: Interpreters, size: int) -> str:

@@ -9,9 +9,9 @@ Miss
 Lose
     Give the host up, with `lose`.
 
-Over SSH, neither the end of a connection nor a failed login says anything about the ranks. Only the agent's
-farewell does, or another host that saw it end, or a login that finds no agent, or the end of the lease, whose
-other side is agent/lease.py.
+Over SSH or an Exec, a host ``is_redialled``: neither the end of a connection nor a failed login says anything
+about the ranks. Only the agent's farewell does, or another host that saw it end, or a login that finds no
+agent, or the end of the lease, whose other side is agent/lease.py.
 """
 
 from __future__ import annotations
@@ -60,11 +60,11 @@ Move = Dial | Miss | Lose | None
 class Contact:
     """Times are on whichever clock the caller passes as ``now``."""
 
-    def __init__(self, policy: Policy, is_ssh: bool, now: float) -> None:
-        self.beat, self.is_ssh = min(1.0, policy.lease / 10), is_ssh
+    def __init__(self, policy: Policy, is_redialled: bool, now: float) -> None:
+        self.beat, self.is_redialled = min(1.0, policy.lease / 10), is_redialled
         # A network that is back just within the lease still needs time for a new login. A host that stays
         # cut off takes that time from its grace, so it is clean after lease plus grace all the same.
-        self.allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if is_ssh else 0.0
+        self.allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if is_redialled else 0.0
         self.patience = policy.lease + self.allowance
         self.lost: Lose | None = None
         self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.
@@ -150,7 +150,9 @@ class Contact:
         if self._was_missed and not was_missed:
             return Miss()
         # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.
-        is_stale = self.is_ssh and (self.is_silent(now) or self._unheard_since < now) and not self.is_leaving
+        is_stale = (
+            self.is_redialled and (self.is_silent(now) or self._unheard_since < now) and not self.is_leaving
+        )
         return self._dial(now) if is_stale or not self.is_connected else None
 
     def silence(self) -> str:
@@ -160,7 +162,7 @@ class Contact:
     def hung_up(self, last_words: str, now: float) -> Move:
         self.is_connected, self._last_words = False, last_words
         # A detached agent may have left its journal.
-        if self._has_ended or not (self.is_ssh or self.outlasts_silence):
+        if self._has_ended or not (self.is_redialled or self.outlasts_silence):
             return self.found_no_agent()
         return self._dial(now)
 
@@ -174,7 +176,7 @@ class Contact:
         if self.is_connected:
             return self.found_no_agent() if self._has_ended else None
         self._dial_error = why
-        if self.is_leaving or not self.is_ssh:
+        if self.is_leaving or not self.is_redialled:
             return Lose(f"its connection ended, and a new login failed: {why}")
         return None
 
@@ -207,7 +209,7 @@ class Contact:
         if self._is_dialling or not is_due or 0 < to_last_call < self.beat:
             return None
         self._is_dialling = True
-        if not self.is_ssh:
+        if not self.is_redialled:
             return Dial(math.inf)
         if to_last_call <= 0:
             return Dial(max(_LOGIN_SECONDS, self.allowance), is_last_call=True)

@@ -41,8 +41,8 @@ class LinkSettings:
     @classmethod
     def of(cls, access: Access, journal: bool) -> LinkSettings:
         interpreters = Interpreters(sys.executable, access.python, access.activate)
-        reach = Reach(access.hosts, access.ssh)
-        return cls(reach, interpreters, access.policy, access.ssh.connect_timeout, journal)
+        seconds = (access.transport or access.ssh).connect_timeout
+        return cls(Reach(access), interpreters, access.policy, seconds, journal)
 
 
 class Line:
@@ -103,7 +103,7 @@ class Line:
         self._post(self._receive, self, b"", time.monotonic())
 
     def _open(self, options: BootOptions, dial: Dial | None) -> tuple[Stream, Booted, bytes]:
-        bootstrap = Bootstrap()
+        bootstrap = Bootstrap(self._settings.reach.program(self._host))
         with _logins:
             if self._is_closed:
                 raise BootFailed("the login was cancelled")
@@ -111,14 +111,13 @@ class Line:
             stream = self._stream = self._settings.reach.open(self._host, bootstrap.command, *limits)
         if self._is_closed:
             stream.close()
-        self._post(self._loop.call_later, self._settings.boot_seconds, self._give_up)
+        self._post(self._loop.call_later, self._settings.boot_seconds, self._give_up, bootstrap)
         return stream, *bootstrap.run(stream, self._settings.interpreters, options)
 
-    def _give_up(self) -> None:
-        why = (
-            f"the login worked, but the agent did not start within {self._settings.boot_seconds:g} s. "
-            "Does a shell start-up file wait for input? Else raise SSH(connect_timeout=...)"
-        )
+    def _give_up(self, bootstrap: Bootstrap) -> None:
+        if self.opened.done():
+            return
+        why = bootstrap.why_late(self._settings.boot_seconds, self.errors())
         self._settle(HostError({self._host.name: why}))
 
     def _settle(self, outcome: Booted | Exception) -> None:

@@ -39,7 +39,7 @@ class Link:
     def __init__(self, host: Host, settings: LinkSettings, folder: str = "", discard: str = "") -> None:
         self.host, self.folder, self.discard = host, folder, discard
         self.is_local = settings.reach.is_local(host)
-        self.contact = Contact(settings.policy, settings.reach.is_ssh(host), time.monotonic())
+        self.contact = Contact(settings.policy, settings.reach.is_redialled(host), time.monotonic())
         self.keeps_journal = settings.journal
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
@@ -164,7 +164,7 @@ class Link:
             "allowance": contact.allowance,
             "grace": policy.grace,
             "beat": contact.beat,
-            "is_redialled": contact.is_ssh,
+            "is_redialled": contact.is_redialled,
         }
         line = self._dialling = Line(self.host, settings, options, dial, self._receive)
         try:
@@ -189,7 +189,9 @@ class Link:
         self._flush(even_if_empty=True)
 
     def _retire(self, line: Line) -> None:
-        while self._retired and self.contact.is_ssh:  # Logins to an agent that is stuck must not pile up.
+        while (
+            self._retired and self.contact.is_redialled
+        ):  # Logins to an agent that is stuck must not pile up.
             self._retired.pop().close()
         self._retired.append(line)
 

@@ -76,7 +76,7 @@ class LinkSet:
 
     async def _connect(self, link: Link) -> None:
         await link.connect()
-        if link.contact.is_ssh and not self.settings.journal:
+        if link.contact.is_redialled and not self.settings.journal:
             with contextlib.suppress(OSError):  # Then the lease ends the ranks.
                 self._will = self._will or Will(self._access)
                 self._will.add(link.host, link.folder)
