@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launchlib.display import jupyter, markup
 from launchlib.spec.ranges import fold_names
@@ -49,3 +50,12 @@ class Unavailable(HostError):
 
 class SessionBroken(LaunchError):
     """A session's ranks cannot be trusted with another call. ``Session.restart()`` gives fresh ones."""
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Pickles and tracebacks have these two here."""
+        if name not in ("JobFailed", "JobTimeout"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(sys.modules["launchlib"], name)

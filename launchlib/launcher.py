@@ -12,39 +12,39 @@ import attrs
 from launchlib import backends
 from launchlib.backends import Backend
 from launchlib.backends.registry import to_instance
-from launchlib.client.cluster import Cluster
-from launchlib.client.job import Job
-from launchlib.client.result import Result
-from launchlib.client.session import Session
-from launchlib.client.starter import Runnable, Starter
 from launchlib.display import jupyter
 from launchlib.errors import SpecError
-from launchlib.jobstore import records
-from launchlib.planning import planner
-from launchlib.planning.adoption import adopted
-from launchlib.planning.plan import Plan
-from launchlib.planning.request import Caller, Request
-from launchlib.report import Report
 from launchlib.spec.elastic import Elastic
 from launchlib.spec.env import EnvSpec, Value
 from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.policy import Policy
-from launchlib.spec.role import Work, to_roles
 from launchlib.spec.ssh import SSH
+from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
 from launchlib.spec.via import Via, to_via
 
+# What plans and runs a job is imported by the first method that needs it.
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from launchlib.client.changes import Changes
+    from launchlib.client.cluster import Cluster
+    from launchlib.client.job import Job
+    from launchlib.client.result import Result
+    from launchlib.client.session import Session
+    from launchlib.client.starter import Runnable, Starter
+    from launchlib.planning.plan import Plan
+    from launchlib.planning.request import Request
+    from launchlib.report import Report
+    from launchlib.spec.role import Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+@restorable
 @attrs.frozen(init=False)
 class Launcher:
     """Where and how to run. ``hosts=None`` detects them: a scheduler's allocation, else this machine.
@@ -115,26 +115,32 @@ class Launcher:
 
     def plan(self, command: Work) -> Plan:
         """What would run. No host is touched, so what only the hosts can tell is assumed."""
+        from launchlib.planning import planner
+
         return planner.preview(self._request(command, job_id="plan"))
 
     def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
         """Run a command, or a function of no arguments, on every rank. With ``check``, raises JobFailed."""
-        return Starter(self).run(command, check=check, name=name)
+        return self._starter().run(command, check=check, name=name)
 
     def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
         """As ``run``, but return once the job is launched. With ``detach`` it outlives this process."""
-        return Starter(self).start(command, detach=detach, name=name)
+        return self._starter().start(command, detach=detach, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a function on every rank, with the process group ready, and return its values by rank."""
-        return Starter(self).call(fn, *args, **kwargs)
+        return self._starter().call(fn, *args, **kwargs)
 
     def connect(self) -> Cluster:
         """Stay connected to the hosts, so that later jobs start at once."""
+        from launchlib.client.cluster import Cluster
+
         return Cluster(self)
 
     def session(self) -> Session:
         """Start ranks that keep their state between calls."""
+        from launchlib.client.session import Session
+
         return Session(self)
 
     def check(self, command: Work | None = None, *, timeout: float = 120) -> Report:
@@ -147,7 +153,17 @@ class Launcher:
 
         return check(self, command, timeout)
 
+    def _starter(self) -> Starter:
+        from launchlib.client.starter import Starter
+
+        return Starter(self)
+
     def _request(self, work: Work, **changes: Any) -> Request:
+        from launchlib.jobstore import records
+        from launchlib.planning.adoption import adopted
+        from launchlib.planning.request import Caller, Request
+        from launchlib.spec.role import to_roles
+
         version = ".".join(map(str, sys.version_info[:3]))
         try:
             caller = Caller(sys.executable, version, os.getcwd(), FrozenMap(jupyter.environment()))

@@ -9,11 +9,13 @@ import attrs
 from launchlib.display import markup
 from launchlib.spec.facts import Mpi
 from launchlib.spec.ranges import fold_names
+from launchlib.spec.state import restorable
 
 _COLUMNS = ("login", "python", "torch", "backend", "mpi", "gpus", "folder", "/dev/shm", "clock", "network")
 _WIDEST_FOLDER = 30
 
 
+@restorable
 @attrs.frozen
 class Finding:
     """``text`` says what is wrong and what to do. A launch would fail on an error, and pass a warning.
@@ -26,6 +28,7 @@ class Finding:
     is_error: bool = False
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class HostReport:
     """One host as a job would find it. What it lacks, or could not tell, is None.
@@ -60,6 +63,7 @@ class HostReport:
         return attrs.evolve(self, findings=(*self.findings, finding))
 
 
+@restorable
 @attrs.frozen(repr=False)
 class Report:
     """``report["gpu01"]`` is one host's. ``all_reduce`` says how that test went, or why it did not run."""

@@ -13,6 +13,7 @@ import attrs
 from launchlib.display import markup
 from launchlib.spec.ranges import counted, fold_numbers
 from launchlib.spec.role import DEFAULT_ROLE
+from launchlib.spec.state import restorable
 
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?\?\?) in (.*)$', re.M)
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack)\b.*$", re.M)
@@ -34,6 +35,7 @@ def name_ranks(role: str, ranks: Iterable[int]) -> str:
     return f"{noun} {fold_numbers(numbers)}"
 
 
+@restorable
 @attrs.frozen
 class Frame:
     file: str
@@ -88,6 +90,7 @@ class Collective:
         return _place(frames) if frames else ""
 
 
+@restorable
 @attrs.frozen
 class Stack:
     """One rank's. ``text`` shows every thread; if it is empty, ``state`` says why.
@@ -196,6 +199,7 @@ def _is_frozen(frame: Frame) -> bool:
     return frame.file.startswith(("<frozen importlib", "<frozen runpy"))
 
 
+@restorable
 @attrs.frozen(repr=False)
 class Stacks:
     """``str`` gives one line; ``details()`` gives each group's whole stack; ``stacks[rank]`` gives one."""

@@ -8,13 +8,16 @@ import attrs
 
 from launchlib.backends.base import Backend
 from launchlib.spec.facts import HostFacts
+from launchlib.spec.state import restorable
 
 
+@restorable
 @attrs.frozen
 class Gloo(Backend):
     name = "gloo"
 
 
+@restorable
 @attrs.frozen
 class Nccl(Backend):
     name = "nccl"
@@ -30,6 +33,7 @@ class Nccl(Backend):
         }
 
 
+@restorable
 @attrs.frozen
 class Smddp(Backend):
     """SageMaker's data parallel library."""

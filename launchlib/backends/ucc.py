@@ -11,6 +11,7 @@ import attrs
 from launchlib.backends.base import Backend
 from launchlib.errors import SpecError
 from launchlib.spec.facts import HostFacts
+from launchlib.spec.state import restorable
 
 _SONAME = "libucc.so.1"
 
@@ -19,6 +20,7 @@ def _to_path(given: str | os.PathLike[str] | None) -> str | None:
     return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Ucc(Backend):
     """``library`` is libucc's path or folder on the hosts. ``tls`` and ``device`` are UCX's own settings."""

@@ -18,8 +18,10 @@ from launchlib.jobstore.records import Record
 from launchlib.protocol import control
 from launchlib.spec.access import Access
 from launchlib.spec.ranges import fold_names
+from launchlib.spec.state import restorable
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class JobInfo:
     """A job as its record has it. Times are seconds since the epoch, and ``hosts`` is folded text.

@@ -24,11 +24,13 @@ from launchlib.planning.plan import Plan
 from launchlib.protocol import control
 from launchlib.spec.access import Access
 from launchlib.spec.ranges import counted, fold_names
+from launchlib.spec.state import restorable
 from launchlib.stacks import Stack, Stacks
 
 _TIMEOUT_CODE = 124  # As timeout(1) has it.
 
 
+@restorable
 @attrs.frozen(repr=False)
 class Result:
     _record: Record
@@ -176,7 +178,7 @@ class JobFailed(LaunchError):
     backend's, ``diagnosis`` says what the ranks were waiting for; after any other failure it is None.
     """
 
-    __module__ = "launchlib.errors"  # Where pickles and tracebacks have it; old_pickles puts it there.
+    __module__ = "launchlib.errors"  # Where pickles and tracebacks have it.
 
     def __init__(
         self,

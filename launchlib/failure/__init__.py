@@ -12,6 +12,7 @@ import attrs
 from launchlib.display import markup
 from launchlib.failure import wordings
 from launchlib.failure.wordings import Meaning
+from launchlib.spec.state import restorable
 from launchlib.stacks import Stacks, name_ranks
 
 # An exception group has a bar in front of its own lines, and indents its members further.
@@ -21,6 +22,7 @@ _RULE_OR_BLANK = re.compile(r"^[-=]*\s*\n", re.M)
 _SCREEN_LINES, _SCREEN_WIDTH = 20, 200
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Failure:
     """One thing that failed: a rank, or with ``rank=None`` a host, an engine or the whole job.

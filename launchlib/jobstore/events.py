@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import attrs
 
+from launchlib.spec.state import restorable
+
 State = Literal[
     "starting", "waiting", "running", "stopping", "succeeded", "failed", "stopped", "inconclusive"
 ]
@@ -25,12 +27,14 @@ class _Stamped:
     position: int = attrs.field(default=0, eq=False, repr=False)
 
 
+@restorable
 @attrs.frozen
 class StateChanged(_Stamped):
     attempt: int
     state: State
 
 
+@restorable
 @attrs.frozen
 class Output(_Stamped):
     """A piece of output, cut anywhere. With ``rank=None`` it comes from the shell text around the ranks."""
@@ -47,6 +51,7 @@ class Output(_Stamped):
         return self.data.decode(errors="replace")
 
 
+@restorable
 @attrs.frozen
 class RankStarted(_Stamped):
     attempt: int
@@ -56,6 +61,7 @@ class RankStarted(_Stamped):
     pid: int
 
 
+@restorable
 @attrs.frozen
 class RankExited(_Stamped):
     """One of ``exit_code`` and ``signal`` is None."""
@@ -79,6 +85,7 @@ class RankPaused(_Stamped):
     where: str
 
 
+@restorable
 @attrs.frozen
 class Notice(_Stamped):
     """launchlib's own words. A ``warning`` reaches the user even with ``echo=False``."""

@@ -24,6 +24,7 @@ from launchlib.jobstore import presence
 from launchlib.jobstore.events import State
 from launchlib.planning.plan import Plan
 from launchlib.spec.access import Access
+from launchlib.spec.state import restorable
 from launchlib.stacks import Stack
 
 VERSION = 2  # It added fields that have defaults, so version 1 is read as it is.
@@ -31,6 +32,7 @@ _RECORD = "job.json"
 _LONGEST_NAME = 100
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Record:
     """Plain data only. ``access``, ``run`` and ``agents`` let a later process find the hosts again.

@@ -12,8 +12,10 @@ from launchlib.errors import SpecError
 from launchlib.planning import script
 from launchlib.planning.process import Process
 from launchlib.spec.ranges import counted, fold_names, fold_numbers
+from launchlib.spec.state import restorable
 
 
+@restorable
 @attrs.frozen(repr=False)
 class Plan:
     """``str(plan)`` is shell text for each host that runs the same job without launchlib.

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, cast
 import attrs
 
 from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.state import restorable
 
 if TYPE_CHECKING:
     from launchlib.protocol.shapes import PlannedProcess
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Process:
     """One role on one host.

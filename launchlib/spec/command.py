@@ -24,6 +24,7 @@ from launchlib.spec.programs import (
     wrapped_python_call,
 )
 from launchlib.spec.shell import ASSIGNMENT, Token, scan
+from launchlib.spec.state import restorable
 from launchlib.spec.statements import KEYWORDS, Statement, lasting_assignments, statements
 from launchlib.spec.text import require_passable
 
@@ -73,6 +74,7 @@ def _to_words(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     return words
 
 
+@restorable
 @attrs.frozen
 class Argv:
     """A command that needs no shell. A leading ``~`` in ``cwd`` means a home directory on the host."""
@@ -82,6 +84,7 @@ class Argv:
     env: FrozenMap = attrs.field(default=None, converter=to_variables, repr=names_only)
 
 
+@restorable
 @attrs.frozen
 class Training:
     """Where the training command is in shell text. ``text[start:end]`` is its first word.
@@ -100,6 +103,7 @@ class Training:
     per_rank: tuple[int, int] | None = None
 
 
+@restorable
 @attrs.frozen
 class ShellText:
     """A command for bash. Without a single training command, ``problem`` says why and what to do.

@@ -13,12 +13,14 @@ from urllib.parse import urlsplit
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.state import restorable
 
 _ETCD_PORT = 2379
 _NODES = re.compile(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?")
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
+@restorable
 @attrs.frozen(init=False)
 class Etcd:
     """An etcd v3 cluster, and how to log in to it.
@@ -54,6 +56,7 @@ class Etcd:
         self.__attrs_init__(urls, _path("ca", ca), _path("cert", cert), _path("key", key), user, password)
 
 
+@restorable
 @attrs.frozen(init=False)
 class Elastic:
     """Lets a job go on while nodes leave, join or are replaced.

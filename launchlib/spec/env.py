@@ -16,6 +16,7 @@ from launchlib.agent.place import PLACE
 from launchlib.errors import SpecError
 from launchlib.spec.kept import to_kept
 from launchlib.spec.mapping import FrozenMap
+from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
 from launchlib.spec.textfile import read_text
 
@@ -160,6 +161,7 @@ def _search_path(name: str, given: object) -> str:
     return path
 
 
+@restorable
 @attrs.frozen(init=False, repr=False)
 class EnvSpec:
     """Variables, working directory and interpreter of a job.

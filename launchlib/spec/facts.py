@@ -7,7 +7,10 @@ from typing import Any
 
 import attrs
 
+from launchlib.spec.state import restorable
 
+
+@restorable
 @attrs.frozen
 class Interface:
     """One address of a network interface. ``speed`` is in Mbit/s, 0 if unknown."""
@@ -19,6 +22,7 @@ class Interface:
     is_bridge: bool = False
 
 
+@restorable
 @attrs.frozen
 class Mpi:
     """An MPI installation. ``flavor`` is ``"openmpi"`` or ``"mpich"``; ``path`` is its mpirun.
@@ -81,6 +85,7 @@ class RdmaPort:
         return self.state == "ACTIVE"
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class HostFacts:
     """One host as a job would find it. The defaults are what a plan assumes before it has asked.

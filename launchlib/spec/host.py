@@ -12,6 +12,7 @@ from launchlib.errors import SpecError
 from launchlib.spec.brackets import MAX_HOSTS
 from launchlib.spec.env import to_variables
 from launchlib.spec.mapping import FrozenMap, names_only
+from launchlib.spec.state import restorable
 
 # These strings become arguments of ssh, srun and mpirun, so none may read as an option or as shell text.
 _NAME = re.compile(r"(?![0-9]+$)\w[\w.+-]{0,254}")
@@ -40,6 +41,7 @@ def _check_number(what: str, value: object, least: int, most: int | None = None)
         raise SpecError(f"{what} must be a whole number {bounds}, not {value!r}")
 
 
+@restorable
 @attrs.frozen(repr=False)
 class Host:
     """A machine that runs ranks.
@@ -88,6 +90,7 @@ class Host:
         return f"Host({', '.join(fields)})"
 
 
+@restorable
 @attrs.frozen
 class Share:
     """Every host runs this same program, and this process starts only the ranks of ``hosts[node_rank]``."""

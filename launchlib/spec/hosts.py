@@ -18,6 +18,7 @@ from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.spec.schedulers.slurm import to_srun_options
+from launchlib.spec.state import restorable
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
 
@@ -38,6 +39,7 @@ def _to_hosts(given: HostsLike) -> tuple[Host, ...]:
     return parse_hosts([given] if isinstance(given, str | Host) else given)
 
 
+@restorable
 @attrs.frozen(repr=False)
 class HostSet(Sequence[Host]):
     """One or more hosts, each named once. Their order assigns ranks.

@@ -7,6 +7,7 @@ import math
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.state import restorable
 
 _OPTIONAL = ("timeout", "stall_timeout", "group_timeout", "hang_timeout")
 _LEAST_SECONDS = {
@@ -17,6 +18,7 @@ _LEAST_SECONDS = {
 }
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Policy:
     """All times are in seconds.

@@ -10,11 +10,13 @@ import attrs
 from launchlib.errors import SpecError
 from launchlib.spec.command import Argv, Command, ShellText, parse_command
 from launchlib.spec.env import EnvSpec, Value
+from launchlib.spec.state import restorable
 from launchlib.spec.via import Via, to_via
 
 DEFAULT_ROLE = "worker"
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class Place:
     """Where one process of a role stands in an attempt.
@@ -44,6 +46,7 @@ def _to_env(given: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
     return EnvSpec._of(given)
 
 
+@restorable
 @attrs.frozen
 class Role:
     """A command, and how many copies of it each host runs (by default its slots, or one for a service).

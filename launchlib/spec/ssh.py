@@ -8,6 +8,7 @@ import os
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
 
 _HOST_KEY_MODES = ("strict", "accept-new", "off")
@@ -24,6 +25,7 @@ def _absolute_path(value: str | os.PathLike[str] | None) -> str | None:
     return os.path.abspath(os.path.expanduser(path))
 
 
+@restorable
 @attrs.frozen(kw_only=True)
 class SSH:
     """Overrides for your ssh configuration. By default, launchlib logs in as ``ssh HOST`` would."""

@@ -13,6 +13,7 @@ import attrs
 
 from launchlib.errors import SpecError
 from launchlib.spec.options import Option, local_ranks_filter, read_options
+from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
 
 _FORWARDING = ("x", "genvlist", "envlist")
@@ -54,6 +55,7 @@ def _is_round_robin(option: Option) -> bool:
     return option.name == "bynode" or (by_node and option.name.replace("-", "") in ("mapby", "rankby"))
 
 
+@restorable
 @attrs.frozen
 class Torchrun:
     """``options`` are added to torchrun's command line."""
@@ -82,6 +84,7 @@ class Torchrun:
             warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
+@restorable
 @attrs.frozen
 class Mpirun:
     """``options`` are added to mpirun's command line. ``program`` is mpirun's name or path on the hosts."""
@@ -111,6 +114,7 @@ class Mpirun:
         return [name for name in names if name != "PATH" and re.fullmatch(r"\w+\*?", name, re.ASCII)]
 
 
+@restorable
 @attrs.frozen
 class Direct:
     """No engine: each host's agent starts the ranks."""

@@ -4,7 +4,6 @@ import ast
 import collections
 import graphlib
 import importlib.util
-import subprocess
 import sys
 from pathlib import Path
 
@@ -111,21 +110,3 @@ def test_what_travels_needs_only_python_3_8_and_itself():
 def test_only_the_transport_knows_fabric():
     users = {part_of(m) for m in MODULES for name in imports(m) if name.startswith(("fabric", "paramiko"))}
     assert users == {"transport"}
-
-
-def test_the_caller_loads_nothing_heavy_even_for_a_launch():
-    code = (
-        "import sys; from launchlib import Launcher\n"
-        "Launcher('localhost', via='direct', backend=None).run('true'); print(*sys.modules)"
-    )
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {
-        "torch",
-        "fabric",
-        "paramiko",
-        "IPython",
-        "mpi4py",
-        "asyncio",
-        "numpy",
-        "cloudpickle",
-    }

@@ -10,6 +10,7 @@ import marshal
 import os
 import shlex
 import sys
+import threading
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -44,6 +45,7 @@ _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
 _TERMINAL = "the connection has a terminal, which would garble it; leave out -t"
 _NO_INPUT = "the connection carries no input; kubectl exec and docker exec need -i"
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
+_packing = threading.Lock()
 
 
 class BootFailed(Exception):
@@ -92,7 +94,8 @@ class Bootstrap:
         self._skip_to(stream, f"launchlib-{self._token}".encode())
         self._has_shell = True
         marker = f"agent-{self._token}:"
-        files = _agent_files() if options["journal"] or not options["folder"] else b""
+        with _packing:  # Or each login's thread would find the cache empty, and fill it.
+            files = _agent_files() if options["journal"] or not options["folder"] else b""
         payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
