@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from launchlib.spec.hosts import Host, HostSet, Share
     from launchlib.spec.policy import Policy
     from launchlib.spec.role import Place, Role
+    from launchlib.spec.slurm import Slurm
     from launchlib.spec.ssh import SSH
     from launchlib.spec.via import Mpirun, Torchrun
     from launchlib.stacks import Stack, Stacks
@@ -68,6 +69,7 @@ _HOMES = {
     "spec.hosts": "Host HostSet Share",
     "spec.policy": "Policy",
     "spec.role": "Place Role",
+    "spec.slurm": "Slurm",
     "spec.ssh": "SSH",
     "spec.via": "Mpirun Torchrun",
     "stacks": "Stack Stacks",
@@ -114,6 +116,7 @@ __all__ = [
     "Session",
     "SessionBroken",
     "Share",
+    "Slurm",
     "SpecError",
     "Stack",
     "Stacks",

@@ -20,6 +20,7 @@ from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.policy import Policy
+from launchlib.spec.slurm import Slurm
 from launchlib.spec.ssh import SSH
 from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
@@ -69,7 +70,7 @@ class Launcher:
 
     def __init__(
         self,
-        hosts: HostsLike | None = None,
+        hosts: HostsLike | Slurm | None = None,
         *,
         env: EnvSpec | Mapping[str, Value] | None = None,
         backend: Backend | str | None = "auto",

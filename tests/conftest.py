@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import hosts, leaks, namespaces, require
+from support import hosts, leaks, namespaces, require, slurm, slurm_lab
 
 WATCHDOG_SECONDS = 180
 _TEMP_FOLDER = pytest.StashKey()
@@ -145,3 +145,20 @@ def shared(network, tmp_path):
     """A folder that this machine and the hosts of ``network`` all have."""
     (tmp_path / "shared").mkdir()
     return network.share(tmp_path / "shared")
+
+
+@pytest.fixture(scope="module")
+def shared_lab(make_network):
+    """The cluster behind ``lab``. Not for the whole session, since its daemons never rest."""
+    require(not slurm.missing_programs(), f"needs Slurm and munge: {slurm.missing_programs()} are missing")
+    with slurm_lab.make_lab(make_network) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(shared_lab):
+    """A Slurm cluster behind a login host, and no Slurm on our PATH. Its queue is emptied afterwards."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", shared_lab.callers_path)
+        yield shared_lab
+    shared_lab.reset()

@@ -12,12 +12,13 @@ from launchlib.spec.env import EnvSpec, Value
 from launchlib.spec.exec import Exec
 from launchlib.spec.hosts import HostsLike
 from launchlib.spec.policy import Policy
+from launchlib.spec.slurm import Slurm
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Via
 
 
 class Changes(TypedDict, total=False):
-    hosts: HostsLike | None
+    hosts: HostsLike | Slurm | None
     env: EnvSpec | Mapping[str, Value] | None
     backend: Backend | str | None
     via: Via | str

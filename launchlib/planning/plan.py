@@ -21,12 +21,13 @@ class Plan:
     """``str(plan)`` is shell text for each host that runs the same job without launchlib.
 
     ``notes`` say what was assumed in place of asking the hosts, and what became of a launcher that the
-    command named.
+    command named. ``sbatch`` is the shell text that asks Slurm for the nodes, if the launch would do that.
     """
 
     processes: tuple[Process, ...]
     backend: str | None
     notes: tuple[str, ...] = ()
+    sbatch: str | None = None
 
     @property
     def world_size(self) -> int:
@@ -50,6 +51,7 @@ class Plan:
             "world_size": self.world_size,
             "notes": [*self.notes],
             "processes": [process._to_dict() for process in self.processes],
+            **({"sbatch": self.sbatch} if self.sbatch else {}),
         }
 
     @classmethod
@@ -62,8 +64,9 @@ class Plan:
         for process in self.processes:
             by_host.setdefault(process.host, []).append(process)
         head = "\n".join(f"# {line}" for line in "\n".join([self._summary(), *self.notes]).split("\n"))
+        queueing = [f"# On Slurm's login host:\n{self.sbatch}"] if self.sbatch else []
         return "\n\n".join(
-            [head, *(f"# On {host}:\n{script.for_host(own)}" for host, own in by_host.items())]
+            [head, *queueing, *(f"# On {host}:\n{script.for_host(own)}" for host, own in by_host.items())]
         )
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import posixpath
+import shlex
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -113,11 +114,18 @@ def preview(request: Request) -> Plan:
     notes += [f"Copy {request.env.sync} to each host first, as a launch does."] if request.env.sync else []
     if request.transport:
         notes.append(f"A launch reaches the hosts through {request.transport.command[0]}.")
+    sbatch = None
+    if hosts.slurm and hosts.slurm.job_id:
+        notes += [f"The nodes are those of Slurm job {hosts.slurm.job_id}; the names here stand in for them."]
+    elif hosts.slurm:
+        notes += ["Slurm chooses the nodes; the names here stand in for them."]
+        argv, script = hosts.slurm._holding(request.policy.lease)
+        sbatch = f"{shlex.join(argv)} <<'END'\n{script}END"
     plan = _plan(request, sites, 0)
     _require_true_places(
         request, sites, plan, [n for n in _PER_RANK if "SIZE" not in n or "slots" not in assumed]
     )
-    return attrs.evolve(plan, notes=(*notes, *plan.notes))
+    return attrs.evolve(plan, notes=(*notes, *plan.notes), sbatch=sbatch)
 
 
 def _assumed_facts(request: Request, role: Role) -> HostFacts:
@@ -134,6 +142,7 @@ def _assumed_facts(request: Request, role: Role) -> HostFacts:
     return HostFacts(
         python=python,
         cwd=posixpath.normpath(cwd),
+        gpus=request.hosts.slurm._gpus if request.hosts.slurm else 0,
         mpi=engines.assumed_mpi(via) if isinstance(via, Mpirun) else None,
         variables=frozenset(_inherited(request, env) if is_local else ()),
     )

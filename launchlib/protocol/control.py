@@ -48,6 +48,7 @@ from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
 from launchlib.spec.role import Role
 from launchlib.spec.slots import PoolSpec, Stock
+from launchlib.spec.slurm import Slurm
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Mpirun, Torchrun
 from launchlib.stacks import Collective, Frame, Stack, Stacks
@@ -79,7 +80,7 @@ CODEC = Codec(
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame, Diagnosis),
-    *(RankPaused, Exec),
+    *(RankPaused, Slurm, Exec),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}

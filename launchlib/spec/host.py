@@ -35,7 +35,7 @@ def _is_name(text: object) -> bool:
     return isinstance(text, str) and (_NAME.fullmatch(text) is not None or is_ipv6(text))
 
 
-def _check_number(what: str, value: object, least: int, most: int | None = None) -> None:
+def check_number(what: str, value: object, least: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= (most or value):
         bounds = f"from {least} to {most}" if most else f"of at least {least}"
         raise SpecError(f"{what} must be a whole number {bounds}, not {value!r}")
@@ -65,9 +65,9 @@ class Host:
                 "that does not start with '-', or an IP address"
             )
         if self.slots is not None:
-            _check_number(f"the slots of {self.name}", self.slots, 1)
+            check_number(f"the slots of {self.name}", self.slots, 1)
         if self.port is not None:
-            _check_number(f"the port of {self.name}", self.port, 1, 65535)
+            check_number(f"the port of {self.name}", self.port, 1, 65535)
         if self.address is not None and not _is_name(self.address):
             raise SpecError(f"the address of {self.name} is not a host name or IP address: {self.address!r}")
         for field, value, pattern in (("user", self.user, _USER), ("interface", self.interface, _INTERFACE)):
@@ -99,8 +99,8 @@ class Share:
     master_port: int
 
     def __attrs_post_init__(self) -> None:
-        _check_number("node_rank", self.node_rank, 0)
-        _check_number("master_port", self.master_port, 1, 65535)
+        check_number("node_rank", self.node_rank, 0)
+        check_number("master_port", self.master_port, 1, 65535)
 
 
 class Tally:

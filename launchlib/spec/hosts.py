@@ -12,12 +12,13 @@ from typing import overload
 import attrs
 
 from launchlib.display import markup
-from launchlib.errors import SpecError
+from launchlib.errors import HostError, SpecError
 from launchlib.spec.detect import detect
 from launchlib.spec.host import Host, Share
 from launchlib.spec.hostfiles import format_hosts, parse_hosts, read_hosts
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.spec.schedulers.slurm import to_srun_options
+from launchlib.spec.slurm import Slurm
 from launchlib.spec.state import restorable
 
 __all__ = ["Host", "HostSet", "HostsLike", "Share"]
@@ -47,6 +48,7 @@ class HostSet(Sequence[Host]):
     With ``share``, every host runs this same program and starts only its own ranks. With ``srun``, the
     hosts belong to a Slurm allocation and are reached through srun: in the job ``slurm_job``, by default
     the one that this process is in, and with ``srun_options`` added to each node's step.
+    ``slurm`` is the request that the hosts come from; until it is granted, their names are stand-ins.
     """
 
     hosts: tuple[Host, ...] = attrs.field(converter=_to_hosts)
@@ -57,6 +59,7 @@ class HostSet(Sequence[Host]):
         default=None, kw_only=True, eq=False, converter=attrs.converters.optional(str)
     )
     srun_options: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=to_srun_options)
+    slurm: Slurm | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not self.hosts:
@@ -67,6 +70,8 @@ class HostSet(Sequence[Host]):
             raise SpecError(f"a Slurm job's id is a number, as in SLURM_JOB_ID, not {self.slurm_job!r}")
         if self.slurm_job and not self.srun:
             raise SpecError("slurm_job has no use without srun=True")
+        if self.slurm is not None and not (isinstance(self.slurm, Slurm) and self.srun):
+            raise SpecError("for nodes from Slurm's queue, pass Slurm(...) in place of the hosts")
         if self.share is None:
             return
         if not isinstance(self.share, Share):
@@ -81,8 +86,11 @@ class HostSet(Sequence[Host]):
         return cls(Host("localhost", slots))
 
     @classmethod
-    def parse(cls, hosts: HostsLike) -> HostSet:
+    def parse(cls, hosts: HostsLike | Slurm) -> HostSet:
         """From text such as ``gpu[01-04]:8,me@other:2``, or from a list of such texts and hosts."""
+        if isinstance(hosts, Slurm):
+            stand_ins = [Host(name, hosts.slots) for name in hosts._stand_ins]
+            return cls(stand_ins, srun=True, srun_options=hosts.srun_options, slurm=hosts)
         return hosts if isinstance(hosts, HostSet) else cls(hosts)
 
     @classmethod
@@ -116,6 +124,24 @@ class HostSet(Sequence[Host]):
             heapq.heapreplace(turns, (count + 1 >= (self[index].slots or ranks), count + 1, index))
         counts = sorted((index, count) for _, count, index in turns if count)
         return self._holding(attrs.evolve(self[index], slots=count) for index, count in counts)
+
+    @property
+    def _awaits_slurm(self) -> bool:
+        return self.slurm is not None and self.slurm_job is None
+
+    def _allotted(self, job: str, nodes: Sequence[str]) -> HostSet:
+        """With the ``nodes`` of a Slurm job in the places of their stand-ins."""
+        slurm, hosts = self.slurm, self.hosts
+        assert slurm
+        if len(nodes) < slurm.nodes:
+            why = f"Slurm job {job} has only {counted(len(nodes), 'node')}, {fold_names(nodes)}"
+            raise HostError(dict.fromkeys(slurm._stand_ins[len(nodes) :], why))
+        if slurm.job_id and self.names == ("slurm-1",) and slurm.nodes == 1:
+            hosts = tuple(attrs.evolve(hosts[0], name=name) for name in nodes)
+        else:
+            names = dict(zip(slurm._stand_ins, nodes, strict=False))
+            hosts = tuple(attrs.evolve(host, name=names.get(host.name, host.name)) for host in hosts)
+        return attrs.evolve(self, hosts=hosts, slurm_job=job)
 
     def _holding(self, hosts: Iterable[Host]) -> HostSet:
         """Other hosts, reached in the same way. A share follows its host to its new place."""
@@ -163,6 +189,7 @@ class HostSet(Sequence[Host]):
         reach = f", share={self.share!r}" if self.share else ", srun=True" if self.srun else ""
         reach += f", slurm_job={self.slurm_job!r}" if self.slurm_job else ""
         reach += f", srun_options={self.srun_options!r}" if self.srun_options else ""
+        reach += f", slurm={self.slurm!r}" if self.slurm else ""
         return f"HostSet({hosts!r}{reach})"
 
     def _repr_html_(self) -> str:

@@ -10,7 +10,7 @@ from launchlib.errors import HostError
 from launchlib.spec.env import matches
 from launchlib.spec.hostfiles import parse_hosts
 from launchlib.spec.hosts import HostSet
-from launchlib.spec.schedulers.slurm import IN_OUR_STEP, job_id
+from launchlib.spec.schedulers.slurm import IN_OUR_STEP, STEP_NAME, job_id
 from launchlib.transport import slurm_job
 from launchlib.transport.slurm_job import AllocatedNode, SlurmJob
 
@@ -80,7 +80,7 @@ class Steps:
         # Scripts read some of them, such as SLURM_CPUS_PER_TASK and SLURM_NNODES, so the node gets them back.
         restored = {**withheld, **self._variables_of(job), IN_OUR_STEP: self._id}
         command = [
-            *("srun", f"--jobid={self._id}", "--job-name=launchlib", "--overlap"),
+            *("srun", f"--jobid={self._id}", f"--job-name={STEP_NAME}", "--overlap"),
             *("--nodes=1", "--ntasks=1", f"--nodelist={node}"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered"),
             *([] if place.group is None else [f"--het-group={place.group}"]),

@@ -88,6 +88,7 @@ class Machine:
         self._sshd_options = ()
         self._started = []
         self._is_cut = False
+        self._has_sshd = True
 
     def __repr__(self):
         return f"<test host {self.name}>"
@@ -160,8 +161,14 @@ class Machine:
         janitor.kill_all_in([self.namespaces["net"]], but=self.init.pid)
         self.sshd.wait()
 
+    def remove_sshd(self):
+        """For good, as on a cluster's compute nodes."""
+        self._has_sshd = False
+        self.sshd.kill()
+        self.sshd.wait()
+
     def revive(self):
-        if self.sshd.poll() is not None:
+        if self._has_sshd and self.sshd.poll() is not None:
             self._start_sshd()
             self._wait_for_sshd()
 

@@ -1,4 +1,4 @@
-"""A real Slurm cluster on test hosts: a login node with slurmctld, and nodes with two stand-in GPUs each.
+"""A real Slurm cluster on test hosts: slurmctld, a login node, and nodes with two stand-in GPUs each.
 
 They have the same settings and munge key, each on its own disk, and share no folder.
 """
@@ -26,23 +26,28 @@ PROGRAMS = (
 )
 KILL_WAIT = 60
 _FOLDER = Path("/var/slurm")
+VARIABLES = {
+    "SLURM_CONF": _FOLDER / "slurm.conf",
+    "PATH": f"{_FOLDER}/bin:{SYSTEM_PATH}",
+    "LD_LIBRARY_PATH": _FOLDER / "bin",
+}
 
 
 def missing_programs():
     return [name for name in PROGRAMS if not find(name)]
 
 
-class Slurm:
-    """A context manager over a ``resolvable`` Network, whose first host is the login node."""
+class SlurmCluster:
+    """A context manager over a ``resolvable`` Network, whose first host has slurmctld.
 
-    def __init__(self, network):
+    That is the login node too, or with ``own_controller`` the second one is.
+    """
+
+    def __init__(self, network, own_controller=False):
         self.network = network
-        self.login, *self.nodes = network.hosts
-        self._env = {
-            "SLURM_CONF": _FOLDER / "slurm.conf",
-            "PATH": f"{Path(self.login.python).parent}:{_FOLDER}/bin:{SYSTEM_PATH}",
-            "LD_LIBRARY_PATH": _FOLDER / "bin",
-        }
+        self.controller = network.hosts[0]
+        self.login, *self.nodes = network.hosts[own_controller:]
+        self._env = {**VARIABLES, "PATH": f"{Path(self.login.python).parent}:{VARIABLES['PATH']}"}
 
     def __enter__(self):
         with contextlib.ExitStack() as self._undo:
@@ -53,10 +58,10 @@ class Slurm:
     def __exit__(self, *_):
         self._undo.close()
 
-    def run(self, *argv, check=True, timeout=120, env=None, **options):
-        """On the login node. Returns a CompletedProcess, whose stdout holds both streams."""
+    def run(self, *argv, check=True, timeout=120, env=None, on=None, **options):
+        """By default ``on`` the login node. Returns a CompletedProcess, whose stdout holds both streams."""
         options.update(env={**self._env, **(env or {})}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        with self.login.popen(argv, text=True, **options) as process:
+        with (on or self.login).popen(argv, text=True, **options) as process:
             try:
                 output = process.communicate(timeout=timeout)[0]
             except subprocess.TimeoutExpired as error:
@@ -67,22 +72,27 @@ class Slurm:
         return subprocess.CompletedProcess(argv, process.returncode, output)
 
     def jobs(self):
-        return self.run("squeue", "--noheader", "--format=%i").stdout.split()
+        return self.run("squeue", "--noheader", "--format=%i", on=self.controller).stdout.split()
 
     def drain(self):
         """Cancel every job, and wait until the nodes are free."""
         if jobs := self.jobs():
-            self.run("scancel", *jobs, check=False)
+            self.run("scancel", *jobs, check=False, on=self.controller, as_root=True)
         wait_until(lambda: not self.jobs(), KILL_WAIT + 30, "Slurm's jobs to end")
 
+    def start_munge(self, host):
+        """Again, for a login node that was killed."""
+        host.disk(_FOLDER / "munge.socket").unlink(missing_ok=True)
+        names = ("socket", "key-file", "pid-file", "seed-file")
+        self._serve(host, "munged", "--foreground", "--force", *(f"--{n}={_FOLDER}/munge.{n}" for n in names))
+        wait_until(host.disk(_FOLDER / "munge.socket").exists, what=f"munged on {host.name}")
+
     def _build(self):
-        key, names = os.urandom(128), ("socket", "key-file", "pid-file", "seed-file")
-        munge = [f"--{name}={_FOLDER}/munge.{name}" for name in names]
+        key = os.urandom(128)
         for host in self.network.hosts:
             self._write_files(host, key)
-            self._serve(host, "munged", "--foreground", "--force", *munge)
-            wait_until(host.disk(_FOLDER / "munge.socket").exists, what=f"munged on {host.name}")
-        self._serve(self.login, "slurmctld", "-D", "-i")
+            self.start_munge(host)
+        self._serve(self.controller, "slurmctld", "-D", "-i")
         for node in self.nodes:
             fake_gpus(node.disk(_FOLDER / "bin"), 2)
             self._serve(node, "slurmd", "-D", "-N", node.name)
@@ -92,7 +102,7 @@ class Slurm:
 
     def _serve(self, host, program, *arguments):
         with open(host.disk(_FOLDER / f"{program}.log"), "w") as log:
-            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            options = {"stdout": log, "stderr": log, "start_new_session": True, "as_root": True}
             process = host.popen([find(program), *arguments], env=self._env, cwd="/", **options)
         self._undo.callback(process.wait)
         self._undo.callback(process.kill)
@@ -111,7 +121,7 @@ class Slurm:
         ]
         settings = [
             "ClusterName=test",
-            f"SlurmctldHost={self.login.name}({self.login.address})",
+            f"SlurmctldHost={self.controller.name}({self.controller.address})",
             "SlurmUser=root",
             f"AuthInfo=socket={_FOLDER}/munge.socket",
             f"StateSaveLocation={_FOLDER}/state",

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from support import alive, require, require_mpirun, wait_until
 from support.launching import REPORT
-from support.slurm import Slurm, missing_programs
+from support.slurm import SlurmCluster, missing_programs
 
 LAUNCHLIB = ["launchlib", "run"]
 PLAIN = [*LAUNCHLIB, "--via", "direct", "--backend", "none"]
@@ -41,7 +41,10 @@ while True:
 @pytest.fixture(scope="module")
 def cluster(make_network):
     require(not missing_programs(), f"needs Slurm and munge: {missing_programs()} are missing")
-    with make_network(3, names=["login", "n1", "n2"], resolvable=True) as network, Slurm(network) as slurm:
+    with (
+        make_network(3, names=["login", "n1", "n2"], resolvable=True) as network,
+        SlurmCluster(network) as slurm,
+    ):
         yield slurm
         for host in network.hosts:
             assert "Accepted" not in host.sshd_log.read_text(), "something logged in over SSH"

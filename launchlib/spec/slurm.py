@@ -1,0 +1,153 @@
+"""Nodes to ask Slurm for, and the sbatch command that does so."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+import attrs
+
+from launchlib.errors import SpecError
+from launchlib.spec.brackets import MAX_HOSTS
+from launchlib.spec.host import Host, check_number
+from launchlib.spec.hostfiles import parse_hosts
+from launchlib.spec.schedulers.slurm import STEP_NAME, to_srun_options
+from launchlib.spec.state import restorable
+from launchlib.spec.via import _to_options
+
+_OWN_SBATCH_OPTIONS = {
+    "--nodes -N": "use Slurm(nodes=...)",
+    "--array -a": "for many jobs, use a pool",
+    "--wrap --wait -W --test-only --quiet -Q --help -h --usage --version -V": "leave it out",
+    ":": "for a heterogeneous job, submit it yourself and pass its job_id",
+}
+# Each is as sbatch takes it, so that what the site's manual says can be copied.
+_FORMS = {
+    "gpus_per_node": (r"([\w.-]+:)?[0-9]{1,4}", "a number, or text such as 'a100:8'"),
+    "memory": (r"(?i)[0-9]{1,15}([KMGT]B?)?", "text such as '64G', or a number of megabytes"),
+    "time": (
+        r"(?i)([0-9]{1,5}-)?[0-9]{1,9}(:[0-9]{1,9}){0,2}|infinite|unlimited",
+        "text such as '4:00:00' or '2-0', or a number of minutes",
+    ),
+    "partition": (r"\S+", "a name"),
+    "account": (r"\S+", "a name"),
+    "job_id": (r"[1-9][0-9]{0,17}", "a number, as in SLURM_JOB_ID"),
+}
+# The owner of the nodes cancels the job. Should it die with its machine, the job has to end by itself.
+# Slurm sends `sbatch --signal` here too. An squeue that fails says nothing, and must end no training.
+_HOLDING = """\
+#!/bin/sh
+# Holds the nodes for as long as launchlib has a step on any of them.
+trap '' USR1 USR2
+idle=0
+while [ "$idle" -lt {looks} ]; do
+  sleep {pause}
+  steps=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%j) || continue
+  case $steps in *{step}*) idle=0 ;; *) idle=$((idle + 1)) ;; esac
+done
+"""
+
+
+def _to_sbatch_options(given: str | Iterable[str]) -> tuple[str, ...]:
+    words = _to_options(given)
+    if words and not words[0].startswith("-"):
+        raise SpecError(f"sbatch's options begin with a dash, and it would take {words[0]!r} for the script")
+    for word in words:
+        flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+        for flags, remedy in _OWN_SBATCH_OPTIONS.items():
+            if flag in flags.split():
+                raise SpecError(f"launchlib cannot pass {flag} to sbatch; {remedy}")
+    return words
+
+
+def _to_login(given: str | Host | None) -> Host | None:
+    if given is None or isinstance(given, Host):
+        return given
+    hosts = parse_hosts([given]) if isinstance(given, str) and given.strip() else ()
+    if len(hosts) != 1:
+        raise SpecError(f"login must be one host, such as 'me@cluster', not {given!r}")
+    if hosts[0].slots:
+        raise SpecError(
+            f"login runs no ranks, so {given!r} has no slots; for a port, use Host(name, port=...)"
+        )
+    return hosts[0]
+
+
+@restorable
+@attrs.frozen(repr=False)
+class Slurm:
+    """So many ``nodes`` from Slurm's queue, held for as long as the job, session or cluster lasts.
+
+    ``slots`` is the number of ranks on each; ``None`` means its GPUs, else 1. ``gpus_per_node``,
+    ``cpus_per_node``, ``memory`` (for each node; a number is megabytes), ``time`` (a number is minutes),
+    ``partition`` and ``account`` are as sbatch takes them, and ``None`` leaves them to the site.
+    ``options`` are added to sbatch's command line, and ``srun_options`` to that of each node's step.
+    ``login`` is the host to submit from, over SSH; ``None`` means this machine.
+    ``job_id`` joins a job that exists, with all its nodes unless ``nodes`` is above 1, and never releases it.
+    """
+
+    nodes: int = 1
+    slots: int | None = attrs.field(default=None, kw_only=True)
+    gpus_per_node: int | str | None = attrs.field(default=None, kw_only=True)
+    cpus_per_node: int | None = attrs.field(default=None, kw_only=True)
+    memory: int | str | None = attrs.field(default=None, kw_only=True)
+    time: int | str | None = attrs.field(default=None, kw_only=True)
+    partition: str | None = attrs.field(default=None, kw_only=True)
+    account: str | None = attrs.field(default=None, kw_only=True)
+    options: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_sbatch_options)
+    srun_options: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=to_srun_options)
+    login: Host | None = attrs.field(default=None, kw_only=True, converter=_to_login)
+    job_id: int | str | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_number("nodes", self.nodes, 1, MAX_HOSTS)
+        for name in ("slots", "cpus_per_node"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 1)
+        for name, (pattern, form) in _FORMS.items():
+            value = getattr(self, name)
+            fits = (
+                type(value) in (int, str) and str(value).isprintable() and re.fullmatch(pattern, str(value))
+            )
+            if value is not None and not fits:
+                raise SpecError(f"{name} must be {form}, not {value!r}")
+
+    @property
+    def _gpus(self) -> int:
+        return int(str(self.gpus_per_node or 0).rpartition(":")[2])
+
+    @property
+    def _stand_ins(self) -> list[str]:
+        """The names of the nodes, until Slurm has chosen them."""
+        return [f"slurm-{number + 1}" for number in range(self.nodes)]
+
+    def _sbatch(self, *ours: str) -> list[str]:
+        """Not #SBATCH lines: a variable such as SBATCH_PARTITION would win over those."""
+        asked = {
+            "nodes": self.nodes,
+            "gpus-per-node": self.gpus_per_node if self._gpus else None,
+            "cpus-per-task": self.cpus_per_node,  # A job has one task on each node, unless it asks for more.
+            "mem": self.memory,
+            "time": self.time,
+            "partition": self.partition,
+            "account": self.account,
+        }
+        resources = (f"--{name}={value}" for name, value in asked.items() if value is not None)
+        return ["sbatch", "--parsable", "--job-name=launchlib", *ours, *resources, *self.options]
+
+    def _holding(self, lease: float) -> tuple[list[str], str]:
+        """The command, and the script for its input, of a job that only holds the nodes."""
+        pause = seconds_between_looks(lease)
+        # The first step may come a look at the queue, a network fault and a login after the job's start.
+        script = _HOLDING.format(pause=pause, looks=math.ceil(lease / pause) + 2, step=STEP_NAME)
+        return self._sbatch("--no-requeue", "--output=/dev/null"), script
+
+    def __repr__(self) -> str:
+        fields = [field for field in attrs.fields(Slurm) if getattr(self, field.name) != field.default]
+        return f"Slurm({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in fields)})"
+
+
+def seconds_between_looks(lease: float) -> int:
+    """How often a job that holds nodes sees whether they are in use."""
+    return min(60, max(4, math.ceil(2 * lease)))
