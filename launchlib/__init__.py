@@ -1,4 +1,8 @@
-"""Launch distributed training from Python."""
+"""Launch distributed training from Python. ``help(Launcher)`` is the place to begin.
+
+A ``Launcher`` says where to run: on this machine, on SSH hosts, or on nodes from ``Slurm``. Its ``run`` waits
+for a command, ``start`` returns a ``Job`` at once, and ``call`` returns a function's value from every rank.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

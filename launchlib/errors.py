@@ -24,7 +24,7 @@ class LaunchError(Exception):
 
 
 class SpecError(LaunchError, ValueError):
-    """The arguments are wrong."""
+    """An argument is wrong. The message says which, and what to write in its place."""
 
 
 class HostError(LaunchError):
@@ -45,11 +45,14 @@ class HostError(LaunchError):
 
 
 class Unavailable(HostError):
-    """The hosts were reached, but lack the backend or the engine."""
+    """Some ``hosts`` were reached, but lack the backend or the engine. No user code ran."""
 
 
 class SessionBroken(LaunchError):
-    """A session's ranks cannot be trusted with another call. ``Session.restart()`` gives fresh ones."""
+    """A session's ranks are out of step or gone, so they cannot take another call.
+
+    ``Session.recover()`` frees them and keeps their variables, and ``Session.restart()`` gives fresh ones.
+    """
 
 
 if not TYPE_CHECKING:

@@ -48,12 +48,35 @@ T = TypeVar("T")
 @restorable
 @attrs.frozen(init=False)
 class Launcher:
-    """Where and how to run. ``hosts=None`` detects them: a scheduler's allocation, else this machine.
+    """Says where and how to run. ``run``, ``start`` and ``call`` then launch work there.
 
-    ``backend="auto"`` is nccl where every host has GPUs, else gloo; ``None`` means no process group.
-    ``warm`` forks ranks from an interpreter that has imported torch, and any modules listed; ``None`` does so
-    for functions only. Each job gets a folder under ``log_dir``. ``echo`` shows the output as it comes.
-    ``transport`` reaches the hosts through a program, in place of SSH.
+    Making a launcher starts nothing, and it can be used any number of times.
+
+    Args:
+        hosts: Text such as ``"gpu[01-04]:8"``, where 8 is the ranks on each host, a list, a ``HostSet``, or a
+            ``Slurm`` that asks for nodes. None means the allocation that this program runs in, or else
+            this machine.
+        env: The ranks' variables, folder and Python, as an ``EnvSpec`` or a mapping of variables.
+        backend: That of torch's process group, as a name or a ``Backend``. ``"auto"`` is nccl where every
+            host has GPUs, and gloo otherwise. None means no process group.
+        via: What starts the ranks: ``"torchrun"``, ``"mpirun"``, ``Torchrun(...)``, ``Mpirun(...)``, or
+            ``"direct"``, which needs neither torch nor MPI.
+        ssh: An ``SSH`` that overrides your ssh configuration. None logs in as ``ssh HOST`` would.
+        transport: An ``Exec``, to reach the hosts through a program such as kubectl. None means SSH.
+        policy: A ``Policy`` with timeouts and restarts. None means no time limit and no restart.
+        elastic: An ``Elastic``, to let a job go on while hosts come and go. None needs every host.
+        warm: Whether to fork the ranks from a Python that has imported torch already; a list of modules
+            imports those too. None does so for functions, but not for commands.
+        log_dir: The folder under which each job gets one for its logs. None means
+            ``$XDG_STATE_HOME/launchlib/jobs``, by default under ``~/.local/state``.
+        echo: Whether to show the ranks' output as it comes. The logs have it either way.
+
+    Raises:
+        SpecError: An argument is wrong.
+
+    Example:
+        >>> Launcher("gpu[01-04]:8").plan("python train.py").world_size
+        32
     """
 
     hosts: HostSet
@@ -111,44 +134,104 @@ class Launcher:
             transport._require_use(self.hosts)
 
     def replace(self, **changes: Unpack[Changes]) -> Launcher:
-        """A copy with some arguments changed."""
+        """Return a copy with ``changes`` to the arguments, as in ``launcher.replace(backend="gloo")``."""
         return attrs.evolve(self, **changes)
 
     def plan(self, command: Work) -> Plan:
-        """What would run. No host is touched, so what only the hosts can tell is assumed."""
+        """Return the ``Plan`` of what ``run(command)`` would start. Print it to see each host's shell text.
+
+        No host is touched, so what only the hosts can tell is assumed. ``command`` cannot be a function.
+        """
         from launchlib.planning import planner
 
         return planner.preview(self._request(command, job_id="plan"))
 
     def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
-        """Run a command, or a function of no arguments, on every rank. With ``check``, raises JobFailed."""
+        """Run a command on every rank, and wait for its end. Ctrl-C stops all ranks.
+
+        Args:
+            command: What one rank runs, as shell text or a list of words; a line that names torchrun or
+                mpirun works too. It may also be a function with no arguments, or a list of ``Role``.
+            check: Whether a job that does not succeed raises. If not, look at ``Result.ok``.
+            name: A name for ``Job.attach`` and the command line, beside the job's id.
+
+        Returns:
+            The ``Result``, with each rank's output, and its value if the command is a function.
+
+        Raises:
+            HostError: A host could not be reached or prepared, and no rank started.
+            JobFailed: The job ran and failed. The message begins with what failed first.
+
+        Example:
+            >>> launcher.run("echo I am rank $RANK").stdout(1).strip()
+            'I am rank 1'
+        """
         return self._starter().run(command, check=check, name=name)
 
     def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
-        """As ``run``, but return once the job is launched. With ``detach`` it outlives this process."""
+        """Launch a job as ``run`` does, but return its ``Job`` without waiting for the end.
+
+        Args:
+            command: Shell text, a list of words, a function with no arguments, or a list of ``Role``.
+            detach: Whether the job outlives this process. ``Job.attach`` finds it again.
+            name: A name for ``Job.attach`` and the command line, beside the job's id.
+
+        Raises:
+            HostError: A host could not be reached or prepared, and no rank started.
+
+        Example:
+            >>> with launcher.start("sleep 600", name="nap") as job:
+            ...     job.stop().state
+            'stopped'
+        """
         return self._starter().start(command, detach=detach, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Run a function on every rank, with the process group ready, and return its values by rank."""
+        """Run ``fn(*args, **kwargs)`` on every rank, with the process group ready.
+
+        The function, its arguments and the local modules that it imports are sent to the hosts. Installed
+        packages are not, and the hosts need this minor version of Python.
+
+        Returns:
+            A list of what each rank returned, in the order of the ranks.
+
+        Raises:
+            SpecError: The function or an argument cannot be pickled.
+            HostError: A host could not be reached or prepared, and no rank started.
+            JobFailed: A rank raised or died. ``error.cause`` has its traceback and exception.
+
+        Example:
+            >>> launcher.call(pow, 2, 10)
+            [1024, 1024]
+        """
         return self._starter().call(fn, *args, **kwargs)
 
     def connect(self) -> Cluster:
-        """Stay connected to the hosts, so that later jobs start at once."""
+        """Connect to the hosts and return a ``Cluster``, whose jobs skip the login and the import of torch.
+
+        Use it in a ``with`` block, or close it. Raises HostError if a host cannot be reached.
+        """
         from launchlib.client.cluster import Cluster
 
         return Cluster(self)
 
     def session(self) -> Session:
-        """Start ranks that keep their state between calls."""
+        """Start ranks that keep their variables from call to call, and return their ``Session``.
+
+        Use it in a ``with`` block, or close it. Raises HostError if a host cannot be reached or prepared.
+        """
         from launchlib.client.session import Session
 
         return Session(self)
 
     def check(self, command: Work | None = None, *, timeout: float = 120) -> Report:
-        """Examine every host, then run one all_reduce. A bad host is reported, and raises nothing.
+        """Examine every host, run one all_reduce, and return a ``Report`` to print.
 
-        With a ``command``, see too that the hosts have its program or script; it is not run.
-        ``timeout`` is the seconds allowed for examining a host, and again for the all_reduce.
+        A bad host raises nothing: it makes ``report.ok`` false, and the report says what to mend.
+
+        Args:
+            command: If given, see too that the hosts have its program or script. It is not run.
+            timeout: The seconds allowed for examining a host, and again for the all_reduce.
         """
         from launchlib.client.preflight import check
 

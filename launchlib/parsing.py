@@ -25,7 +25,10 @@ __all__ = [
 
 @attrs.frozen
 class Interpreter:
-    """``text[start:end]`` names the Python. It ``has_options`` of its own, such as ``-u`` or ``-c``."""
+    """Where shell text names its Python: from the index ``start`` up to ``end``.
+
+    ``has_options`` says whether that has options of its own, such as ``-u`` or ``-c``.
+    """
 
     start: int
     end: int
@@ -33,7 +36,10 @@ class Interpreter:
 
 
 def locate_interpreter(text: str) -> Interpreter:
-    """The Python that runs the training command of shell text, even behind a wrapper such as numactl."""
+    """Find the Python of the training command in the shell ``text``, even behind a wrapper such as numactl.
+
+    Returns an ``Interpreter``. Raises SpecError if there is none, or if the text already names a launcher.
+    """
     training = locate_training(text)
     if found := launcher_in(training.words):
         raise SpecError(f"the command already starts {found[0]}; pass only what that would run")

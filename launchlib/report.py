@@ -18,9 +18,12 @@ _WIDEST_FOLDER = 30
 @restorable
 @attrs.frozen
 class Finding:
-    """``text`` says what is wrong and what to do. A launch would fail on an error, and pass a warning.
+    """One thing that ``Launcher.check`` found on a host.
 
-    ``topic`` is a column of the table, ``"setup"`` or ``"all_reduce"``.
+    Attributes:
+        topic: A column of the report's table, ``"setup"`` or ``"all_reduce"``.
+        text: What is wrong, and what to do.
+        is_error: Whether a launch would fail on it. If not, it is a warning.
     """
 
     topic: str
@@ -31,11 +34,18 @@ class Finding:
 @restorable
 @attrs.frozen(kw_only=True)
 class HostReport:
-    """One host as a job would find it. What it lacks, or could not tell, is None.
+    """What ``Launcher.check`` found on the host ``name``. What that lacks, or could not tell, is None.
 
-    ``shared_memory`` is the free bytes in /dev/shm. ``clock_skew`` is how many seconds the host is ahead of
-    this machine. The other hosts reach it at ``address``, on ``interface``. ``rdma_ports`` are those that
-    are active, and ``transport`` is the network that NCCL took in the all_reduce, in its own word.
+    Attributes:
+        findings: Its errors and warnings, each a ``Finding``.
+        logged_in: Whether launchlib could log in and start there.
+        python, python_version, torch_version, mpi, cwd, backend: What a job would use.
+        gpus: The number of visible GPUs.
+        shared_memory: The free bytes in /dev/shm.
+        clock_skew: The seconds by which its clock is ahead of this machine's.
+        address, interface: Where the other hosts reach it.
+        rdma_ports: Those that are active.
+        transport: The network that NCCL took in the all_reduce, such as ``"IB"``.
     """
 
     name: str
@@ -57,6 +67,7 @@ class HostReport:
 
     @property
     def ok(self) -> bool:
+        """Whether the host has no error. Warnings do not count."""
         return not any(finding.is_error for finding in self.findings)
 
     def _with_finding(self, finding: Finding) -> HostReport:
@@ -66,7 +77,13 @@ class HostReport:
 @restorable
 @attrs.frozen(repr=False)
 class Report:
-    """``report["gpu01"]`` is one host's. ``all_reduce`` says how that test went, or why it did not run."""
+    """What ``Launcher.check`` found. Print it for a table; ``report["gpu01"]`` is one host's part.
+
+    Attributes:
+        hosts: A ``HostReport`` for each host.
+        all_reduce: Text that says how that test went, or why it did not run.
+        all_reduce_failed: Whether it ran and failed.
+    """
 
     hosts: tuple[HostReport, ...]
     all_reduce: str
@@ -87,7 +104,7 @@ class Report:
         return iter(self.hosts)
 
     def to_dict(self) -> dict[str, object]:
-        """Plain data, fit for JSON."""
+        """Return the report as plain data, fit for JSON."""
         hosts = [{"ok": host.ok, **attrs.asdict(host)} for host in self.hosts]
         return {"ok": self.ok, **attrs.asdict(self, recurse=False), "hosts": hosts}
 

@@ -93,9 +93,12 @@ class Collective:
 @restorable
 @attrs.frozen
 class Stack:
-    """One rank's. ``text`` shows every thread; if it is empty, ``state`` says why.
+    """Where the ``rank`` of ``role`` on ``host`` is. ``where`` says it in a few words.
 
-    ``collectives`` has an entry for each of its process groups, if torch's flight recorder could be read.
+    Attributes:
+        text: The Python stack of every thread. If it is empty, ``state`` says why.
+        collectives: For each process group, its oldest open collective or else its last, if torch's flight
+            recorder could be read.
     """
 
     role: str
@@ -107,7 +110,7 @@ class Stack:
 
     @property
     def frames(self) -> tuple[Frame, ...]:
-        """The main thread's, outermost first, without launchlib's own."""
+        """The main thread's frames, outermost first, each with its ``file``, ``line`` and ``function``."""
         return _without_ours(self._main_thread)
 
     @property
@@ -202,7 +205,10 @@ def _is_frozen(frame: Frame) -> bool:
 @restorable
 @attrs.frozen(repr=False)
 class Stacks:
-    """``str`` gives one line; ``details()`` gives each group's whole stack; ``stacks[rank]`` gives one."""
+    """Where all ranks are. ``print(stacks)`` gives one line, with ranks at the same place grouped.
+
+    ``stacks[3]`` is the ``Stack`` of rank 3, and ``ranks`` holds all of them.
+    """
 
     ranks: tuple[Stack, ...] = ()
 
@@ -216,6 +222,7 @@ class Stacks:
         return sorted(groups.values(), key=len, reverse=True)
 
     def details(self) -> str:
+        """Return text with the whole stack of the main thread, once for each group of ranks."""
         return "\n\n".join(f"{_title(group)}\n{_trace(group[0])}".rstrip() for group in self.groups)
 
     def __getitem__(self, rank: int) -> Stack:

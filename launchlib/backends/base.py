@@ -9,9 +9,11 @@ from launchlib.spec.facts import HostFacts
 
 
 class Backend:
-    """Subclass it, set ``name``, and override what differs. Methods must be pure.
+    """What a communication library needs on a host, and what it sets for the ranks.
 
-    ``modules``, ``programs`` and ``libraries`` are looked for on each host, without importing anything.
+    To add one, subclass this, set ``name``, and override what differs. Set ``needs_gpus`` if each rank must
+    have a GPU. Then pass an instance as ``Launcher(backend=...)``, or call ``backends.register``. The methods
+    must be pure and the instance picklable, since a launch calls them in another process.
     """
 
     name: ClassVar[str]
@@ -29,14 +31,17 @@ class Backend:
 
     @property
     def modules(self) -> Sequence[str]:
+        """The Python modules that each host must have. They are looked for, not imported."""
         return ("torch",)
 
     @property
     def programs(self) -> Sequence[str]:
+        """The programs that each host must have on its PATH."""
         return ()
 
     @property
     def libraries(self) -> Sequence[str]:
+        """The shared libraries that each host must be able to load."""
         return ()
 
     @property
@@ -55,7 +60,7 @@ class Backend:
         return {}
 
     def problem(self, host: HostFacts, ranks: int) -> str | None:
-        """Why this host cannot run so many ranks with this backend, with the remedy; None if it can."""
+        """Return why ``host`` cannot run ``ranks`` ranks with this backend, and the remedy; else None."""
         for module in self.modules:
             if module not in host.modules:
                 return f"{host.python} has no module {module}. Install it, or set EnvSpec(python=...)"
@@ -78,13 +83,13 @@ class Backend:
         return None
 
     def variables(self, host: HostFacts, world_hosts: int) -> Mapping[str, str]:
-        """Variables for this host's ranks. The user's own values win."""
+        """Return variables for the ranks of ``host``, in a job of ``world_hosts`` hosts. The user's win."""
         return {}
 
     def mpirun_options(self, host: HostFacts) -> Sequence[str]:
-        """Options for the mpirun that ``host.mpi`` describes."""
+        """Return options for the mpirun of ``host``, which ``host.mpi`` describes."""
         return ()
 
     def mpirun_wrapper(self, host: HostFacts) -> Sequence[str]:
-        """Words to put in front of each rank's command under mpirun."""
+        """Return words to put in front of each rank's command on ``host``, under mpirun."""
         return ()

@@ -14,12 +14,16 @@ from launchlib.spec.state import restorable
 @restorable
 @attrs.frozen
 class Gloo(Backend):
+    """torch's backend for CPUs, the same as ``backend="gloo"``. The hosts need only torch."""
+
     name = "gloo"
 
 
 @restorable
 @attrs.frozen
 class Nccl(Backend):
+    """torch's backend for GPUs, the same as ``backend="nccl"``. Each rank needs a GPU of its own."""
+
     name = "nccl"
     needs_gpus = True
 
@@ -36,7 +40,7 @@ class Nccl(Backend):
 @restorable
 @attrs.frozen
 class Smddp(Backend):
-    """SageMaker's data parallel library."""
+    """SageMaker's data parallel library, the same as ``backend="smddp"``. It runs only on AWS."""
 
     name = "smddp"
     needs_gpus = True

@@ -17,7 +17,10 @@ _registered: dict[str, Backend] = {backend.name: backend for backend in (Gloo(),
 
 
 def register(backend: Backend | Callable[[], Backend], *, replace: bool = False) -> None:
-    """Make a backend, or a class of one, available under its name."""
+    """Make ``backend``, an instance or a class, available as ``Launcher(backend=NAME)`` under its name.
+
+    Raises SpecError if that name is taken, unless you pass ``replace``.
+    """
     instance = to_instance(backend, repr(backend))
     if instance.name in _registered and not replace:
         raise SpecError(f"a backend named {instance.name!r} exists already; pass replace=True to replace it")
@@ -25,7 +28,10 @@ def register(backend: Backend | Callable[[], Backend], *, replace: bool = False)
 
 
 def get(name: str) -> Backend:
-    """A plugin is loaded only when it is asked for, so a broken one harms no other."""
+    """Return the backend of that ``name``. Raises SpecError if there is none.
+
+    An installed package's backend is loaded only now, so a broken one harms no other.
+    """
     if name in _registered:
         return _registered[name]
     offers = {point.value: point for point in _entry_points() if point.name == name}
@@ -44,6 +50,7 @@ def get(name: str) -> Backend:
 
 
 def names() -> list[str]:
+    """Return the names of all backends: built in, registered, or offered by an installed package."""
     return sorted({*_registered, *(point.name for point in _entry_points())})
 
 

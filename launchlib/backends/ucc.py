@@ -23,7 +23,15 @@ def _to_path(given: str | os.PathLike[str] | None) -> str | None:
 @restorable
 @attrs.frozen(kw_only=True)
 class Ucc(Backend):
-    """``library`` is libucc's path or folder on the hosts. ``tls`` and ``device`` are UCX's own settings."""
+    """The UCC collectives library, which then works on CPUs even where torch was built without it.
+
+    Args:
+        library: The path of libucc on the hosts, or its folder. None leaves the search to the loader.
+        tls: UCX's transports, such as ``"tcp,self"``. None allows all.
+        device: An interface or an RDMA port, such as ``"mlx5_0:1"``. None lets launchlib choose.
+        health_check: Whether each new group first runs an all_reduce and checks the sum.
+        shared_comm: Whether all groups share one UCC context, which needs fewer connections.
+    """
 
     name = "ucc"
 

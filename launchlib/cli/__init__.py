@@ -32,7 +32,7 @@ _BORROWED_FLAGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit code."""
+    """Run the ``launchlib`` command with ``argv``, by default this process's, and return its exit code."""
     parser = _make_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -42,7 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def exit_code_of(action: Callable[[], int]) -> int:
-    """Run the body of a command: errors become a message and an exit code, and signals stop its jobs."""
+    """Call ``action`` as the body of a command, and return its exit code.
+
+    launchlib's errors become a message and an exit code, and signals stop the jobs that it has started.
+    """
     try:
         with interruptible(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(str(message).removeprefix("launchlib: "))

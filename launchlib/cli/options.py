@@ -36,7 +36,7 @@ def seconds(text: str) -> float:
 
 
 def add_launcher_options(parser: argparse.ArgumentParser) -> None:
-    """``launcher_from`` turns the parsed flags into a Launcher."""
+    """Add the flags of ``launchlib run``, such as ``--hosts``, to your ``parser``, for ``launcher_from``."""
 
     def group(title: str) -> Any:
         return parser.add_argument_group(title).add_argument
@@ -112,7 +112,10 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
 
 
 def launcher_from(args: argparse.Namespace) -> Launcher:
-    """Raises SpecError for flags that are wrong or do not go together."""
+    """Return the Launcher that ``args`` describe, from a parser that went through ``add_launcher_options``.
+
+    Raises SpecError for flags that are wrong or do not go together.
+    """
     limits = ("timeout", "stall_timeout", "hang_timeout", "group_timeout", "join_timeout")
     policy = given_flags(args, *limits, "grace", "lease", "restarts")
     ssh = {"config_file": args.ssh_config, "user": args.ssh_user, "key": args.ssh_key}

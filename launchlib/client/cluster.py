@@ -28,7 +28,16 @@ T = TypeVar("T")
 
 
 class Cluster:
-    """Hosts that stay connected, and warm interpreters that stay loaded. Each job gets fresh ranks."""
+    """Hosts that stay connected, with torch imported, so that jobs start at once.
+
+    ``Launcher.connect()`` makes one. Each job gets fresh ranks; for ranks that keep their variables, use
+    ``session()``. Leaving the ``with`` block stops the jobs that still run.
+
+    Example:
+        >>> with launcher.connect() as cluster:
+        ...     cluster.call(abs, -1), cluster.call(abs, -2)
+        ([1, 1], [2, 2])
+    """
 
     def __init__(self, launcher: Describer) -> None:
         request = fitted(launcher._request(["true"]), os.uname().nodename)
@@ -45,32 +54,43 @@ class Cluster:
             raise
 
     def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
-        """As ``Launcher.run``."""
+        """Run ``command`` on every rank and return its ``Result``, as ``Launcher.run`` does.
+
+        With ``check``, a job that fails raises JobFailed. ``name`` is for ``Job.attach``.
+        """
         return self._starter.run(command, check=check, name=name)
 
     def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
-        """As ``Launcher.start``. A detached job connects by itself, since it outlives the cluster."""
+        """Launch ``command`` and return its ``Job`` without waiting, as ``Launcher.start`` does.
+
+        With ``detach`` the job outlives the cluster, and so connects by itself. ``name`` is for
+        ``Job.attach``.
+        """
         return self._starter.start(command, detach=detach, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """As ``Launcher.call``."""
+        """Run ``fn(*args, **kwargs)`` on fresh ranks and return their values, as ``Launcher.call`` does."""
         return self._starter.call(fn, *args, **kwargs)
 
     def pool(self, ranks: int) -> Pool:
-        """For many jobs of so many ranks, each on slots and GPUs of its own. All pools share one queue."""
+        """Return a ``Pool`` for many jobs of ``ranks`` ranks, each on slots and GPUs of its own.
+
+        All pools of a cluster share one queue. Raises SpecError if so many ranks can never fit.
+        """
         return Pool(self._launcher, self._connection, self._hold, ranks)
 
     def session(self) -> Session:
-        """As ``Launcher.session``."""
+        """Start ranks that keep their variables from call to call, and return their ``Session``."""
         self._hold.require_open()
         session = Session(self._launcher, self._connection)
         weakref.finalize(session, lambda hold: None, self._hold)
         return session
 
     def replace(self, **changes: Unpack[Changes]) -> Cluster:
-        """The same connections and warm interpreters, with some of the launcher's arguments changed.
+        """Return a cluster on the same connections, with ``changes`` to the launcher's arguments.
 
-        The hosts may be fewer, or have other slots. Closing the copy does nothing.
+        The hosts may be fewer, or have other slots. A new host, or another ``ssh`` or ``Policy.lease``,
+        raises SpecError. Closing the copy does nothing.
         """
         launcher = self._launcher.replace(**changes)
         request, access = fitted(launcher._request(["true"]), os.uname().nodename), self._access

@@ -18,7 +18,15 @@ _Action = Literal["take", "break in", "type", "listen", "leave"]
 
 
 class Debugger:
-    """``greeting`` is what pdb said as it opened. Closing it lets the rank go on."""
+    """A program's way to pdb on one rank, from ``Job.debugger`` or ``Session.debugger``.
+
+    Closing it, or leaving its ``with`` block, lets the rank go on.
+
+    Attributes:
+        rank: The rank that it holds.
+        greeting: What pdb said as it opened.
+        is_open: False once the rank has gone on.
+    """
 
     def __init__(self, tracker: Tracker, rank: int, role: str | None) -> None:
         processes = tracker.result.plan.processes
@@ -53,7 +61,10 @@ class Debugger:
         return debugger
 
     def send(self, command: str, timeout: float | None = None) -> str:
-        """Type one line. Gives what pdb says until its next prompt, or until the rank goes on without it."""
+        """Type the line ``command``, and return what pdb says until its next prompt, or the rank goes on.
+
+        Raises TimeoutError after ``timeout`` seconds; None waits without limit.
+        """
         if not isinstance(command, str) or "\n" in command.rstrip("\n"):
             raise SpecError(f"send() takes one line of text, not {command!r}; pdb joins commands with ;;")
         earlier = self._read(timeout)  # After a command that timed out.
@@ -63,6 +74,7 @@ class Debugger:
         return earlier + self._read(timeout)
 
     def close(self) -> None:
+        """Leave pdb, and let the rank go on."""
         with contextlib.suppress(LaunchError):
             if self.is_open:
                 self._ask("leave")

@@ -24,10 +24,17 @@ from launchlib.spec.state import restorable
 @restorable
 @attrs.frozen(kw_only=True)
 class JobInfo:
-    """A job as its record has it. Times are seconds since the epoch, and ``hosts`` is folded text.
+    """A job as ``launchlib ls`` lists it. ``JobInfo.all()`` and ``JobInfo.find()`` read them from the disk.
 
-    The state is ``"unknown"`` if the job's controller died before the job ended; ``Job.attach`` finds out.
-    ``has_copies`` says that hosts still hold the folder that ``EnvSpec(sync=...)`` shipped.
+    Attributes:
+        id, name: What ``Job.attach`` takes. The name may be None.
+        state: As ``Job.state``, or ``"unknown"`` if the process that followed the job died before its end.
+            ``Job.attach`` then finds out.
+        command, hosts: Text, for people to read.
+        created, ended: Seconds since the epoch. ``ended`` and ``returncode`` are None until the job ends.
+        detached: Whether it was started with ``detach=True``.
+        has_copies: Whether hosts still hold the folder that ``EnvSpec(sync=...)`` shipped.
+        log_dir: The folder of its record and logs.
     """
 
     id: str
@@ -44,16 +51,20 @@ class JobInfo:
 
     @property
     def has_ended(self) -> bool:
+        """Whether the state is a final one."""
         return self.state in ENDED
 
     @classmethod
     def find(cls, job: str | os.PathLike[str]) -> JobInfo:
-        """By a job's folder, its id, its name, or the start or end of its id. No host is touched."""
+        """Return the ``job`` of that id, start or end of an id, name or folder. No host is touched.
+
+        Raises SpecError if there is none.
+        """
         return _describe(records.find_folder(job))
 
     @classmethod
     def all(cls) -> list[JobInfo]:
-        """Oldest first. A record that cannot be read is left out; ``find`` says why."""
+        """Return all your jobs, oldest first. A record that cannot be read is left out; ``find`` says why."""
         found = []
         for folder in records.all_folders():
             with contextlib.suppress(LaunchError):
@@ -61,7 +72,7 @@ class JobInfo:
         return sorted(found, key=lambda job: job.created)
 
     def remove_copies(self) -> None:
-        """Remove the shipped folder from the hosts, with all that the job wrote in it."""
+        """Remove an ended job's shipped folder from the hosts, with all that the job wrote in it."""
         record = self._ended_record()
         if not record.synced:
             return
@@ -73,7 +84,7 @@ class JobInfo:
         records.mark_copies_as_removed(record, self.log_dir)
 
     def remove_logs(self) -> None:
-        """Remove the job's logs and its record, which alone knows where its copies are."""
+        """Remove an ended job's logs and record. Only the record knows where the job's copies are."""
         if self._ended_record().id != self.log_dir.name:
             raise SpecError(f"{self.log_dir} is not the folder that launchlib made; remove it yourself")
         records.remove_folder(self.log_dir)

@@ -31,7 +31,11 @@ ASKED_TO_STOP = Notice("waiting for the ranks to leave by themselves; interrupt 
 
 
 class Job:
-    """A running or finished job. Leaving its ``with`` block stops it, unless it is detached."""
+    """A running or finished job, from ``start()`` or ``Job.attach()``.
+
+    ``wait()`` or ``await job`` gives its ``Result``. Leaving its ``with`` block stops it, unless it is
+    detached or was attached. In a notebook it shows as a live view.
+    """
 
     def __init__(self, tracker: Tracker, owns_job: bool) -> None:
         self._tracker, self._owns_job = tracker, owns_job
@@ -39,7 +43,15 @@ class Job:
 
     @classmethod
     def attach(cls, job: str | os.PathLike[str]) -> Job:
-        """A handle for a job of this user, by its id, name or folder, running or not."""
+        """Return a handle for one of your jobs that was started on this machine, running or ended.
+
+        Args:
+            job: Its id, the start or end of its id, its folder, or a name, which means the newest such job.
+
+        Raises:
+            SpecError: There is no such job.
+            HostError: Nothing on this machine follows the job any more, and none of its hosts answers.
+        """
         folder = records.find_folder(job)
         with contextlib.suppress(presence.Taken):
             return cls(track(folder), owns_job=False)
@@ -47,30 +59,44 @@ class Job:
 
     @property
     def id(self) -> str:
+        """The job's unique id, which begins with the local time of the launch."""
         return self._tracker.record.id
 
     @property
     def name(self) -> str | None:
+        """The name that ``start`` or ``run`` gave it, or None."""
         return self._tracker.record.name
 
     @property
     def state(self) -> State:
+        """Where the job stands now.
+
+        It is ``"starting"``, ``"waiting"`` (for hosts or slots), ``"running"`` or ``"stopping"``, and in the
+        end ``"succeeded"``, ``"failed"``, ``"stopped"`` or ``"inconclusive"`` (a host's outcome was lost).
+        """
         return self._tracker.record.state
 
     @property
     def log_dir(self) -> Path:
+        """The folder on this machine that holds the job's record and logs."""
         return self._tracker.folder
 
     @property
     def plan(self) -> Plan:
-        """What the hosts are running, with all that they told. Empty while an elastic job waits for them."""
+        """The ``Plan`` that the hosts run, with nothing assumed. It is empty while the job waits for them."""
         return self._tracker.result.plan
 
     def wait(self, timeout: float | None = None, check: bool = True) -> Result:
-        """Raises TimeoutError after ``timeout`` seconds, which leaves the job running.
+        """Wait for the job's end, and return its ``Result``. Interrupting the wait leaves the job running.
 
-        With ``check``, raises JobFailed unless the job succeeded or this handle stopped it.
-        With no ``timeout``, in a terminal or a notebook, a rank's ``breakpoint()`` opens ``debug()``.
+        Args:
+            timeout: The most seconds to wait. With None there is no limit, and a rank's ``breakpoint()``
+                opens pdb in your terminal or notebook.
+            check: Whether a job that does not succeed raises.
+
+        Raises:
+            TimeoutError: The time is up. The job goes on.
+            JobFailed: With ``check``, unless the job succeeded or this handle stopped it.
         """
         tracker = self._tracker
         while timeout is None and not (tracker.is_done or self._was_stopped_here):
@@ -104,7 +130,7 @@ class Job:
         return self.wait()
 
     def stop(self) -> Result:
-        """Send SIGTERM to the ranks, and SIGKILL after ``Policy.grace``. Returns when all is gone."""
+        """Send the ranks SIGTERM, and SIGKILL after ``Policy.grace``. Return the ``Result`` after that."""
         self._send_stop()
         return self.wait(check=False)
 
@@ -116,17 +142,21 @@ class Job:
     def request_stop(self) -> bool:
         """Have ``should_stop()`` turn true on every rank, and return without waiting for the job.
 
-        Gives whether a rank has called that yet. If none has, the first call is true.
+        Returns whether a rank has called ``should_stop()`` yet. If none has, its first call is true.
         """
         return bool(self._ask(control.RequestStop(job=self.id)))
 
     def signal(
         self, sig: int | str, ranks: Iterable[int] | None = None, *, role: str | None = None
     ) -> list[int]:
-        """Send a signal to each rank once: of ``role``, or else of every role.
+        """Send a signal to each rank once, but not to its children. Return the ranks that did not get it.
 
         SIGUSR1 and SIGUSR2 are withheld from a rank that has no handler yet, since they would kill it.
-        Returns the ranks that did not get the signal.
+
+        Args:
+            sig: A number, or a name such as ``"SIGUSR1"``.
+            ranks: Those to signal. None means all.
+            role: The role whose ranks are meant. None means every role.
         """
         try:
             number = signals.Signals[sig.upper()] if isinstance(sig, str) else signals.Signals(sig)
@@ -139,50 +169,75 @@ class Job:
         return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen, role=role)) or []
 
     def stacks(self) -> Stacks:
-        """Where each rank is now; for a job that has ended, where they were when it was stopped."""
+        """Return the ``Stacks`` of where each rank is now; for an ended job, where it was when stopped."""
         stacks = self._ask(control.GetStacks(job=self.id))
         return self._tracker.result.stacks if stacks is None else stacks
 
     def diagnose(self) -> Diagnosis:
-        """What the ranks are waiting for now; for a job that timed out, what they were waiting for."""
+        """Return a ``Diagnosis`` that names the rank that the others wait for, if there is one.
+
+        For a job that timed out, it is the one from that moment.
+        """
         found = self._ask(control.Diagnose(job=self.id)) or self._tracker.result._diagnosis()
         why = f"no rank is running; the job's state is {self.state}"
         return found or Diagnosis("unknown", (), self._tracker.result.stacks, why)
 
     def debug(self, rank: int | None = None, *, role: str | None = None) -> None:
-        """pdb on that rank, in the terminal or the notebook; one that runs is stopped where it is.
+        """Open pdb on a rank, in the terminal or the notebook. A rank that runs is stopped where it is.
 
-        By default, on each rank that waits at a breakpoint, or else on the first.
+        Args:
+            rank: None means each rank that waits at a breakpoint, or else the first.
+            role: The rank's role, in a job that has several.
         """
         self._require_connected()
         console.debug(self._tracker, rank, role)
 
     def debugger(self, rank: int, *, role: str | None = None, timeout: float | None = 60) -> Debugger:
-        """The same for programs. Raises TimeoutError if the rank has not stopped in time."""
+        """Stop ``rank`` in pdb, and return a ``Debugger`` through which a program can type to it.
+
+        ``role`` is for a job that has several. Raises TimeoutError if the rank has not stopped within
+        ``timeout`` seconds; None waits without limit.
+        """
         self._require_connected()
         return Debugger._open(self._tracker, rank, role, timeout)
 
     def events(self, follow: bool = True, *, after: int | None = None) -> Feed[Event]:
-        """For ``for`` or ``async for``: the job's events, and with ``follow`` on to its end.
+        """Iterate over its events, such as ``Output`` and ``RankExited``, with ``for`` or ``async for``.
 
-        They begin at its start, or ``after`` the ``position`` of one.
+        Args:
+            follow: Whether to wait for further events until the job ends.
+            after: The ``position`` of the last event that you have seen. None begins at the job's start.
         """
         return Feed(self._tracker, None, follow, after)
 
     def metrics(self, follow: bool = True, *, after: int | None = None) -> Feed[Metrics]:
-        """As ``events``, but only what the ranks gave to ``log_metrics``."""
+        """Iterate over a ``Metrics`` event for each call of ``log_metrics``, with ``for`` or ``async for``.
+
+        Args:
+            follow: Whether to wait for further calls until the job ends.
+            after: The ``position`` of the last event that you have seen. None begins at the job's start.
+        """
         return Feed(self._tracker, Metrics, follow, after)
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
-        """Bring back the files that match ``pattern`` in the job's folder on each host."""
+        """Copy files from the job's working folder on each host, and return their local paths.
+
+        Args:
+            pattern: A relative path or a glob, such as ``"checkpoints"`` or ``"**/*.pt"``.
+            to: The local folder. Files of the same name in it are replaced.
+
+        Raises:
+            SpecError: Nothing matches.
+            HostError: A host could not be reached. The others' files have arrived.
+        """
         return self._tracker.result.download(pattern, to)
 
     def add_hosts(self, hosts: HostsLike) -> None:
-        """Let an elastic job use these hosts too."""
+        """Let an elastic job use ``hosts`` too, such as ``"gpu06:8"``. It grows once they are ready."""
         self._ask(control.ChangeHosts(job=self.id, change="add", hosts=tuple(HostSet.parse(hosts))))
 
     def remove_hosts(self, hosts: HostsLike) -> None:
-        """Have an elastic job leave these hosts."""
+        """Have an elastic job stop its ranks on ``hosts`` and go on without them. This does not wait."""
         self._ask(control.ChangeHosts(job=self.id, change="remove", hosts=tuple(HostSet.parse(hosts))))
 
     def close(self) -> None:

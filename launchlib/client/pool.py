@@ -30,7 +30,16 @@ Item = TypeVar("Item")
 
 
 class Pool:
-    """Each job waits for so many free slots, and sees only their GPUs. It lasts as long as its cluster."""
+    """Runs many jobs side by side on one cluster, as for a sweep.
+
+    ``Cluster.pool(ranks)`` makes one, and it lasts as long as that cluster. Each job waits for so many free
+    slots, and sees only their GPUs. It can be used from several threads.
+
+    Example:
+        >>> with launcher.connect() as cluster:
+        ...     cluster.pool(ranks=1).map(abs, [-1, -2, -3])
+        [[1], [2], [3]]
+    """
 
     def __init__(self, launcher: Describer, connection: Connection, hold: Hold, ranks: int) -> None:
         hold.require_open()
@@ -56,22 +65,32 @@ class Pool:
         return self._spec.count() // self._spec.ranks
 
     def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
-        """As ``Launcher.run``."""
+        """Wait for free slots, run ``command`` on them and return its ``Result``, as ``Launcher.run`` does.
+
+        With ``check``, a job that fails raises JobFailed. ``name`` is for ``Job.attach``.
+        """
         return self._starter.run(command, check=check, name=name)
 
     def start(self, command: Runnable, *, name: str | None = None) -> Job:
-        """As ``Launcher.start``. If no slots are free, it returns a job that is ``"waiting"``."""
+        """Queue ``command`` and return its ``Job``, which is ``"waiting"`` until enough slots are free.
+
+        ``name`` is for ``Job.attach``. The job cannot be detached.
+        """
         return self._starter.start(command, name=name)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """As ``Launcher.call``."""
+        """Wait for free slots, run ``fn(*args, **kwargs)`` on them, and return its values by rank."""
         return self._starter.call(fn, *args, **kwargs)
 
     def map(self, fn: Callable[[Item], Any], items: Iterable[Item], *, check: bool = True) -> list[Any]:
-        """Run ``fn(item)`` as a job for each item, and give each job's values by rank, in the items' order.
+        """Run ``fn(item)`` as a job for each of ``items``. A job that fails stops no other.
 
-        A job that fails stops no other, and its error takes the place of its values. With ``check``, the
-        first such error is raised at the end, and has the whole list as ``outcomes``.
+        Returns:
+            For each item, in their order, a list of its job's values by rank, or else that job's error.
+
+        Raises:
+            LaunchError: With ``check``, the first item's that failed, once all have ended. Its ``outcomes``
+                has the whole list.
         """
         if not callable(fn):
             raise SpecError(f"map() takes a function of one item, not {type(fn).__name__}")

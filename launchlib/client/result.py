@@ -33,20 +33,29 @@ _TIMEOUT_CODE = 124  # As timeout(1) has it.
 @restorable
 @attrs.frozen(repr=False)
 class Result:
+    """How a job ended, with its output, values and metrics. ``run`` and ``Job.wait`` return one.
+
+    Attributes:
+        values: A list of what the job's function returned, by rank. Reading it raises JobFailed unless the
+            job succeeded, and SpecError if the job ran a command.
+        log_dir: The job's folder on this machine, from which all this is read.
+    """
+
     _record: Record
     log_dir: Path
 
     @property
     def id(self) -> str:
+        """The job's unique id, for ``Job.attach`` and the command line."""
         return self._record.id
 
     @property
     def name(self) -> str | None:
+        """The name that ``start`` or ``run`` gave the job, or None."""
         return self._record.name
 
     @functools.cached_property
     def values(self) -> list[Any]:
-        """What the job's function returned, by rank. Raises JobFailed unless the job succeeded."""
         from launchlib.client.calls import stored_value
 
         if not self._record.has_values:
@@ -57,15 +66,20 @@ class Result:
 
     @property
     def state(self) -> State:
+        """``"succeeded"``, ``"failed"``, ``"stopped"``, or ``"inconclusive"`` if a host's end is unknown."""
         return self._record.state
 
     @property
     def ok(self) -> bool:
+        """Whether the job succeeded."""
         return self.state == "succeeded"
 
     @property
     def returncode(self) -> int:
-        """The cause's exit code, or 128 plus its signal; 124 for a timeout, 143 if stopped, else 1."""
+        """The exit code for a shell: 0 for success, 124 for a timeout, and 143 if the job was stopped.
+
+        For a failure it is the code of the rank that failed first, or 128 plus its signal, or else 1.
+        """
         if self.ok or self._record.timed_out:
             return 0 if self.ok else _TIMEOUT_CODE
         cause = self.failures[0] if self.failures else Failure(reason="")
@@ -74,16 +88,17 @@ class Result:
 
     @property
     def plan(self) -> Plan:
-        """The last attempt's; empty if the job never got as far as one."""
+        """The ``Plan`` of the last attempt. It is empty if the job never got as far as one."""
         return Plan._from_dict(self._record.plan) if self._record.plan else Plan((), None)
 
     @property
     def attempts(self) -> int:
+        """How often the ranks were started: 1, and one more for each restart or change of hosts."""
         return self._record.attempt + 1 if self._record.plan else 0
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        """The cause first."""
+        """Each ``Failure`` of the job, with the cause first."""
         return tuple(map(Failure._from_dict, self._record.failures))
 
     @property
@@ -93,24 +108,40 @@ class Result:
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """What launchlib itself had to say."""
+        """What launchlib itself said about the job, warnings included."""
         return tuple(self._record.notices)
 
     @property
     def metrics(self) -> list[Metrics]:
-        """All that the ranks gave to ``log_metrics``, in every attempt. Read from the disk each time."""
+        """A ``Metrics`` event for each call of ``log_metrics``, in every attempt. It reads the disk anew."""
         events = JournalReader(self.log_dir, kind=Metrics).read()
         return [event for event in events if isinstance(event, Metrics)]
 
     def stdout(self, rank: int | str = 0, *, role: str | None = None, attempt: int | None = None) -> str:
-        """One rank's whole output. A host's name gives that of the shell text around its ranks."""
+        """Return all that one rank wrote to its standard output.
+
+        Args:
+            rank: Its number. A host's name gives the output of the shell text around that host's ranks.
+            role: None means the first role that is no service.
+            attempt: Counted from 0. None means the last.
+        """
         return self._read("stdout", rank, role, attempt)
 
     def stderr(self, rank: int | str = 0, *, role: str | None = None, attempt: int | None = None) -> str:
+        """Return what ``rank`` wrote to standard error. ``role`` and ``attempt`` are as for ``stdout``."""
         return self._read("stderr", rank, role, attempt)
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
-        """Bring back the files that match ``pattern`` in the job's folder on each host."""
+        """Copy files from the job's working folder on each host, and return their local paths.
+
+        Args:
+            pattern: A relative path or a glob, such as ``"checkpoints"`` or ``"**/*.pt"``.
+            to: The local folder. Files of the same name in it are replaced.
+
+        Raises:
+            SpecError: Nothing matches.
+            HostError: A host could not be reached. The others' files have arrived.
+        """
         folders = {p.host: p.cwd for p in self.plan.processes if p.host in self._record.agents}
         ask = control.DownloadFiles(
             folders=folders, pattern=pattern, to=os.path.abspath(os.path.expanduser(to))
@@ -119,7 +150,7 @@ class Result:
             return connection.ask(ask)
 
     def error(self) -> JobFailed | None:
-        """What ``check=True`` raises for this result."""
+        """Return the JobFailed that ``check=True`` raises for this result, or None if nothing failed."""
         return self._error({})
 
     def _own_ranks(self) -> dict[int, str]:
@@ -171,11 +202,14 @@ class Result:
 
 
 class JobFailed(LaunchError):
-    """The job ran and failed.
+    """The job ran and failed. The message begins with what failed first, on any host.
 
-    ``cause`` is what failed first, and ``others`` what failed besides. ``stacks`` shows where the remaining
-    ranks were before they were stopped. ``result`` has the logs. After a timeout, launchlib's or the
-    backend's, ``diagnosis`` says what the ranks were waiting for; after any other failure it is None.
+    Attributes:
+        cause: The ``Failure`` that came first, with its rank, host and traceback.
+        others: What failed besides, often as a consequence.
+        stacks: Where the remaining ranks were before they were stopped.
+        result: The ``Result``, which has the logs.
+        diagnosis: After a timeout, launchlib's or the backend's, what the ranks waited for; else None.
     """
 
     __module__ = "launchlib.errors"  # Where pickles and tracebacks have it.
@@ -202,6 +236,9 @@ class JobFailed(LaunchError):
 
 
 class JobTimeout(JobFailed):
-    """``Policy.timeout``, ``stall_timeout`` or ``hang_timeout`` ran out."""
+    """``Policy.timeout``, ``stall_timeout`` or ``hang_timeout`` ran out.
+
+    ``diagnosis`` says what the ranks were waiting for. The other attributes are those of JobFailed.
+    """
 
     __module__ = "launchlib.errors"

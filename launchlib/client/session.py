@@ -40,9 +40,17 @@ _RECOVERED = Notice(
 
 
 class Session:
-    """One call at a time. The policy's timeouts apply to each call, and nothing restarts by itself.
+    """Ranks that stay alive between calls, with their variables and their process group.
 
-    A ``connection`` is a cluster's, and stays open.
+    ``Launcher.session()`` makes one. Calls run one at a time, and the policy's timeouts apply to each. A call
+    raises JobFailed if a rank raises, and SessionBroken if an earlier one has left the ranks out of step.
+    Nothing restarts by itself. In a notebook, ``%load_ext launchlib`` adds ``%%ranks`` to run a cell on them.
+
+    Example:
+        >>> with launcher.session() as session:
+        ...     session.push(rate=0.5)
+        ...     session.execute("import os; rate * int(os.environ['RANK'])")
+        [0.0, 0.5]
     """
 
     def __init__(self, launcher: Describer, connection: Connection | None = None) -> None:
@@ -64,10 +72,12 @@ class Session:
 
     @property
     def plan(self) -> Plan:
+        """The ``Plan`` by which the current ranks were started."""
         return self._plan
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._plan.world_size
 
     @property
@@ -78,7 +88,10 @@ class Session:
             return live is not None and not live.is_in_call and live.why_unusable() is None
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Run a function on every rank, and return its values by rank."""
+        """Run ``fn(*args, **kwargs)`` on every rank, and return a list of its values by rank.
+
+        A function from a script or a cell sees the variables that ``execute`` and ``push`` have set.
+        """
         return self._call(fn, args, kwargs)
 
     def execute(
@@ -90,10 +103,18 @@ class Session:
         on_output: Callable[[Output], object] | None = None,
         render: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
-        """Run source text on the ranks, all by default, and return its last expression's value on each.
+        """Run Python text in the ranks' ``__main__``, and return its last expression's value on each.
 
-        ``timeout`` stands in for the policy's. ``on_output`` takes the output in place of the echo.
-        ``render`` runs on each rank, and turns the value into what comes back.
+        Args:
+            source: The text. If it ends in ``;`` or in a statement, the values are None.
+            ranks: Those that run it. None means all, as a collective needs.
+            timeout: The most seconds that it may take. None means ``Policy.timeout``.
+            on_output: Called with each ``Output`` event, in place of showing it.
+            render: Called on each rank with the value, to give what comes back in its place.
+
+        Raises:
+            JobFailed: A rank raised or died, or the time ran out.
+            SessionBroken: The session needs ``recover()`` or ``restart()`` first.
         """
         if not isinstance(source, str):
             raise SpecError(
@@ -106,7 +127,10 @@ class Session:
         )
 
     def show(self, source: str, ranks: Iterable[int] | None = None) -> None:
-        """Run source text as ``%%ranks`` does: show its output, value and figures, equal ones once."""
+        """Run the text ``source`` on ``ranks``, by default all, and display the outcome as ``%%ranks`` does.
+
+        That is its output, its last value and its figures. What is equal on several ranks shows once.
+        """
         from launchlib.display.cellview import CellOutput, show_values
         from launchlib.rank import rich_output
 
@@ -128,31 +152,37 @@ class Session:
         show_figures()
 
     def push(self, /, **variables: Any) -> None:
-        """Set variables on every rank."""
+        """Set ``variables`` on every rank, as in ``session.push(rate=0.1)``."""
         self._call(cells.assign, (), variables)
 
     def pull(self, name: str, ranks: Iterable[int] | None = None) -> list[Any]:
-        """A variable's value on each rank."""
+        """Return a list with the value of the variable ``name`` on each of ``ranks``, by default all."""
         return self._call(cells.look_up, (name,), {}, ranks)
 
     def stacks(self) -> Stacks:
-        """Where each rank is. Another thread may ask during a call."""
+        """Return the ``Stacks`` of where each rank is. Another thread may ask during a call."""
         live = self._live
         return live.job.stacks() if live else Stacks()
 
     def diagnose(self) -> Diagnosis:
-        """What the ranks are waiting for. Another thread may ask during a call."""
+        """Return a ``Diagnosis`` of which rank the others wait for. Another thread may ask during a call."""
         live = self._live
         return live.job.diagnose() if live else diagnose((), {})
 
     def debug(self, rank: int | None = None) -> None:
-        """As ``Job.debug``. After an exception it opens where that was raised, by default on that rank."""
+        """Open pdb on ``rank``, in the terminal or the notebook.
+
+        After an exception it opens where that was raised, and by default on the rank that raised it.
+        """
         live = self._running_ranks()
         is_post_mortem = rank is None and not live.tracker.pauses.waiting
         live.job.debug(live.failed_rank if is_post_mortem else rank)
 
     def debugger(self, rank: int, *, timeout: float | None = 60) -> Debugger:
-        """The same for programs, as ``Job.debugger``."""
+        """Stop ``rank`` in pdb, and return a ``Debugger`` through which a program can type to it.
+
+        Raises TimeoutError if the rank has not stopped within ``timeout`` seconds; None waits without limit.
+        """
         return self._running_ranks().job.debugger(rank, timeout=timeout)
 
     def recover(self) -> None:
@@ -173,12 +203,12 @@ class Session:
             Echo().show(_RECOVERED)
 
     def metrics(self) -> list[Metrics]:
-        """All that the ranks have given to ``log_metrics`` since they were started."""
+        """Return a ``Metrics`` event for each call of ``log_metrics`` since the ranks were started."""
         live = self._live
         return live.tracker.result.metrics if live else []
 
     def sync(self) -> list[str]:
-        """Bring the hosts' copies up to date with the synced folder. Gives the files that have changed."""
+        """Send the hosts your edits to the folder of ``EnvSpec(sync=...)``, and return the changed files."""
         with self._lock:
             self._require_open()
             if not self._is_synced:
@@ -189,11 +219,15 @@ class Session:
         return changed
 
     def download(self, pattern: str, to: str | os.PathLike[str]) -> list[Path]:
-        """As ``Job.download``. It also works during a call, and once the session is broken or closed."""
+        """Copy what matches ``pattern`` in the ranks' working folder to the local folder ``to``.
+
+        Returns the paths, as ``Job.download`` does. It also works during a call, and once the session is
+        broken or closed.
+        """
         return self._last_job.download(pattern, to)
 
     def restart(self) -> None:
-        """Replace the ranks with fresh ones."""
+        """Replace the ranks with fresh ones. Their variables are lost."""
         self._dismiss()  # Outside the lock, which ends a call that another thread is stuck in.
         from launchlib.client.calls import Call
 
@@ -210,6 +244,7 @@ class Session:
                 live.run(Call(int, (), {}), Watch(watcher_for_call(self._launcher.echo)), list(live.hosts))
 
     def close(self) -> None:
+        """End the ranks, which run their exit hooks. Leaving the ``with`` block does the same."""
         self._is_closed = True
         try:
             self._dismiss()

@@ -20,7 +20,14 @@ _MOST_REMARKS = 20
 
 @attrs.frozen
 class Link:
-    """One direction between two hosts, at its best. ``slowdown`` compares it with the fast links."""
+    """The way from the host ``source`` to the host ``target``, at the best of its timings.
+
+    Attributes:
+        round_trip_us: Microseconds for a small message and its answer.
+        bandwidth_gb_s: In 10^9 bytes a second.
+        slowdown: How many times as long it takes as the fast links.
+        is_slow: Whether that reaches the limit that ``pairwise`` was given.
+    """
 
     source: str
     target: str
@@ -32,17 +39,23 @@ class Link:
 
 @attrs.frozen(repr=False)
 class Links(Table):
+    """What ``pairwise`` measured. It prints as a table, and ``slow_hosts`` names those to leave out.
+
+    ``links`` has each ``Link``, timed with messages of ``bytes`` on the backend that ``label`` names.
+    """
+
     label: str
     bytes: int
     links: tuple[Link, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether no link is slow."""
         return not self.slow_links
 
     @property
     def slow_links(self) -> tuple[Link, ...]:
-        """The slowest comes first."""
+        """The links that are slow, with the slowest first."""
         return tuple(sorted((link for link in self.links if link.is_slow), key=lambda link: -link.slowdown))
 
     @property
@@ -98,9 +111,16 @@ def pairwise(
     api: Api | None = None,
     progress: bool | None = None,
 ) -> Links:
-    """Send ``size`` bytes between every two hosts, both ways; on a single host, between every two ranks.
+    """Time the way between every two hosts of ``launcher``, and return ``Links`` that show the slow ones.
 
-    A link is slow if it takes ``slowdown`` times as long as the fast ones, for that size or for 4 bytes.
+    On a single host it times the way between every two ranks.
+
+    Args:
+        size: The bytes of the large message. One of 4 bytes is timed too.
+        slowdown: A link is slow if either message takes this many times as long as on the fast links.
+        iterations: How often each is timed. The best time counts.
+        api: ``"torch"`` or ``"mpi4py"``. None is torch, unless the launcher has no backend.
+        progress: Whether to show a bar. None shows one in a terminal or a notebook.
     """
     target = Target.of(launcher, api)
     count = max(1, whole_number("size", size) // 4)

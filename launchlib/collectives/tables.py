@@ -39,13 +39,15 @@ class Table(abc.ABC):
     def _remarks(self) -> list[str]: ...
 
     def to_dicts(self) -> list[dict[str, Any]]:
-        """One for each row, as ``pandas.DataFrame`` takes them."""
+        """Return a dict for each row, as ``pandas.DataFrame`` takes them."""
         return [attrs.asdict(record) for record in self._records()]
 
     def to_json(self) -> str:
+        """Return the rows as JSON text: a list of objects."""
         return json.dumps(self.to_dicts(), indent=2)
 
     def to_csv(self) -> str:
+        """Return the rows as CSV text, with a header."""
         rows, text = self.to_dicts(), io.StringIO()
         writer = csv.DictWriter(text, list(rows[0]) if rows else [], lineterminator="\n")
         writer.writeheader()

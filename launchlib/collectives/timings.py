@@ -30,7 +30,10 @@ _HEAD = ("size", "p50 us", "p75 us", "p95 us", "algbw GB/s", "busbw GB/s")
 
 @attrs.frozen(repr=False)
 class Benchmark(Table):
-    """Add several, to compare them in one table or plot."""
+    """What ``benchmark`` measured, with a ``Timing`` for each row in ``timings``. It prints as a table.
+
+    Add several with ``+``, to compare them in one table or plot.
+    """
 
     timings: tuple[Timing, ...]
 
@@ -44,7 +47,7 @@ class Benchmark(Table):
         return Benchmark(self.timings + other.timings) if isinstance(other, Benchmark) else NotImplemented
 
     def plot(self) -> Figure:
-        """Latency and bus bandwidth against size, with a line for each label and mode. Needs matplotlib."""
+        """Return a matplotlib figure of latency and bus bandwidth by size, a line for each label and mode."""
         from launchlib.collectives.plot import draw
 
         return draw(self._series())
@@ -97,10 +100,18 @@ def benchmark(
     label: str | None = None,
     progress: bool | None = None,
 ) -> Benchmark:
-    """Time collectives on all the launcher's ranks, at ``sizes`` in bytes: by default 4 B to 4 MiB.
+    """Time collectives on all of the ranks of ``launcher``, and return a ``Benchmark`` to print or plot.
 
-    ``collectives`` defaults to ``"all_reduce"``, or with ``pairs`` to ``"send_recv"``. ``pairs`` holds the
-    source and target ranks of that, which all send at once. ``label`` names the run in tables and plots.
+    Args:
+        collectives: Names such as ``"all_gather"``. None is ``"all_reduce"``, or ``"send_recv"`` with pairs.
+        sizes: In bytes; by default 4 B to 4 MiB.
+        modes: ``"blocking"`` times one call at a time, and ``"non-blocking"`` several in flight.
+        dtype: The elements' type, by torch's name.
+        pairs: The source and target ranks of ``"send_recv"``, which all send at once. None is ``[(0, 1)]``.
+        iterations: How often each is timed.
+        api: ``"torch"`` or ``"mpi4py"``. None is torch, unless the launcher has no backend.
+        label: The run's name in tables and plots. None is the backend's.
+        progress: Whether to show a bar. None shows one in a terminal or a notebook.
     """
     target = Target.of(launcher, api)
     if collectives is None:

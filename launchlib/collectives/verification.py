@@ -29,7 +29,10 @@ _SAME_AT_ANY_SIZE = EnvSpec({"OMP_NUM_THREADS": "1"})  # So that one warm interp
 
 @attrs.frozen
 class Outcome:
-    """One check at one world size. ``reason`` is empty if it passed."""
+    """How one ``check`` went on ``world_size`` ranks.
+
+    ``status`` is ``"passed"``, ``"failed"`` or ``"unsupported"``, and ``reason`` explains the last two.
+    """
 
     check: str
     world_size: int
@@ -39,7 +42,10 @@ class Outcome:
 
 @attrs.frozen(repr=False)
 class Verification(Table):
-    """``verification["all_reduce", 2]`` is one cell of the matrix."""
+    """What ``verify`` found for the backend ``label``. It prints as a table of checks and world sizes.
+
+    ``verification["all_reduce", 2]`` is one ``Outcome``, and ``outcomes`` has all of them.
+    """
 
     label: str
     outcomes: tuple[Outcome, ...]
@@ -51,6 +57,7 @@ class Verification(Table):
 
     @property
     def failed(self) -> tuple[Outcome, ...]:
+        """The outcomes whose status is ``"failed"``."""
         return tuple(outcome for outcome in self.outcomes if outcome.status == "failed")
 
     def __getitem__(self, cell: tuple[str, int]) -> Outcome:
@@ -89,11 +96,16 @@ def verify(
     api: Api | None = None,
     progress: bool | None = None,
 ) -> Verification:
-    """Check that the launcher's backend gives the right results, at world sizes 1 to 4 or at ``sizes``.
+    """Check that the backend of ``launcher`` gives the right results, and return a ``Verification``.
 
-    Each size is a launch of its own, with the ranks dealt out over the hosts. A wrong result, an error,
-    a crash or a hang fails one cell, and the rest still run. ``Policy.timeout`` bounds each check.
-    ``api`` is ``"torch"``, or ``"mpi4py"`` if the launcher has no backend.
+    A wrong result, an error, a crash or a hang fails one check, and the rest still run. ``Policy.timeout``
+    bounds each check, or else 120 seconds do. A host that cannot run the backend raises HostError.
+
+    Args:
+        sizes: World sizes, each a launch of its own that is dealt out over the hosts. None is 1 to 4.
+        checks: Names such as ``"all_reduce"``. None means all.
+        api: ``"torch"`` or ``"mpi4py"``. None is torch, unless the launcher has no backend.
+        progress: Whether to show a bar. None shows one in a terminal or a notebook.
     """
     target = Target.of(launcher, api)
     names = list(CHECKS) if checks is None else some_of("checks", checks, CHECKS)

@@ -25,7 +25,11 @@ _SSH_SETTINGS = ("ssh_username", "ssh_port", "ssh_config", "ssh_host_keys")
 def wrap_udf_in_torch_dist_launcher(
     udf_command: str, num_trainers: int, num_nodes: int, node_rank: int, master_addr: str, master_port: int
 ) -> str:
-    """The shell text with torchrun put into its training command."""
+    """Return the shell text ``udf_command`` with torchrun put into its training command.
+
+    That starts ``num_trainers`` ranks on the node ``node_rank`` of ``num_nodes``, which meet at
+    ``master_addr`` and ``master_port``.
+    """
     if not (isinstance(num_nodes, int) and isinstance(node_rank, int) and 0 <= node_rank < num_nodes):
         raise SpecError(f"node_rank must be from 0 to num_nodes - 1; got {node_rank!r} and {num_nodes!r}")
     hosts = [Host(f"node{index}", num_trainers) for index in range(num_nodes)]
@@ -34,7 +38,7 @@ def wrap_udf_in_torch_dist_launcher(
 
 
 def wrap_cmd_with_local_envvars(cmd: str, env_vars: str) -> str:
-    """Both arguments are shell text, and stay as they are."""
+    """Return shell text that runs ``cmd`` in a subshell that exports ``env_vars``. Neither is quoted."""
     return f"(export {env_vars}; {cmd})"
 
 
@@ -48,7 +52,12 @@ def construct_dgl_server_env_vars(
     graph_format: str,
     pythonpath: str | None = "",
 ) -> str:
-    """Shell assignments, each followed by a space."""
+    """Return a graph server's variables as shell assignments, each followed by a space.
+
+    ``tot_num_clients`` counts all trainers and samplers, and ``pythonpath`` is left out if it is empty.
+    ``num_samplers``, ``num_server_threads``, ``part_config``, ``ip_config``, ``num_servers`` and
+    ``graph_format`` are as for ``DistDGL``.
+    """
     both = variables.for_both(tot_num_clients, part_config, ip_config, num_servers, graph_format)
     own = variables.for_servers(both, num_samplers, num_server_threads)
     return _assignments(own | variables.python_path(pythonpath))
@@ -65,14 +74,23 @@ def construct_dgl_client_env_vars(
     group_id: int,
     pythonpath: str | None = "",
 ) -> str:
-    """Shell assignments, each followed by a space."""
+    """Return a trainer's variables as shell assignments, each followed by a space.
+
+    ``tot_num_clients`` counts all trainers and samplers, ``group_id`` becomes ``DGL_GROUP_ID``, and
+    ``pythonpath`` is left out if it is empty. ``num_samplers``, ``part_config``, ``ip_config``,
+    ``num_servers``, ``graph_format`` and ``num_omp_threads`` are as for ``DistDGL``.
+    """
     both = variables.for_both(tot_num_clients, part_config, ip_config, num_servers, graph_format)
     own = variables.for_trainers(both, num_samplers, num_omp_threads, group_id)
     return _assignments(own | variables.python_path(pythonpath))
 
 
 def submit_jobs(args: Any, udf_command: str, dry_run: bool = False) -> tuple[list[str], list[str]] | None:
-    """Run the job that the parsed flags describe. A dry run gives the clients' and the servers' text."""
+    """Run ``udf_command`` as the job that ``args``, the parsed flags of DGL's launcher, describe.
+
+    Raises JobFailed if it fails. A ``dry_run`` starts nothing, and returns two lists of shell text: the
+    clients' and the servers'.
+    """
     job = from_arguments(args)
     if not dry_run:
         job.run(udf_command)

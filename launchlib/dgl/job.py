@@ -28,11 +28,19 @@ def _to_path(given: str | os.PathLike[str]) -> str:
 
 @attrs.frozen
 class DistDGL:
-    """``workspace`` is the job's folder, here and on every host; the two files are named from it.
+    """A DistDGL job, with graph servers and trainers on each host. ``run(command)`` launches it.
 
-    Trainers and servers are counted per host, samplers per trainer. ``launcher`` gives everything else:
-    SSH, environment, policy, logs. The hosts are those of ``ip_config``; where one of the launcher's has
-    that name or ``address``, it says how to log in.
+    Args:
+        workspace: The job's folder, here and on every host. The two files are named from it.
+        ip_config: The file that lists the hosts' addresses, one for each partition.
+        part_config: The JSON file that ``partition_graph`` wrote.
+        num_trainers, num_servers: On each host.
+        num_samplers: For each trainer.
+        num_omp_threads: For each trainer. None divides half of this machine's CPUs among them.
+        num_server_threads: For each server.
+        graph_format: ``"csc"``, ``"csr"``, ``"coo"``, or several joined by commas.
+        launcher: Gives SSH, environment, policy and logs. One of its hosts that has a name or an ``address``
+            from ``ip_config`` says how to log in there.
     """
 
     workspace: str = attrs.field(converter=_to_path)
@@ -66,7 +74,7 @@ class DistDGL:
             )
 
     def roles(self, command: Command) -> list[Role]:
-        """Servers and trainers, which both run the command, and a sweeper for the servers' shared memory."""
+        """Return the servers and trainers, which both run ``command``, and a sweeper of shared memory."""
         clients = self.num_trainers * (1 + self.num_samplers) * len(self._nodes())
         both = variables.for_both(
             clients, self.part_config, self.ip_config, self.num_servers, self.graph_format
@@ -89,7 +97,7 @@ class DistDGL:
         ]
 
     def plan(self, command: Command) -> Plan:
-        """What would run. It reads the two files, and touches no host."""
+        """Return the ``Plan`` of what ``run(command)`` would start. It reads the two files, but no host."""
         return self._launcher().plan(self.roles(command))
 
     def check(self) -> None:
@@ -115,13 +123,19 @@ class DistDGL:
             raise HostError({host: why for host, why in found.items() if why})
 
     def start(self, command: Command, *, detach: bool = False) -> Job:
-        """Check the hosts, then start the servers and the trainers."""
+        """Check the hosts, start ``command`` as servers and trainers, and return the ``Job``.
+
+        With ``detach`` it outlives this process.
+        """
         roles = self.roles(command)
         self.check()
         return self._launcher().start(roles, detach=detach)
 
     def run(self, command: Command, *, check: bool = True) -> Result:
-        """As ``start``, and wait. Raises JobFailed, unless ``check`` is off."""
+        """Check the hosts, run ``command`` as servers and trainers, and return the ``Result``.
+
+        With ``check``, a job that fails raises JobFailed.
+        """
         with self.start(command) as job:
             return job.wait(check=check)
 

@@ -27,9 +27,14 @@ _SCREEN_LINES, _SCREEN_WIDTH = 20, 200
 class Failure:
     """One thing that failed: a rank, or with ``rank=None`` a host, an engine or the whole job.
 
-    ``reason`` says what happened. ``tail`` is its last output. ``exception`` is set for functions, if the
-    exception could be brought back. ``is_consequence`` marks a rank that only lost a peer, or timed out
-    while it waited for one.
+    Attributes:
+        reason: What happened, such as ``raised KeyError: 'label'``.
+        rank, host, role: Where it happened.
+        exit_code, signal: How the process ended. What does not apply is None.
+        traceback: As text, if there is one.
+        exception: For a function, the exception itself, if it could be brought back.
+        tail: The last output.
+        is_consequence: Whether the rank only lost a peer, or timed out while it waited for one.
     """
 
     reason: str
@@ -49,6 +54,7 @@ class Failure:
         return markup.inert(f"{name_ranks(self.role, [self.rank])} on {self.host} {self.reason}")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the failure as plain data, fit for JSON, and so without ``exception``."""
         fields = attrs.asdict(self, filter=lambda field, _: field.name != "exception")
         return {**fields, "signal": self.signal and self.signal.name}
 

@@ -26,7 +26,14 @@ _MOST_NAMED = 3
 
 @attrs.frozen(repr=False)
 class Diagnosis:
-    """``str`` gives the verdict. ``ranks`` are those at fault, and ``stacks`` shows where all were."""
+    """Why a job's ranks wait, from ``Job.diagnose()``. Print it for the verdict in a sentence.
+
+    Attributes:
+        kind: ``"missing"`` if a rank has not come to a collective, ``"mismatch"`` if ranks began different
+            ones, ``"straggler"`` if one is often late, ``"running"`` if none waits, or ``"unknown"``.
+        ranks: Those at fault.
+        stacks: Where all ranks were.
+    """
 
     kind: Kind
     ranks: tuple[int, ...] = attrs.field(converter=tuple[int, ...])

@@ -30,6 +30,11 @@ class _Stamped:
 @restorable
 @attrs.frozen
 class StateChanged(_Stamped):
+    """The job has entered ``state`` (see ``Job.state``), in its ``attempt``, which counts from 0.
+
+    ``time`` is in seconds since the epoch, and ``position`` is for ``Job.events(after=...)``.
+    """
+
     attempt: int
     state: State
 
@@ -37,7 +42,11 @@ class StateChanged(_Stamped):
 @restorable
 @attrs.frozen
 class Output(_Stamped):
-    """A piece of output, cut anywhere. With ``rank=None`` it comes from the shell text around the ranks."""
+    """A piece of output: the bytes ``data`` on ``stream``, cut anywhere and not at lines.
+
+    It comes from ``rank`` of ``role`` on ``host``, in ``attempt``; with ``rank=None``, from the shell text
+    around the ranks. ``time`` is in seconds since the epoch, and ``position`` is for ``events(after=...)``.
+    """
 
     attempt: int
     host: str
@@ -48,12 +57,18 @@ class Output(_Stamped):
 
     @property
     def text(self) -> str:
+        """The data as UTF-8, with a replacement character for what is not valid."""
         return self.data.decode(errors="replace")
 
 
 @restorable
 @attrs.frozen
 class RankStarted(_Stamped):
+    """The ``rank`` of ``role`` has started in ``attempt``, as the process ``pid`` on ``host``.
+
+    ``time`` is in seconds since the epoch, and ``position`` is for ``Job.events(after=...)``.
+    """
+
     attempt: int
     host: str
     role: str
@@ -64,7 +79,11 @@ class RankStarted(_Stamped):
 @restorable
 @attrs.frozen
 class RankExited(_Stamped):
-    """One of ``exit_code`` and ``signal`` is None."""
+    """The ``rank`` of ``role`` on ``host`` has ended in ``attempt``, with ``exit_code`` or by ``signal``.
+
+    The other of the two is None. ``time`` is in seconds since the epoch, and ``position`` is for
+    ``Job.events(after=...)``.
+    """
 
     attempt: int
     host: str
@@ -76,7 +95,11 @@ class RankExited(_Stamped):
 
 @attrs.frozen
 class RankPaused(_Stamped):
-    """The rank waits in the debugger. ``where`` is such as ``step (train.py:40)``."""
+    """The ``rank`` of ``role`` on ``host`` waits in the debugger in ``attempt``; ``Job.debug()`` reaches it.
+
+    ``where`` is such as ``step (train.py:40)``. ``time`` is in seconds since the epoch, and ``position`` is
+    for ``Job.events(after=...)``.
+    """
 
     attempt: int
     host: str
@@ -88,7 +111,10 @@ class RankPaused(_Stamped):
 @restorable
 @attrs.frozen
 class Notice(_Stamped):
-    """launchlib's own words. A ``warning`` reaches the user even with ``echo=False``."""
+    """A message of launchlib's own, in ``text``. A ``warning`` is shown even with ``echo=False``.
+
+    ``time`` is in seconds since the epoch, and ``position`` is for ``Job.events(after=...)``.
+    """
 
     text: str
     warning: bool = False
@@ -96,7 +122,10 @@ class Notice(_Stamped):
 
 @attrs.frozen
 class Metrics(_Stamped):
-    """One call of ``log_metrics``. Its ``time`` is by the clock of the rank's host."""
+    """The ``values`` of one call of ``log_metrics``, by ``rank`` of ``role`` on ``host``, in ``attempt``.
+
+    ``time`` is in seconds since the epoch, by that host's clock. ``position`` is for ``metrics(after=...)``.
+    """
 
     attempt: int
     host: str
@@ -105,7 +134,7 @@ class Metrics(_Stamped):
     values: dict[str, float] = attrs.field(hash=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """A row of a table. A value that is named like one of the other columns takes its place."""
+        """Return a row for ``pandas.DataFrame``: time, attempt, role, rank, and over them the values."""
         place = {"attempt": self.attempt, "role": self.role, "rank": self.rank}
         return {"time": self.time, **place, **self.values}
 

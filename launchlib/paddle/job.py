@@ -48,9 +48,11 @@ class _Variables:
 
 
 def role(command: Command, *, backend: str = "auto", ports: int | str | None = None) -> Role:
-    """Paddle workers, for a launcher with ``backend=None``. ``auto`` is nccl where every host has GPUs.
+    """Return a ``Role`` of Paddle workers that run ``command``, for a launcher with ``backend=None``.
 
-    ``ports`` is the first worker's port on every node, or ``address:port,...``. By default launchlib chooses.
+    Args:
+        backend: Paddle's: ``"gloo"``, ``"nccl"``, or ``"auto"``, which is nccl where every host has GPUs.
+        ports: The first worker's port on every node, or ``address:port,...``. None finds free ones.
     """
     if backend not in BACKENDS:
         raise SpecError(f"Paddle's backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
@@ -62,7 +64,13 @@ def role(command: Command, *, backend: str = "auto", ports: int | str | None = N
 def run(
     command: Command, launcher: Launcher | None = None, *, worker_logs: Folder = "log", check: bool = True
 ) -> Result:
-    """Run Paddle workers and wait. With no ``launcher``, Paddle's variables describe the job."""
+    """Run ``command`` as Paddle's workers, wait for them, and return the ``Result``.
+
+    Args:
+        launcher: Where to run. None means the job that Paddle's own variables describe.
+        worker_logs: The local folder for the ``workerlog.N`` files.
+        check: Whether a job that fails raises JobFailed.
+    """
     launcher = launcher_from_environ() if launcher is None else launcher
     if not isinstance(launcher, Launcher):
         raise SpecError(f"launcher must be a Launcher, not {type(launcher).__name__}")

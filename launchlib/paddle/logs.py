@@ -14,7 +14,7 @@ Folder = str | os.PathLike[str]
 
 
 def write_worker_logs(job: Job, folder: Folder = "log", *, by_local_rank: bool = False) -> None:
-    """Append each worker's output to ``workerlog.N`` in a folder on this machine, until the job ends.
+    """Append the output of each worker of ``job`` to ``workerlog.N`` in the local ``folder``, until it ends.
 
     N is the worker's rank. ``by_local_rank`` is for a node that starts only its own workers.
     """

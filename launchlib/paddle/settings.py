@@ -15,10 +15,10 @@ _PROXIES = ("http_proxy", "https_proxy")
 
 
 def launcher_from_environ(environ: Mapping[str, str] | None = None) -> Launcher:
-    """This node's part of the job that Paddle's variables describe.
+    """Return the Launcher for this node's part of the job that Paddle's variables describe.
 
-    The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static on a list of nodes or endpoints or around
-    ``PADDLE_MASTER``, else it runs on ``HostSet.detect()``.
+    ``environ`` stands in for ``os.environ``. The job is elastic with ``PADDLE_ELASTIC_SERVER``, else static
+    on a list of nodes or endpoints or around ``PADDLE_MASTER``, else it runs on ``HostSet.detect()``.
     """
     environ = os.environ if environ is None else environ
     given = {name: value.strip() for name, value in environ.items() if value.strip()}

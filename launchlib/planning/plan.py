@@ -18,10 +18,13 @@ from launchlib.spec.state import restorable
 @restorable
 @attrs.frozen(repr=False)
 class Plan:
-    """``str(plan)`` is shell text for each host that runs the same job without launchlib.
+    """What a job starts, host by host. ``print(plan)`` shows shell text that does it without launchlib.
 
-    ``notes`` say what was assumed in place of asking the hosts, and what became of a launcher that the
-    command named. ``sbatch`` is the shell text that asks Slurm for the nodes, if the launch would do that.
+    Attributes:
+        processes: A ``Process`` for each role on each host.
+        backend: The name of the backend, or None.
+        notes: What was assumed without asking the hosts, and what became of a launcher in the command.
+        sbatch: The shell text that asks Slurm for the nodes, if the launch would do that.
     """
 
     processes: tuple[Process, ...]
@@ -36,16 +39,17 @@ class Plan:
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The hosts' names, in the order of their ranks."""
         return tuple(dict.fromkeys(process.host for process in self.processes))
 
     def script(self, host: str) -> str:
-        """The shell text for one host."""
+        """Return the shell text for the one ``host`` of that name. Raises SpecError if the plan lacks it."""
         if host not in self.hosts:
             raise SpecError(f"the plan has no host {host!r}, only {fold_names(self.hosts)}")
         return script.for_host([process for process in self.processes if process.host == host])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, fit for JSON."""
+        """Return the plan as plain data, fit for JSON."""
         return {
             "backend": self.backend,
             "world_size": self.world_size,

@@ -17,12 +17,20 @@ if TYPE_CHECKING:
 @restorable
 @attrs.frozen(kw_only=True)
 class Process:
-    """One role on one host.
+    """One row of a ``Plan``: what starts the ``ranks`` of one ``role`` on one ``host``.
 
-    ``argv`` is what you would type there. With ``via="direct"`` it runs once per rank, and under mpirun
-    it is empty on all hosts but the first. ``engine``, ``program`` and ``shell`` are its parts: a launch
-    puts a stand-in between them. ``shell`` is the text before the training command, and from it on.
-    ``env`` holds no secret's value; ``secrets`` names them. ``rank_env`` is by local rank, or empty.
+    Attributes:
+        argv: What you would type there. With ``via="direct"`` it runs once per rank, and under mpirun it is
+            empty on all hosts but the first.
+        engine, program, shell: The parts of ``argv``: torchrun's or mpirun's words, one rank's words, and the
+            shell text before the training command and from it on.
+        via: The engine's name.
+        service: Whether the role is a service.
+        address: Where the other hosts reach this one.
+        env: The variables of all these ranks, less the secrets.
+        secrets: The names of the secret variables, without their values.
+        rank_env: Each rank's own variables, by local rank, or empty.
+        cwd, prepend, unset, activate: As in ``EnvSpec``.
     """
 
     host: str
@@ -55,7 +63,7 @@ class Process:
         return cls(**fields)
 
     def variables_of(self, rank: int) -> dict[str, str]:
-        """What one rank gets on top of ``env``."""
+        """Return the variables that one ``rank``, by its global number, gets on top of ``env``."""
         local_rank = rank - self.ranks.start
         own = {} if self.service else {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
         return {**own, **(self.rank_env[local_rank] if self.rank_env else {})}

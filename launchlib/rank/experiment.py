@@ -11,9 +11,10 @@ if TYPE_CHECKING:
 
 
 def log_metrics(values: Mapping[str, object] | None = None, /, **named: object) -> None:
-    """Record numbers, or tensors of one element, with this rank's job. Never waits.
+    """Record numbers or one-element tensors with this rank's job, as in ``log_metrics(step=3, loss=loss)``.
 
-    Anything else is left out, with one warning for its name.
+    Give them as ``named`` arguments, or in the mapping ``values``. Anything else is left out with a warning.
+    It never waits, and does nothing outside a job. ``Job.metrics()`` reads them, and notebooks plot them.
     """
     if values is not None:
         named = {str(name): value for name, value in {**values, **named}.items()}
@@ -22,7 +23,10 @@ def log_metrics(values: Mapping[str, object] | None = None, /, **named: object) 
 
 
 def should_stop() -> bool:
-    """Whether the job was asked to stop. It turns true at the same call on every rank, and stays true."""
+    """Whether the job was asked to stop, as by ``Job.request_stop()``. Outside a job it is false.
+
+    It turns true at the same call on every rank and stays true, so call it equally often on each.
+    """
     rank = _this_rank()
     return bool(rank and rank.should_stop())
 

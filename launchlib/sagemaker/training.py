@@ -24,13 +24,17 @@ _NO_COMPILER = "RUN_NEURON_PARALLEL_COMPILE is ignored; put neuron_parallel_comp
 
 
 class Training:
-    """Every host makes one, and calls ``run``.
+    """This host's part in a SageMaker training job. Every host makes one, and calls ``run``.
 
-    ``distribution`` is an estimator's dict or one of its names; ``None`` reads the hyperparameters. ``slots``
-    is the ranks on each host, by default its GPUs or Neuron cores. ``environ`` stands for ``os.environ`` in
-    looking for the container. ``options`` are Launcher's, but for ``hosts`` and ``via``.
+    Args:
+        distribution: An estimator's dict, or one of its names. None reads the hyperparameters.
+        slots: The ranks on each host. None means its GPUs or Neuron cores.
+        environ: Stands in for ``os.environ`` in looking for the container.
+        options: Launcher's arguments, but for ``hosts``, ``via`` and ``elastic``.
 
-    ``launcher`` is the outcome. ``remark`` says why SMDDP is not used where the distribution names it.
+    Attributes:
+        launcher: The Launcher that all of this comes to.
+        remark: Why SMDDP is not used where the distribution names it, or None.
     """
 
     def __init__(
@@ -62,15 +66,16 @@ class Training:
         self.launcher = self._with_variables(given)
 
     def plan(self, command: Command | None = None) -> Plan:
-        """What all the hosts would run."""
+        """Return the ``Plan`` of what ``run(command)`` would start on all the hosts."""
         launcher, work = self._resolve(command)
         plan = launcher.plan(work)
         return attrs.evolve(plan, notes=(*plan.notes, *self._remarks()))
 
     def run(self, command: Command | None = None) -> Result:
-        """Returns when the whole job has succeeded, or raises on every host and writes ``output/failure``.
+        """Run ``command``, and return this host's ``Result`` once the whole job has succeeded.
 
-        The default command is ``sagemaker_program``, with the other hyperparameters as its flags.
+        The default is ``sagemaker_program``, with the other hyperparameters as its flags. If the job fails,
+        every host raises, and writes the cause to ``output/failure``.
         """
         try:
             self._refuse_to_be_a_rank()

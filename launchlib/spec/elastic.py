@@ -23,11 +23,14 @@ _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 @restorable
 @attrs.frozen(init=False)
 class Etcd:
-    """An etcd v3 cluster, and how to log in to it.
+    """An etcd v3 cluster in which the nodes of an elastic job meet, and how to log in to it.
 
-    ``endpoints`` is ``"host:port"``, several of those joined by commas, or a list. The port defaults to
-    2379. TLS is used for ``https://`` endpoints, and for all of them once ``ca`` or ``cert`` is given.
-    ``ca``, ``cert`` and ``key`` name PEM files; ``key`` may be left out if ``cert`` holds it too.
+    Args:
+        endpoints: ``"host:port"``, several of those joined by commas, or a list. The default port is 2379.
+            TLS is used for ``https://`` endpoints, and for all of them once ``ca`` or ``cert`` is given.
+        ca: The PEM file of the authority to trust. None means the system's.
+        cert, key: The PEM files of a client certificate. Leave ``key`` out if ``cert`` holds it too.
+        user, password: For etcd's own authentication. Give both or neither.
     """
 
     endpoints: tuple[str, ...]
@@ -59,17 +62,17 @@ class Etcd:
 @restorable
 @attrs.frozen(init=False)
 class Elastic:
-    """Lets a job go on while nodes leave, join or are replaced.
+    """Lets a job go on while nodes leave, join or are replaced. Each change starts all ranks again.
 
-    ``nodes`` is a count such as ``2``, or a range such as ``"2:4"``. Nodes beyond it are spares.
-
-    ``discover`` is called now and then, and returns the hosts that the job may use.
-
-    With ``etcd`` there is no single caller: every node runs the same launch with the same ``job_id``.
-    ``address`` is then how the others reach this node; ``None`` finds it out.
-
-    ``settle`` is how many seconds the set of nodes must stay the same before a running job is restarted
-    to grow. ``wait`` is how many seconds to wait for enough nodes; ``None`` waits without limit.
+    Args:
+        nodes: A count such as ``2``, or a range such as ``"2:4"``. Nodes beyond it are spares.
+        discover: Called about once a second, to return the hosts that the job may use. None means the
+            launcher's hosts.
+        etcd: An ``Etcd``, or its endpoints. There is then no single caller: every node runs the same launch.
+        job_id: With etcd, a name that is the same on every node, and new for every job.
+        address: With etcd, how the others reach this node. None finds it out.
+        settle: The seconds for which no node must have arrived before a running job is restarted to grow.
+        wait: The seconds to wait for enough nodes. None waits without limit.
     """
 
     nodes: str
@@ -116,10 +119,12 @@ class Elastic:
 
     @property
     def min_nodes(self) -> int:
+        """The fewest nodes on which the job runs."""
         return int(self.nodes.split(":")[0])
 
     @property
     def max_nodes(self) -> int:
+        """The most nodes that the job uses at once."""
         return int(self.nodes.split(":")[-1])
 
 

@@ -164,11 +164,23 @@ def _search_path(name: str, given: object) -> str:
 @restorable
 @attrs.frozen(init=False, repr=False)
 class EnvSpec:
-    """Variables, working directory and interpreter of a job.
+    """The variables, working folder and Python of a job's ranks. ``a | b`` merges two, and ``b`` wins.
 
-    ``forward``, ``secrets`` and ``unset`` are name patterns. ``prepend`` puts folders in front of a host's
-    own path variables. ``activate`` is shell text that runs first. ``sync`` is a local folder to ship,
-    and ``keep`` names folders in its copy that each host carries from one job to the next.
+    Args:
+        vars: Variables to set. No shell expands their values.
+        forward: Names, or patterns such as ``"WANDB_*"``, to copy from this process.
+        secrets: As ``forward``, and the values stay out of plans, records and messages.
+        unset: Names or patterns to remove.
+        prepend: Folders to put in front of a host's own path variables, as in ``{"PATH": "~/bin"}``.
+        cwd: The working folder on the hosts. None means this process's, or the home where that is missing.
+        python: The interpreter on the hosts. None means this one's path, or else ``python3``.
+        activate: bash text that runs first, such as ``"conda activate train"``.
+        sync: A local folder to copy to each host, less what ``.gitignore`` lists. The job runs in the copy.
+        keep: Paths in that copy, such as ``"checkpoints"``, that each host carries over to the next job.
+
+    Example:
+        >>> EnvSpec({"SEED": 1}, sync=".") | {"SEED": 2}
+        EnvSpec(vars={'SEED': '2'}, sync='.')
     """
 
     vars: FrozenMap
@@ -216,11 +228,16 @@ class EnvSpec:
 
     @classmethod
     def from_file(cls, path: PathText, **other_fields: Any) -> EnvSpec:
-        """Reads a dotenv file, and expands nothing in it. A ``vars`` field wins over the file."""
+        """Return an EnvSpec with the variables of the dotenv file at ``path``, in which nothing is expanded.
+
+        ``other_fields`` are EnvSpec's arguments, and their ``vars`` win over the file. Raises SpecError for a
+        line that only a shell could read rightly.
+        """
         overrides = to_variables(other_fields.pop("vars", None))
         return cls(_read_dotenv(path) | overrides, **other_fields)
 
     def is_secret(self, name: str) -> bool:
+        """Whether the variable ``name`` is hidden: it is in ``secrets``, or it looks like a secret."""
         return matches(name, self.secrets) or _LOOKS_SECRET.search(name) is not None
 
     def _resolve(self, environ: Mapping[str, str]) -> dict[str, str]:

@@ -88,11 +88,21 @@ class RdmaPort:
 @restorable
 @attrs.frozen(kw_only=True)
 class HostFacts:
-    """One host as a job would find it. The defaults are what a plan assumes before it has asked.
+    """One host as a job would find it, for a ``Backend`` to look at. A plan has the defaults.
 
-    ``modules``, ``programs``, ``libraries`` and ``files`` hold those that were asked about and found.
-    ``variables`` holds the names in the job's environment and in NCCL's own files, without their values.
-    Only a check asks for ``rdma_ports`` and ``memlock``, which is in bytes, or None for no limit.
+    Attributes:
+        python, python_version, cwd: The job's interpreter and folder there.
+        has_plain_python: Whether that interpreter's folder has a program called ``python``.
+        torch_version, torch_cuda: Its torch, or None, and the version of CUDA for which that was built.
+        torch_has_gpu, torch_has_xpu: Whether it was built for CUDA or ROCm; for Intel's GPUs.
+        gpus, driver: The number of visible GPUs, and all that their driver answered.
+        has_rdma, rdma_ports: Whether it has an RDMA device, and the ports, which only a check asks for.
+        shared_memory: The free bytes in /dev/shm.
+        memlock: The bytes that a rank may lock, or None for no limit. Only a check asks for it.
+        mpi: Under mpirun, its ``flavor``, ``version`` and ``path``.
+        ssh_address, interfaces: The address at which SSH reached it, and its network interfaces.
+        variables: The names in the job's environment and in NCCL's own files, without their values.
+        modules, programs, libraries, files: Those that were asked about and found.
     """
 
     python: str

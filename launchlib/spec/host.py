@@ -44,10 +44,14 @@ def check_number(what: str, value: object, least: int, most: int | None = None) 
 @restorable
 @attrs.frozen(repr=False)
 class Host:
-    """A machine that runs ranks.
+    """One machine that runs ranks, for when text such as ``"gpu01:8"`` does not say enough.
 
-    ``slots`` is its number of ranks; ``None`` means its visible GPUs, else 1. ``user`` and ``port`` are for
-    SSH. ``address`` and ``interface`` are how the other ranks reach it. ``env`` holds its own variables.
+    Args:
+        name: A host name, an alias from your ssh configuration, or an IP address.
+        slots: Its number of ranks. None means one for each visible GPU, or else 1.
+        user, port: For SSH. None follows the ssh configuration.
+        address, interface: How the other ranks reach it. With None, launchlib finds a network that works.
+        env: Variables for this host alone.
     """
 
     name: str
@@ -93,7 +97,14 @@ class Host:
 @restorable
 @attrs.frozen
 class Share:
-    """Every host runs this same program, and this process starts only the ranks of ``hosts[node_rank]``."""
+    """This host's part of a job in which every host runs the same program, as under Kubeflow.
+
+    ``HostSet.detect()`` makes one where it is needed.
+
+    Args:
+        node_rank: This host's place in the ``HostSet``, from 0. Only its ranks are started from here.
+        master_port: The port of the first host on which all of them meet.
+    """
 
     node_rank: int
     master_port: int

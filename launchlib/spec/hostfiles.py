@@ -71,7 +71,7 @@ def read_hosts(path: str | os.PathLike[str], format: str | None = None) -> tuple
 
 
 def read_dgl(path: str | os.PathLike[str]) -> list[tuple[str, int | None]]:
-    """Each node of a DGL ``ip_config`` file, with its graph servers' base port (never an SSH port)."""
+    """Return each node of the DGL ``ip_config`` at ``path``, with its graph servers' first port or None."""
     nodes = []
     for number, line in _file_lines(path):
         with _located(path, number, line):

@@ -43,12 +43,21 @@ def _to_hosts(given: HostsLike) -> tuple[Host, ...]:
 @restorable
 @attrs.frozen(repr=False)
 class HostSet(Sequence[Host]):
-    """One or more hosts, each named once. Their order assigns ranks.
+    """An ordered list of hosts, of which the first holds rank 0. It takes slices, ``+`` and ``-``.
 
-    With ``share``, every host runs this same program and starts only its own ranks. With ``srun``, the
-    hosts belong to a Slurm allocation and are reached through srun: in the job ``slurm_job``, by default
-    the one that this process is in, and with ``srun_options`` added to each node's step.
-    ``slurm`` is the request that the hosts come from; until it is granted, their names are stand-ins.
+    Make one with ``parse``, ``from_file``, ``local`` or ``detect``.
+
+    Args:
+        hosts: Text such as ``"gpu[01-04]:8"``, a ``Host``, or a list of those. A repeat adds its slots.
+        share: A ``Share``, if every host runs this same program and starts only its own ranks.
+        srun: Whether the hosts belong to a Slurm allocation, and are reached through srun.
+        slurm_job: That allocation's id. None means the one that this process is in.
+        srun_options: Options to add to each node's srun.
+        slurm: The ``Slurm`` request that the hosts come from. Until it is granted, their names are made up.
+
+    Example:
+        >>> print(HostSet.parse("gpu[01-04]:8") - "gpu02" + "spare:2")
+        gpu[01,03-04]:8,spare:2
     """
 
     hosts: tuple[Host, ...] = attrs.field(converter=_to_hosts)
@@ -83,11 +92,15 @@ class HostSet(Sequence[Host]):
 
     @classmethod
     def local(cls, slots: int | None = None) -> HostSet:
+        """Return this machine, with ``slots`` ranks. None means one for each visible GPU, or else 1."""
         return cls(Host("localhost", slots))
 
     @classmethod
     def parse(cls, hosts: HostsLike | Slurm) -> HostSet:
-        """From text such as ``gpu[01-04]:8,me@other:2``, or from a list of such texts and hosts."""
+        """Read ``hosts``: text such as ``"gpu[01-04]:8,me@other:2"``, or a list of such texts and hosts.
+
+        The number after a colon is the ranks on that host, never a port. Raises SpecError for bad text.
+        """
         if isinstance(hosts, Slurm):
             stand_ins = [Host(name, hosts.slots) for name in hosts._stand_ins]
             return cls(stand_ins, srun=True, srun_options=hosts.srun_options, slurm=hosts)
@@ -95,27 +108,40 @@ class HostSet(Sequence[Host]):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], format: str | None = None) -> HostSet:
-        """From a host file. ``format`` settles what the text leaves open, such as ``host 8``."""
+        """Read the host file at ``path``, as written for Open MPI, MPICH, DeepSpeed, Horovod, PBS or DGL.
+
+        ``format`` is needed only where a line could mean two things, as ``host 8`` can: ``"slots"``,
+        ``"dgl"``, ``"mpich"``, ``"pbs"``, ``"deepspeed"``, ``"horovod"`` or ``"openmpi"``. Raises SpecError,
+        with the line, for a bad file.
+        """
         return cls(read_hosts(path, format))
 
     @classmethod
     def detect(cls, environ: Mapping[str, str] | None = None) -> HostSet:
-        """The hosts that a scheduler or platform has allotted; outside any, this machine."""
+        """Return the hosts that Slurm, PBS, Kubeflow or the like has allotted; outside any, this machine.
+
+        ``environ`` stands in for ``os.environ``. Raises SpecError for an allocation that it cannot read.
+        """
         return cls(**detect(os.environ if environ is None else environ)._asdict())
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The hosts' names, in order."""
         return tuple(host.name for host in self.hosts)
 
     def with_slots(self, slots: int | None) -> HostSet:
+        """Return these hosts with ``slots`` ranks on each. None means one for each visible GPU, or else 1."""
         return self._holding(attrs.evolve(host, slots=slots) for host in self.hosts)
 
     def with_srun_options(self, options: str | Iterable[str]) -> HostSet:
-        """Options for the step on each node, such as ``--network=single_node_vni``. Unused outside Slurm."""
+        """Return these hosts with ``options`` for each node's srun. Outside Slurm they have no effect."""
         return attrs.evolve(self, srun_options=options)
 
     def spread(self, ranks: int) -> HostSet:
-        """So many ranks, one to each host in turn. No host gets more than its slots until all are full."""
+        """Return hosts with ``ranks`` ranks in all, dealt out in turn. Those that get none are left out.
+
+        No host gets more than its slots until all are full.
+        """
         if isinstance(ranks, bool) or not isinstance(ranks, int) or not 0 < ranks <= _MOST_SPREAD:
             raise SpecError(f"ranks must be a whole number from 1 to {_MOST_SPREAD:,}, not {ranks!r}")
         turns = [(False, 0, index) for index in range(len(self))]  # Is it full, its ranks, its place.

@@ -21,14 +21,20 @@ _LEAST_SECONDS = {
 @restorable
 @attrs.frozen(kw_only=True)
 class Policy:
-    """All times are in seconds.
+    """When a job is given up on, how it is stopped, and how often it starts again. Times are in seconds.
 
-    ``timeout`` bounds the whole job, and ``stall_timeout`` the time without output from any rank.
-    ``grace`` lies between SIGTERM and SIGKILL. ``lease`` is how long a host and the caller may be out
-    of touch before each gives the other up. ``restarts`` is how often a failed job starts again.
-    ``join_timeout`` bounds the wait for the other hosts, where each one runs the program.
-    ``group_timeout`` is that of torch's process groups: how long a rank waits in a collective.
-    ``hang_timeout`` has launchlib fail the job once a collective has waited so long, and say why it did.
+    Args:
+        timeout: The limit for the whole job, restarts included. None means no limit.
+        stall_timeout: The limit for a time in which no rank prints or logs a metric. None means no limit.
+        grace: How long a rank has between SIGTERM and SIGKILL.
+        lease: How long a host and your machine may be out of touch before each gives the other up.
+        restarts: How often a failed job starts again.
+        join_timeout: How long to wait for the other hosts where each runs the program, and for a pool's lost
+            hosts.
+        group_timeout: How long torch lets a rank wait in a collective. None is torch's own default: 10
+            minutes for nccl, and 30 for gloo.
+        hang_timeout: Fail the job once a collective has waited so long, and name the rank at fault. With
+            None, launchlib only warns, after a minute.
     """
 
     timeout: float | None = None

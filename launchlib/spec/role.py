@@ -19,11 +19,16 @@ DEFAULT_ROLE = "worker"
 @restorable
 @attrs.frozen(kw_only=True)
 class Place:
-    """Where one process of a role stands in an attempt.
+    """Where one process of a role stands in a job. ``Role(rank_env=...)`` is called with one.
 
-    ``addresses`` holds each host's, by node rank. ``endpoints`` maps each of the job's roles that asked
-    for ports to its processes' ``address:port``, by rank. ``master`` is this role's ``MASTER_ADDR``
-    and ``MASTER_PORT``, in that form. ``has_gpus`` says that every host has some.
+    Attributes:
+        rank, world_size: Within this role, on all hosts.
+        local_rank, local_world_size: Within this role, on this host.
+        host, node_rank: This host's name, and its position from 0.
+        addresses: Every host's address, by node rank.
+        endpoints: For each role with ``ports=True``, its processes' ``address:port`` by rank.
+        master: This role's ``MASTER_ADDR:MASTER_PORT``.
+        has_gpus: Whether every host has GPUs.
     """
 
     rank: int
@@ -49,11 +54,18 @@ def _to_env(given: EnvSpec | Mapping[str, Value] | None) -> EnvSpec:
 @restorable
 @attrs.frozen
 class Role:
-    """A command, and how many copies of it each host runs (by default its slots, or one for a service).
+    """One kind of process in a job of several, such as servers beside trainers. Pass a list to ``run``.
 
-    A ``service`` starts first, with no engine and no process group, and is stopped when the workers end.
-    ``env`` and ``via`` override the launcher's. ``rank_env`` gives one process's own variables; it is called
-    for every attempt, in another process. ``ports`` gives each one a free port, in ``Place.endpoints``.
+    Args:
+        name: A word that labels its output and its errors.
+        command: What one process runs, as shell text or a list of words.
+        per_host: The processes on each host. None means the host's slots, or 1 for a service.
+        env: An ``EnvSpec`` or a mapping, merged over the launcher's.
+        via: Its engine. None means the launcher's.
+        service: Whether it starts first, with no engine and no process group, and is stopped when the other
+            roles have ended.
+        rank_env: A function from a ``Place`` to one process's own variables. It runs in another process.
+        ports: Whether to find a free port for each process, for ``Place.endpoints``.
     """
 
     name: str

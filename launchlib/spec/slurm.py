@@ -77,14 +77,23 @@ def _to_login(given: str | Host | None) -> Host | None:
 @restorable
 @attrs.frozen(repr=False)
 class Slurm:
-    """So many ``nodes`` from Slurm's queue, held for as long as the job, session or cluster lasts.
+    """Asks Slurm's queue for nodes, in place of a list of hosts: ``Launcher(Slurm(nodes=2, ...))``.
 
-    ``slots`` is the number of ranks on each; ``None`` means its GPUs, else 1. ``gpus_per_node``,
-    ``cpus_per_node``, ``memory`` (for each node; a number is megabytes), ``time`` (a number is minutes),
-    ``partition`` and ``account`` are as sbatch takes them, and ``None`` leaves them to the site.
-    ``options`` are added to sbatch's command line, and ``srun_options`` to that of each node's step.
-    ``login`` is the host to submit from, over SSH; ``None`` means this machine.
-    ``job_id`` joins a job that exists, with all its nodes unless ``nodes`` is above 1, and never releases it.
+    They are held for as long as the job, session or cluster lasts. What you leave None is up to the site.
+
+    Args:
+        nodes: How many to ask for.
+        slots: The ranks on each. None means one for each of its GPUs, or else 1.
+        gpus_per_node: A count, or a type and a count, such as ``"a100:8"``.
+        cpus_per_node: The CPUs on each node, for all its ranks together.
+        memory: For each node, such as ``"64G"``. A number is megabytes.
+        time: The limit, such as ``"4:00:00"``. A number is minutes.
+        partition, account: As for sbatch.
+        options: More options for sbatch, as text or a list of words.
+        srun_options: Options for the srun that reaches each node.
+        login: The host to submit from, over SSH, such as ``"me@cluster"``. None means this machine.
+        job_id: Joins a job that exists, with all its nodes unless ``nodes`` is above 1. That job is never
+            released.
     """
 
     nodes: int = 1

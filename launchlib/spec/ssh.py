@@ -28,22 +28,21 @@ def _absolute_path(value: str | os.PathLike[str] | None) -> str | None:
 @restorable
 @attrs.frozen(kw_only=True)
 class SSH:
-    """Overrides for your ssh configuration. By default, launchlib logs in as ``ssh HOST`` would."""
+    """Overrides for your ssh configuration. By default, launchlib logs in as ``ssh HOST`` would.
+
+    Args:
+        config_file: Read this file alone, as ``ssh -F`` does.
+        user: The login name, for hosts that do not name their own.
+        key: A private key file to try first, as with ``ssh -i``.
+        host_keys: ``"strict"``, ``"accept-new"`` or ``"off"``. None follows the configuration, else strict.
+        connect_timeout: The seconds allowed for logging in to one host, retries included.
+    """
 
     config_file: str | None = attrs.field(default=None, converter=_absolute_path)
-    """Read this file alone, as ``ssh -F`` does."""
-
     user: str | None = None
-    """The login name, for hosts that do not name their own."""
-
     key: str | None = attrs.field(default=None, converter=_absolute_path)
-    """A private key file to try first, as with ``ssh -i``."""
-
     host_keys: str | None = None
-    """``"strict"``, ``"accept-new"`` or ``"off"``. None follows the ssh configuration, else strict."""
-
     connect_timeout: float = 30.0
-    """Seconds allowed for logging in to one host, retries included."""
 
     def __attrs_post_init__(self) -> None:
         user, mode, seconds = self.user, self.host_keys, self.connect_timeout

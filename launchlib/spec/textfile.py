@@ -16,7 +16,10 @@ def without_mark(data: bytes, errors: str = "strict") -> bytes:
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """The file's text, with no byte order mark and with ``\\n`` line ends. ``what`` names it in errors."""
+    """Return the text of the file at ``path``, with no byte order mark and with plain line ends.
+
+    Raises a SpecError that calls the file ``what``, such as ``"host file"``, if it cannot be read.
+    """
     if not isinstance(path, str | os.PathLike):
         raise SpecError(f"the {what} must be given as a path, not {type(path).__name__}")
     try:

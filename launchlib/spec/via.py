@@ -58,7 +58,11 @@ def _is_round_robin(option: Option) -> bool:
 @restorable
 @attrs.frozen
 class Torchrun:
-    """``options`` are added to torchrun's command line."""
+    """Starts the ranks with one torchrun on each host, as in ``via=Torchrun("--numa-binding=node")``.
+
+    ``options`` are added to torchrun's command line, as text or a list of words. Those that launchlib
+    decides, such as ``--nnodes``, raise SpecError. The engine's ``name`` is ``"torchrun"``.
+    """
 
     name: ClassVar[str] = "torchrun"
     options: tuple[str, ...] = attrs.field(default=(), converter=_to_options)
@@ -87,7 +91,12 @@ class Torchrun:
 @restorable
 @attrs.frozen
 class Mpirun:
-    """``options`` are added to mpirun's command line. ``program`` is mpirun's name or path on the hosts."""
+    """Starts the ranks with one mpirun on the first host, as in ``Launcher(via=Mpirun("--bind-to numa"))``.
+
+    ``options`` are added to mpirun's command line, as text or a list of words. Those that launchlib decides,
+    such as ``-np``, raise SpecError. ``program`` is mpirun's name or path on the hosts. The engine's ``name``
+    is ``"mpirun"``.
+    """
 
     name: ClassVar[str] = "mpirun"
     options: tuple[str, ...] = attrs.field(default=(), converter=_to_options)

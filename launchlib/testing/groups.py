@@ -21,10 +21,12 @@ class MpiGroup:
 
     @property
     def rank(self) -> int:
+        """This process's rank in the group."""
         return int(self.comm.rank)
 
     @property
     def size(self) -> int:
+        """The number of ranks in the group."""
         return int(self.comm.size)
 
 
@@ -34,7 +36,10 @@ class _Sizes(tuple[int, ...]):
 
 @pytest.fixture
 def mpi_group(request: pytest.FixtureRequest) -> MpiGroup:
-    """The first ranks of the MPI world, as many as ``parametrize_mpi_groups`` says."""
+    """A fixture for the first ranks of the MPI world, as many as ``parametrize_mpi_groups`` says.
+
+    pytest passes ``request``. Ranks outside the group skip the test.
+    """
     everyone = world()
     size = getattr(request, "param", everyone.size)
     if size > everyone.size:
@@ -45,7 +50,7 @@ def mpi_group(request: pytest.FixtureRequest) -> MpiGroup:
 
 
 def parametrize_mpi_groups(*sizes: int) -> pytest.MarkDecorator:
-    """Run a test that takes ``mpi_group`` once for each group size."""
+    """Decorate a test that takes ``mpi_group``, to run it once for each of ``sizes``, which count ranks."""
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         raise SpecError(f"parametrize_mpi_groups takes sizes of 1 or more, as in (2, 4, 8); got {sizes!r}")
     ids = [f"ranks{size}" for size in sizes]

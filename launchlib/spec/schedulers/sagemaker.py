@@ -18,7 +18,11 @@ _MASTER_PORT = 7777
 
 @attrs.frozen
 class SageMakerResources:
-    """What SageMaker tells a training container. The first of ``hosts`` is the leader."""
+    """What SageMaker tells a training container.
+
+    ``hosts`` are those that train together, with the leader first. ``current_host``,
+    ``network_interface_name`` and ``current_instance_type`` describe this one.
+    """
 
     hosts: tuple[str, ...]
     current_host: str
@@ -27,7 +31,7 @@ class SageMakerResources:
 
 
 def read_sagemaker(environ: Environ) -> SageMakerResources | None:
-    """From ``resourceconfig.json``, else from ``SM_*``; ``None`` outside SageMaker.
+    """Read ``resourceconfig.json``, or else the ``SM_*`` in ``environ``. Returns None outside SageMaker.
 
     The instance groups in ``SM_DISTRIBUTION_INSTANCE_GROUPS``, else all, train together. A host outside
     them gets its own group.
