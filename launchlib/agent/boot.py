@@ -28,7 +28,7 @@ def back_door(folder: str) -> str:
 
 
 def is_own_user(connection: _socket.socket) -> bool:
-    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)  # type: ignore[attr-defined, unused-ignore]
     return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
 
 
@@ -38,6 +38,8 @@ def is_ours(folder: str) -> bool:
 
 
 def boot(options: BootOptions, marker: str, files: dict[str, bytes]) -> None:
+    if os.uname().sysname != "Linux":
+        sys.exit(f"ranks run only on Linux, and this is {os.uname().sysname}")
     if is_ours(options["discard"]) and not _find_agent(options["discard"])[0]:
         _remove(options["discard"])
     folder, version, agent = options["folder"], options["version"], None
@@ -106,7 +108,7 @@ def _new_folder(files: dict[str, bytes]) -> str:
         try:
             # It goes into PYTHONPATH, and mpirun has to execute a script in it.
             is_plain = len(folder) <= _LONGEST_FOLDER and ":" not in folder and " " not in folder
-            if is_plain and not os.statvfs(parent).f_flag & os.ST_NOEXEC:
+            if is_plain and not os.statvfs(parent).f_flag & os.ST_NOEXEC:  # type: ignore[attr-defined, unused-ignore]
                 os.mkdir(folder, 0o700)
                 unpack(folder, files)
                 return folder

@@ -236,7 +236,7 @@ def _inherit(settings: ProcessSettings) -> None:
     if "umask" in settings:
         os.umask(settings["umask"])
     if "cpus" in settings:
-        os.sched_setaffinity(0, settings["cpus"])
+        os.sched_setaffinity(0, settings["cpus"])  # type: ignore[attr-defined, unused-ignore]
     for kind, limits in settings.get("limits", ()):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(kind, limits)

@@ -221,7 +221,7 @@ class Peer:
 
     def _read(self) -> None:
         try:
-            data, rights, flags, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)
+            data, rights, flags, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
         except BlockingIOError:
             return
         except OSError:

@@ -26,7 +26,7 @@ _GET_FLAGS, _UP_AND_RUNNING = 0x8913, 0x41  # netdevice(7)
 def interfaces() -> list[Facts]:
     """Every address by which another host might reach this one."""
     found = []
-    with contextlib.suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:  # type: ignore[attr-defined, unused-ignore]
         kernel.send(struct.pack("=IHHII8x", 24, _GET_ADDRESSES, _DUMP_REQUEST, 1, 0))
         data = b""
         while True:

@@ -44,7 +44,7 @@ def main() -> None:
         fds={number: number for number in numbers},
         inherit={
             "umask": posix.umask(0o22),
-            "cpus": list(posix.sched_getaffinity(0)),
+            "cpus": list(posix.sched_getaffinity(0)),  # type: ignore[attr-defined, unused-ignore]
             "limits": [(kind, resource.getrlimit(kind)) for kind in kinds],
         },
     )

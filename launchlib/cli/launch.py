@@ -99,7 +99,7 @@ def _restart(args: argparse.Namespace, defaults: dict[str, Any]) -> int:
     old = JobInfo.find(args.job)
     flags, folder = rerun.load(old, defaults)
     flags.detach |= args.detach
-    here = os.open(".", os.O_PATH)
+    here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
     try:
         os.chdir(folder)
         launcher = launcher_from(flags)

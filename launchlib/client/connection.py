@@ -24,6 +24,7 @@ from launchlib.failure import describe_exit
 from launchlib.jobstore import presence
 from launchlib.protocol import control, unversioned
 from launchlib.protocol.wire import Decoder
+from launchlib.spec import signals
 from launchlib.spec.access import Access
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ _ENTRY = (
     "sys.path[:] = [p for p in sys.path if '-packages' not in p] + json.loads(sys.argv[1]); "
     "from launchlib.controller.main import main; main()"
 )
+# The user's program may have restored SIGPIPE's default. A Mac turns it off for a socket, not for a call.
+_NO_SIGPIPE = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
+_SO_NOSIGPIPE = 0x1022
 _left_running: list[int] = []  # Controllers of detached jobs, to be reaped in passing.
 
 
@@ -59,6 +63,9 @@ class Connection:
         with line:  # Kept off 0 to 2, which a caller may have closed and a library may still print to.
             self._line = socket.socket(fileno=fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, 3))
         self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):  # The other end has closed already.
+                self._line.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[control.Answer]] = {}
@@ -162,7 +169,7 @@ class Connection:
 
     def _send_quietly(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The reading side reports the end.
-            self._line.sendall(data, socket.MSG_NOSIGNAL)
+            self._line.sendall(data, _NO_SIGPIPE)
 
     def _read(self) -> None:
         decoder, poller, ticked = Decoder(bytes), select.poll(), 0.0
@@ -230,7 +237,9 @@ def _reap(process: Popen[bytes], errors: IO[bytes], wait: bool) -> str:
             _left_running[:] = [*filter(_still_runs, _left_running), process.pid]
             process.returncode = 0  # Or Popen would warn that it was left running.
             return ""
-        code = process.wait()
+        if (code := process.wait()) < 0:
+            with contextlib.suppress(KeyError, ValueError):
+                code = -signals.to_linux(-code)
         errors.seek(0)
         said = errors.read()[-2000:].decode(errors="replace").strip()
         return f"{describe_exit(code)}\n{said}".strip() if code else ""

@@ -16,6 +16,7 @@ from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, State
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control
+from launchlib.spec import machine
 from launchlib.spec.access import Access
 from launchlib.spec.ranges import fold_names
 from launchlib.spec.state import restorable
@@ -100,7 +101,7 @@ class JobInfo:
 
 def _describe(folder: Path) -> JobInfo:
     record, is_orphan = Record.read(folder), False
-    is_run_here = record.state not in ENDED and record.controller_host == os.uname().nodename
+    is_run_here = record.state not in ENDED and record.controller_host == machine.lasting_name()
     if is_run_here and not presence.has_controller(folder):
         record = Record.read(folder)  # It may have ended just now.
         is_orphan = record.state not in ENDED

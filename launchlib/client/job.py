@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal as signals
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, Event, Metrics, Notice, State
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
+from launchlib.spec import signals
 from launchlib.spec.hosts import HostSet, HostsLike
 from launchlib.stacks import Stacks
 
@@ -159,14 +159,14 @@ class Job:
             role: The role whose ranks are meant. None means every role.
         """
         try:
-            number = signals.Signals[sig.upper()] if isinstance(sig, str) else signals.Signals(sig)
+            number = signals.to_linux(sig.upper() if isinstance(sig, str) else sig)
         except (KeyError, ValueError):
-            raise SpecError(f"{sig!r} is not a signal; pass one such as signal.SIGUSR1") from None
+            raise SpecError(f"{sig!r} is not a signal of Linux; pass one such as signal.SIGUSR1") from None
         chosen = None if ranks is None else [*ranks]
         roles = dict.fromkeys(process.role for process in self.plan.processes) if role is not None else {}
         if roles and role not in roles:
             raise SpecError(f"job {self.id} has no role {role!r}, only {', '.join(roles)}")
-        return self._ask(control.SignalRanks(job=self.id, number=int(number), ranks=chosen, role=role)) or []
+        return self._ask(control.SignalRanks(job=self.id, number=number, ranks=chosen, role=role)) or []
 
     def stacks(self) -> Stacks:
         """Return the ``Stacks`` of where each rank is now; for an ended job, where it was when stopped."""

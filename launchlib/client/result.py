@@ -22,6 +22,7 @@ from launchlib.jobstore.logs import JournalReader, output_path
 from launchlib.jobstore.records import Record
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
+from launchlib.spec import signals
 from launchlib.spec.access import Access
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.spec.state import restorable
@@ -84,7 +85,7 @@ class Result:
             return 0 if self.ok else _TIMEOUT_CODE
         cause = self.failures[0] if self.failures else Failure(reason="")
         number = signal.SIGTERM if self.state == "stopped" else cause.signal
-        return 128 + number if number else cause.exit_code or 1
+        return 128 + signals.to_linux(number) if number else cause.exit_code or 1
 
     @property
     def plan(self) -> Plan:

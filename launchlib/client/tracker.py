@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import io
-import os
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from launchlib.jobstore.logs import unpack
 from launchlib.jobstore.records import Record
 from launchlib.planning.engines import unechoed_ranks
 from launchlib.protocol import control
+from launchlib.spec import machine
 from launchlib.spec.access import Access
 
 Replied = Callable[[control.RankReply], object]
@@ -147,7 +147,7 @@ def track(folder: Path) -> Tracker:
             return tracker
         connection.abandon()
     record = Record.read(folder)  # It may have ended just now.
-    if record.state not in ENDED and record.controller_host != os.uname().nodename:
+    if record.state not in ENDED and record.controller_host != machine.lasting_name():
         raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
     if record.outlives_controller:
         return _adopt(record, folder)

@@ -7,6 +7,7 @@ import contextlib
 import os
 import resource
 import signal
+import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -35,6 +36,7 @@ from launchlib.spec.slots import Stock
 from launchlib.stacks import Stacks
 
 _PARENT_CHECK_SECONDS = 0.5
+_OPEN_MAX_OF_A_MAC = 10240  # It refuses its own hard limit, which is infinite.
 
 
 def main() -> None:
@@ -87,7 +89,7 @@ class Controller:
     @control.Configure.handler
     async def _configure(self, caller: CallerEnd, ask: control.Configure) -> None:
         access = ask.access
-        if len(access.hosts) > 100:
+        if len(access.hosts) > 100 or sys.platform == "darwin":  # A Mac begins with 256.
             _allow_many_files()
         self._link_set = LinkSet(access, ask.journal)
         self._slots = SlotQueue(self._link_set)
@@ -361,6 +363,7 @@ async def _take_back(preparer: Preparer) -> None:
 
 
 def _allow_many_files() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, min(hard, _OPEN_MAX_OF_A_MAC)) if sys.platform == "darwin" else hard
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

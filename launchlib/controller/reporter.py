@@ -25,6 +25,7 @@ from launchlib.jobstore.records import Record
 from launchlib.jobstore.values import ValueWriter
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
+from launchlib.spec import machine
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import HostSet
 from launchlib.stacks import Stacks
@@ -45,7 +46,7 @@ class Reporter:
     def __init__(
         self, record: Record, folder: Path, scribe: Scribe, mask: Callable[[str], str] = str
     ) -> None:
-        self.record, self.folder = attrs.evolve(record, controller_host=os.uname().nodename), folder
+        self.record, self.folder = attrs.evolve(record, controller_host=machine.lasting_name()), folder
         self.followers: dict[Follower, bool] = {}
         self.mask = mask
         self._scribe, self._warned = scribe, set[str]()
@@ -194,7 +195,8 @@ class Reporter:
         """A nameless file that makes room for the record, should the disk fill up meanwhile."""
         self._reserve = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115 - closed later
         try:
-            os.posix_fallocate(self._reserve.fileno(), 0, _RESERVE_BYTES)
+            while lacking := _RESERVE_BYTES - self._reserve.tell():
+                self._reserve.write(os.urandom(lacking))  # Zeros take no room on a disk that compresses.
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import signal as signals
 from collections.abc import Mapping, Sequence
+from signal import SIGABRT, Signals
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ import attrs
 from launchlib.display import markup
 from launchlib.failure import wordings
 from launchlib.failure.wordings import Meaning
+from launchlib.spec import signals
 from launchlib.spec.state import restorable
 from launchlib.stacks import Stacks, name_ranks
 
@@ -42,7 +43,7 @@ class Failure:
     host: str | None = None
     role: str | None = None
     exit_code: int | None = None
-    signal: signals.Signals | None = None
+    signal: Signals | None = None
     traceback: str | None = None
     exception: BaseException | None = attrs.field(default=None, eq=False)
     tail: str = ""
@@ -60,7 +61,7 @@ class Failure:
 
     @classmethod
     def _from_dict(cls, data: Mapping[str, Any]) -> Failure:
-        return cls(**{**data, "signal": data["signal"] and signals.Signals[data["signal"]]})
+        return cls(**{**data, "signal": signals.named(data["signal"])})
 
     def _repr_html_(self) -> str:
         return markup.panel(str(self), markup.pre(self.traceback or self.tail), tone="bad")
@@ -92,7 +93,7 @@ def ended(
 ) -> Failure:
     """A rank that ended with no Python exception. ``dump`` is the fault handler's, if it crashed."""
     reason = describe_exit(code, out_of_memory)
-    if code in (-signals.SIGABRT, 128 + signals.SIGABRT) and (report := wordings.abort_report(output)):
+    if code in (-SIGABRT, 128 + SIGABRT) and (report := wordings.abort_report(output)):
         reason, dump = f"{reason}: {wordings.abort_headline(report)}", "\n".join(filter(None, [report, dump]))
     exit_code, signal = exit_status(code)
     found = Failure(reason=reason, rank=rank, host=host, role=role, exit_code=exit_code, signal=signal)
@@ -100,12 +101,12 @@ def ended(
     return attrs.evolve(found, is_consequence=meaning_of(found).is_reaction)
 
 
-def exit_status(code: int) -> tuple[int | None, signals.Signals | None]:
-    """An exit code and a signal, of which one is None. A negative ``code`` is a signal's number."""
+def exit_status(code: int) -> tuple[int | None, Signals | None]:
+    """An exit code and a signal, of which one is None. A negative ``code`` is a signal's number on Linux."""
     if code >= 0:
         return code, None
-    known = {number.value: number for number in signals.Signals}
-    return (None, known[-code]) if -code in known else (128 - code, None)
+    signal = signals.from_linux(-code)
+    return (None, signal) if signal else (128 - code, None)
 
 
 def describe_exit(code: int, out_of_memory: str | None = None) -> str:

@@ -12,7 +12,6 @@ import contextlib
 import itertools
 import json
 import os
-import signal
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from launchlib.jobstore.events import (
     RankStarted,
     StateChanged,
 )
+from launchlib.spec import signals
 
 Place = tuple[int, str, int | None, str, str]  # Attempt, role, rank, host, stream.
 
@@ -180,7 +180,7 @@ class JournalReader:
             except FileNotFoundError:
                 return ()  # The user has deleted that log.
         elif kind is RankExited:
-            entry["signal"] = entry["signal"] and signal.Signals[entry["signal"]]
+            entry["signal"] = signals.named(entry["signal"])
         return unpack(kind(**entry, time=time, position=position))
 
 

@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -109,11 +110,14 @@ def _remove(path: Path) -> None:
 def _socket_path(folder: Path) -> Iterator[str]:
     """A socket's path holds only about 100 bytes."""
     path = str(folder / "control")
-    if len(os.fsencode(path)) < 100:
-        yield path
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/control"
-    finally:
-        os.close(descriptor)
+    with contextlib.ExitStack() as undo:
+        if len(os.fsencode(path)) < 100:
+            yield path
+        elif sys.platform == "linux":
+            undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            yield f"/proc/self/fd/{descriptor}/control"
+        else:
+            link = f"/tmp/launchlib-{os.urandom(8).hex()}"
+            os.symlink(folder.absolute(), link)
+            undo.callback(os.unlink, link)
+            yield f"{link}/control"

@@ -66,10 +66,10 @@ def question(request: Request, role: Role, host: Host, is_local: bool, shipped: 
     programs, files = _what_runs(role)
     return GatherFacts(
         environment=_recipe(request, role, host, is_local),
-        default_cwd=shipped or request.caller.cwd,
+        default_cwd=shipped or (request.caller.cwd if request.caller.is_linux else ""),
         cwd=folder_steps(request, role),
         python=env.python,
-        default_python=None if env.activate else request.caller.python,
+        default_python=request.caller.python if request.caller.is_linux and not env.activate else None,
         interpreter=named_interpreter(role.command),
         mpirun=via.program if isinstance(via, Mpirun) else None,
         modules=sorted({*modules, *(["torch"] if isinstance(via, Torchrun) else [])}),

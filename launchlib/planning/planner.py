@@ -131,12 +131,14 @@ def preview(request: Request) -> Plan:
 def _assumed_facts(request: Request, role: Role) -> HostFacts:
     env, via = request.env | role.env, request.via_of(role)
     cwd = posixpath.join(request.caller.cwd, env.sync or "")
+    if not request.caller.is_linux:
+        cwd = posixpath.join("~", posixpath.basename(request.sync_folder or ""))
     for step in needs.folder_steps(request, role):
         cwd = step if step.startswith("~") else posixpath.join(cwd, step)
     python = (
         named_interpreter(role.command)
         or env.python
-        or ("python3" if env.activate else request.caller.python)
+        or ("python3" if env.activate or not request.caller.is_linux else request.caller.python)
     )
     is_local = all(host.is_local for host in request.hosts)
     return HostFacts(

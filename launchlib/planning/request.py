@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import PurePath
 from typing import Literal
 
@@ -28,12 +29,13 @@ from launchlib.spec.via import Direct, Mpirun, Via
 
 @attrs.frozen
 class Caller:
-    """The process that asks for the launch."""
+    """The process that asks for the launch. Unless it ``is_linux``, its paths say nothing of the hosts'."""
 
     python: str
     python_version: str
     cwd: str
     environ: FrozenMap = attrs.field(repr=names_only)
+    is_linux: bool = sys.platform == "linux"
 
 
 @attrs.frozen(kw_only=True)

@@ -16,6 +16,7 @@ from typing import Any
 import attrs
 
 from launchlib.errors import HostError, LaunchError, SpecError
+from launchlib.spec import signals
 from launchlib.spec.mapping import FrozenMap
 from launchlib.spec.state import restore
 
@@ -27,7 +28,7 @@ _PLAIN: dict[type, Callable[[Any], object]] = {
     dict: lambda mapping: [[*item] for item in mapping.items()],
     FrozenMap: lambda mapping: [[*item] for item in mapping.items()],
     PosixPath: str,
-    signal.Signals: int,
+    signal.Signals: signals.to_linux,
 }
 
 
@@ -91,6 +92,8 @@ class Codec:
             return foreign[body]
         if (cls := self.classes.get(tag)) is None:
             raise LaunchError(f"the job is run by another version of launchlib, which lacks {tag}")
+        if cls is signal.Signals:
+            return signals.from_linux(body)
         if cls in _PLAIN or issubclass(cls, LaunchError):
             return cls(self._build(body, blob, foreign))
         value = object.__new__(cls)

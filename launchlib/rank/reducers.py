@@ -28,6 +28,8 @@ def reduce(value: Any) -> Any:
         value.__module__ == "__main__" or "<locals>" in str(vars(value).get("__qualname__"))
     ):
         return _cached, (value.__wrapped__, value.cache_parameters())
+    if kind.__name__ == "Signals" and kind.__module__ == "signal":  # A Mac numbers them otherwise.
+        return getattr, (kind, value.name)
     if kind.__name__ in _OF_THE_PROCESS:
         module, name = _OF_THE_PROCESS[kind.__name__]
         if value is getattr(sys.modules.get(module), name, None):

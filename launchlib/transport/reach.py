@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from typing import TYPE_CHECKING
@@ -16,6 +17,11 @@ from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
     from launchlib.transport.ssh.transport import SSHTransport
+
+_NOT_HERE = (
+    "ranks run only on Linux, so this machine can only drive other hosts. Name some, or a Linux container "
+    "with transport=Exec('docker exec -i {host}')"
+)
 
 
 class Reach:
@@ -46,6 +52,8 @@ class Reach:
         """Have a shell on the host run ``command``. Blocks; raises HostError."""
         argv = ["/bin/sh", "-c", f"exec {command}"]
         if self.is_local(host):
+            if sys.platform != "linux":
+                raise HostError({host.name: _NOT_HERE})
             return _child(host, argv)
         if self._exec:
             # Some programs keep these words apart, and some join them for a shell, which then reads

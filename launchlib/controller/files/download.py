@@ -23,6 +23,7 @@ from launchlib.controller.files.sync import BATCH_BYTES, Ask, batches
 from launchlib.errors import HostError, LaunchError, SpecError
 from launchlib.protocol.files import DigestFiles, ListFiles, ReadFiles
 from launchlib.protocol.shapes import FileRange
+from launchlib.spec.machine import file_identity
 
 _READ_ATTEMPTS = 3
 _DIGEST_BYTES = 16 * BATCH_BYTES  # hashed on the host for one request; they do not travel
@@ -178,6 +179,7 @@ def _choose_names(sources: Sequence[_Source]) -> None:
     paths = {file.path for source in sources for file in source.files}
     taken = {folder for source in sources for folder in source.folders}
     taken |= {str(parent) for path in paths | taken for parent in PurePosixPath(path).parents}
+    paths, taken = set(map(file_identity, paths)), set(map(file_identity, taken))
     seen = set()
     for source in sources:
         label = re.sub(r"[^\w.-]", "_", source.host)
@@ -187,11 +189,13 @@ def _choose_names(sources: Sequence[_Source]) -> None:
                 continue
             seen.add(version)
             file.name = file.path
-            if file.name in taken:
+            if file_identity(file.name) in taken:
                 stem, suffix = os.path.splitext(file.path)
                 names = (f"{stem}{'@' * number}{label}{suffix}" for number in count(1))
-                file.name = next(name for name in names if name not in taken and name not in paths)
-            taken.add(file.name)
+                file.name = next(
+                    n for n in names if file_identity(n) not in taken and file_identity(n) not in paths
+                )
+            taken.add(file_identity(file.name))
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 from pathspec import GitIgnoreSpec
 
+from launchlib.spec.machine import as_typed
 from launchlib.spec.textfile import without_mark
 
 # pathspec lets a pattern match all that lies below a matching folder, so "!src" would bring back
@@ -46,7 +47,7 @@ class IgnoreRules:
         # pathspec's expressions stop at a line break.
         marked = str(path).replace("\n", "\1") + (_FOLDER if is_folder else _FILE)
         for prefix, spec in self.files:
-            verdict = spec.check_file(marked[len(prefix) :]).include
+            verdict = spec.check_file(as_typed(marked[len(prefix) :])).include
             if verdict is not None:
                 return verdict
         return False
@@ -54,7 +55,7 @@ class IgnoreRules:
     def _adding(self, file: Path, folder: Path) -> IgnoreRules:
         if not file.is_file():
             return self
-        text = os.fsdecode(without_mark(file.read_bytes(), "replace"))
+        text = as_typed(os.fsdecode(without_mark(file.read_bytes(), "replace")))
         patterns = filter(None, map(_marked, re.split(r"[\r\n]+", text)))
         return IgnoreRules(((os.path.join(folder, ""), GitIgnoreSpec.from_lines(patterns)), *self.files))
 

@@ -17,6 +17,7 @@ from launchlib.agent.files_in import cache_folder
 from launchlib.controller.files.gitignore import IgnoreRules
 from launchlib.errors import SpecError
 from launchlib.protocol.shapes import Step
+from launchlib.spec.machine import as_typed
 
 CHUNK_BYTES = 1_000_000
 MAX_MB = 500
@@ -85,7 +86,7 @@ def _walk(
     rules = rules.entering(folder)
     for name in sorted(os.listdir(folder)):
         path = folder / name
-        if name in (".git", "__pycache__") or path in left_out:
+        if name in (".git", "__pycache__", ".DS_Store") or path in left_out:
             continue
         try:
             info = path.lstat()
@@ -148,13 +149,13 @@ def _limit(variable: str, default: int) -> int:
 
 
 def _steps(snapshot: ProjectSnapshot, root: Path, path: Path, info: os.stat_result) -> list[Step]:
-    name = str(path.relative_to(root))
+    name = as_typed(str(path.relative_to(root)))
     mode = info.st_mode & 0o777
     if stat.S_ISDIR(info.st_mode):
         return [{"kind": "folder", "path": name, "mode": mode}]
     try:
         if stat.S_ISLNK(info.st_mode):
-            return [{"kind": "link", "path": name, "target": _link_target(root, path)}]
+            return [{"kind": "link", "path": name, "target": as_typed(_link_target(root, path))}]
         digests = _copy(snapshot, path) or [""]
     except FileNotFoundError:
         return []

@@ -11,6 +11,7 @@ import contextlib
 import json
 import math
 import socket
+import sys
 
 from launchlib.controller.waiting import within
 from launchlib.protocol.shares import VERSION, BetweenShares, Greeting, Hello, TurnedAway
@@ -29,9 +30,10 @@ class SharePeer:
         line = writer.get_extra_info("socket")
         self.own_address: str = line.getsockname()[0].removeprefix("::ffff:")
         line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-            line.setsockopt(socket.IPPROTO_TCP, option, max(1, min(60, int(lease / 10))))
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(lease, 1e6) * 1000))
+        if sys.platform == "linux":  # As every host that runs a share is.
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                line.setsockopt(socket.IPPROTO_TCP, option, max(1, min(60, int(lease / 10))))
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(lease, 1e6) * 1000))
 
     @property
     def has_left(self) -> bool:

@@ -129,7 +129,7 @@ def ask(argv: Sequence[str], attempt: LoginTry) -> tuple[int, str, str]:
 
     def kill() -> None:
         if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # A Mac says so of a zombie.
                 os.killpg(process.pid, signal.SIGKILL)  # The group, because of Match exec.
 
     with process, contextlib.ExitStack() as stack:
