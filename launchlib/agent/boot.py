@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import _socket
+import gc
 import marshal
 import os
 import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,11 +16,45 @@ if TYPE_CHECKING:
 _LONGEST_FOLDER = 50  # The path of a Unix socket holds about 100 bytes, and Open MPI makes its own in here.
 
 
+class _FromMemory(SourceFileLoader):
+    """Imports the agent as if its files lay in the folder. Writing them would take longer."""
+
+    def __init__(self, folder: str, files: dict[str, bytes]) -> None:
+        self._files = {f"{folder}/{name}": content for name, content in files.items()}
+        self._folder = folder
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        for is_package, ending in ((False, ".py"), (True, "/__init__.py")):
+            if (path := self._stem(name) + ending) in self._files:
+                spec = ModuleSpec(name, self, origin=path, is_package=is_package)
+                spec.has_location = True
+                return spec
+        return None
+
+    def get_filename(self, name: str | None = None) -> str:
+        stem = self._stem(name or "")
+        return f"{stem}.py" if f"{stem}.py" in self._files else f"{stem}/__init__.py"
+
+    def get_data(self, path: str) -> bytes:
+        if path not in self._files:  # Such as the bytecode for another Python.
+            raise FileNotFoundError(path)
+        return self._files[path]
+
+    def path_stats(self, path: str) -> dict[str, int]:
+        return {"mtime": 0, "size": 0}
+
+    def set_data(self, *_: object, **__: object) -> None:
+        pass
+
+    def _stem(self, name: str) -> str:
+        return f"{self._folder}/{name.replace('.', '/')}"
+
+
 def unpack(folder: str, files: dict[str, bytes]) -> None:
+    for parent in sorted({name.rpartition("/")[0] for name in files}):
+        os.makedirs(f"{folder}/{parent}", exist_ok=True)
     for name, content in files.items():
-        path = os.path.join(folder, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "wb") as file:
+        with open(f"{folder}/{name}", "wb") as file:
             file.write(content)
 
 
@@ -37,9 +73,11 @@ def is_ours(folder: str) -> bool:
     return os.path.lexists(folder) and os.lstat(folder).st_uid == os.geteuid()
 
 
-def boot(options: BootOptions, marker: str, files: dict[str, bytes]) -> None:
+def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[str, bytes]) -> None:
+    """``files`` are for the folder, where other processes need them. The agent's ``own`` stay in memory."""
     if os.uname().sysname != "Linux":
         sys.exit(f"ranks run only on Linux, and this is {os.uname().sysname}")
+    gc.disable()  # Imports make many objects and no garbage.
     if is_ours(options["discard"]) and not _find_agent(options["discard"])[0]:
         _remove(options["discard"])
     folder, version, agent = options["folder"], options["version"], None
@@ -67,8 +105,12 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes]) -> None:
     if agent:
         _hand_over(agent, version, options["purpose"])
     if folder:
-        sys.path.insert(0, folder)
-        __import__("_launchlib.agent.main", fromlist=["main"]).main(folder, options, files)
+        sys.meta_path.insert(0, _FromMemory(folder, {**files, **own}))
+        link = __import__("_launchlib.agent.guard", fromlist=["split"]).split(folder, options)
+        main = __import__("_launchlib.agent.main", fromlist=["Agent"])
+        gc.freeze()
+        gc.enable()
+        main.Agent(folder, options, files, own).serve(*link)
 
 
 def _find_agent(folder: str) -> tuple[_socket.socket | None, int]:

@@ -6,9 +6,9 @@ import contextlib
 import fnmatch
 import json
 import os
-import signal
 import sys
 
+from .lean import signal
 from .processes import read_text
 
 TYPE_CHECKING = False

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
 import time
 
 from ..protocol.keeper import Spawn
 from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import Broke, Finished, Incident, Remarked, RunNews, WantsDaemon, Wrote
 from . import environment, mpi, nesting, processes
+from .lean import signal
 from .loop import Peer, close_all
 from .output import OutputPipe
 from .place import PLACE

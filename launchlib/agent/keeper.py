@@ -13,13 +13,12 @@ import fcntl
 import gc
 import os
 import resource
-import signal
-import socket
 import sys
 import time
 
 from ..protocol.keeper import KeepOpen, Prepare, Ready, Reaped, Spawn, Spawned, Split, Sweep, Swept, ToKeeper
 from . import processes
+from .lean import signal, socket
 from .loop import Loop, Peer, close_all
 
 TYPE_CHECKING = False

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
-import socket
 
 from ..protocol.keeper import CannotFork, FromKeeper, Ready, Reaped, Spawned, Split, Swept
 from . import environment, processes
 from .keeper import fork_cold_keeper
+from .lean import signal, socket
 from .loop import Loop, Peer
 
 TYPE_CHECKING = False

@@ -13,12 +13,11 @@ import marshal
 import os
 import resource
 import select
-import signal
-import socket
 import time
 
 from ..protocol.message import Message, local_frame
 from ..protocol.wire import Decoder
+from .lean import signal, socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

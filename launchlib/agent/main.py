@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import marshal
 import os
-import signal
-import socket
 import time
 import zlib
 
@@ -15,15 +12,16 @@ from ..protocol import orders
 from ..protocol.files import FileQuery
 from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import Farewell, RunClosed, SawEnd, Terminated
-from . import boot, comparison, network, processes
+from . import boot, comparison, guard, network, processes
 from . import facts as facts  # It answers a query.
 from .context import AgentContext
 from .environment import in_words
 from .journal import Journal
 from .keepers import Keepers
+from .lean import signal, socket
 from .lease import Lease, Orphaned, Roll
 from .loop import Loop, Peer, close_all
-from .run import Run, keeper_was_killed, shared_memory_of
+from .run import Run, keeper_was_killed
 from .uplink import Uplink
 from .witness import Watched, Witness
 
@@ -39,64 +37,25 @@ _JOURNAL = "journal"  # Where an agent has left this file, boot.py starts an age
 _ACCEPT_AGAIN_SECONDS = 0.1
 
 
-def main(folder: str, options: BootOptions, files: dict[str, bytes]) -> NoReturn:
-    """Split into the agent and a guard above it, which cleans up should the agent be killed."""
-    link = os.dup(0), os.dup(1)
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, 0)
-    os.dup2(null, 1)
-    os.chdir("/")
-    _lock(folder)
-    if options["is_redialled"]:  # The program that brought us may be killed, with its process group.
-        with contextlib.suppress(PermissionError):
-            os.setsid()
-    # The caller's own choices are inherited, and either would hide the end of a child.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    processes.adopt_orphans()
-    agent = os.fork()
-    if agent == 0:
-        processes.adopt_orphans()
-        Agent(folder, options, files, null).serve(*link)
-    os.close(link[0])  # The other end stays open, so the controller sees it close once the host is clean.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    if state := os.waitpid(agent, 0)[1]:
-        if os.WIFSIGNALED(state):
-            with contextlib.suppress(OSError):
-                os.write(2, b"it was killed by signal %d\n" % os.WTERMSIG(state))
-        processes.wait_for_children(time.monotonic() + options["grace"] + 1)  # The keepers give the grace.
-        processes.sweep(0)
-        for run in os.listdir(folder) if os.path.isdir(folder) else ():
-            processes.remove_tree(shared_memory_of(folder, run))
-        processes.remove_tree(folder)
-    elif not processes.wait_for_children(0):  # A thread of the agent started it after the last sweep.
-        processes.sweep(0)
-    os._exit(0)
-
-
-def _lock(folder: str) -> None:
-    """systemd ages old temporary files out, unless their folder is locked."""
-    with contextlib.suppress(OSError):
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-
 class Agent:
-    def __init__(self, folder: str, options: BootOptions, files: dict[str, bytes], null: int) -> None:
+    def __init__(
+        self, folder: str, options: BootOptions, files: dict[str, bytes], own: dict[str, bytes]
+    ) -> None:
+        """``files`` lie in the folder. The agent's ``own`` go there only once a rank needs them."""
         self.folder = folder
         self.loop = Loop()
         self.keepers = Keepers(self.loop, folder)
         self._lease = Lease(
             options["lease"], options["allowance"], options["beat"], options["is_redialled"], time.monotonic()
         )
-        self._files = files
+        self._files, self._own_files = files, own
         self._journal = Journal(os.path.join(folder, _JOURNAL)) if options["journal"] else None
         if self._journal and options["purpose"] == "adopt":
             self._journal.start_over()
         self.uplink = Uplink(self.loop, self._lease, self._journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
         self._held: dict[str, socket.socket | network.Beacon | comparison.Mark | Watched | Witness] = {}
-        self.context = AgentContext(folder, null, self.loop, self.uplink)
+        self.context = AgentContext(folder, os.open(os.devnull, os.O_RDWR), self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
         self._doors: dict[str, socket.socket] = {}
@@ -129,7 +88,7 @@ class Agent:
         """Write what the agent's folder lacks: somebody has deleted it, or the disk was full."""
         if not boot.is_ours(self.folder):
             os.mkdir(self.folder, 0o700)
-            _lock(self.folder)
+            guard.lock(self.folder)
         lacking = {
             name: content
             for name, content in self._files.items()
@@ -189,7 +148,7 @@ class Agent:
 
     @orders.InstallRankFiles.handler
     def _install(self, order: orders.InstallRankFiles) -> None:
-        self._files.update(marshal.loads(zlib.decompress(order.blob)))
+        self._files.update({**self._own_files, **marshal.loads(zlib.decompress(order.blob))})
         self._restore()
 
     @orders.PlaceMark.handler
@@ -250,7 +209,6 @@ class Agent:
         self.uplink.answer(order, None)
 
     def _enrol(self, token: str, place: int, size: int) -> RollCall:
-        self._try_to_restore()
         from .roll_call import RollCall
 
         self._keeps_journal = True

@@ -6,11 +6,11 @@ import contextlib
 import fcntl
 import os
 import select
-import socket
 import struct
 import time
 
 from ..protocol.orders import FindSource, ReachBeacon
+from .lean import socket
 from .processes import read_text
 
 TYPE_CHECKING = False
@@ -65,6 +65,11 @@ def _is_up(any_socket: socket.socket, name: str) -> bool:
     return bool(struct.unpack_from("H", answer, 16)[0] & _UP_AND_RUNNING == _UP_AND_RUNNING)
 
 
+def encoded(name: str) -> bytes:
+    """For ``getaddrinfo``, which would import the tables of IDNA for any text."""
+    return name.encode("ascii" if name.isascii() else "idna")
+
+
 def reserve_port() -> socket.socket:
     """A bound socket that does not listen: no other job is given its port, yet torch's store can take it."""
     try:
@@ -104,7 +109,7 @@ def reach(order: ReachBeacon) -> dict[str, str]:
     with contextlib.ExitStack() as sockets:
         for address in order.addresses:
             with contextlib.suppress(OSError):
-                found = socket.getaddrinfo(address, order.port, type=socket.SOCK_STREAM)
+                found = socket.getaddrinfo(encoded(address), order.port, type=socket.SOCK_STREAM)
                 family, _, _, _, target = found[0]
                 attempt = sockets.enter_context(socket.socket(family))
                 attempt.setblocking(False)
@@ -137,7 +142,7 @@ def find_source(order: FindSource) -> str | None:
 
 def _source_towards(name: str) -> str | None:
     with contextlib.suppress(OSError):
-        family, kind, _, _, target = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, target = socket.getaddrinfo(encoded(name), 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(target)
             return str(probe.getsockname()[0])

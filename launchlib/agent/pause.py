@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 
 from ..protocol.rank import LookFromTheSide, Prompts, ToRank, TypeLine
 from . import processes
+from .lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

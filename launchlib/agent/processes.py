@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import signal
 import time
+
+from .lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

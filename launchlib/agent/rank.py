@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 
 from ..protocol import rank as said
@@ -12,6 +11,7 @@ from ..protocol import reports
 from ..protocol.keeper import Spawn
 from ..protocol.stopmark import StopMark, stop_path
 from . import nesting, processes
+from .lean import signal
 from .loop import Peer, close_all
 from .output import MetricsPipe
 from .pause import Visit

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import signal
 import time
 
 from ..protocol import orders
@@ -15,6 +14,8 @@ from ..protocol.reports import Broke, LastStacks
 from . import processes
 from .environment import in_words
 from .group import Group
+from .guard import shared_memory_of
+from .lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,10 +34,6 @@ _KEEPER_SECONDS = 12.0  # Longer than a keeper's own patience with a process tha
 
 def keeper_was_killed(run: str, at: float) -> Broke:
     return Broke(run=run, role=None, what="launchlib's keeper process", code=None, detail="was killed", at=at)
-
-
-def shared_memory_of(agent_folder: str, run: str) -> str:
-    return f"/dev/shm/{os.path.basename(agent_folder)}-{run}"
 
 
 class Run:

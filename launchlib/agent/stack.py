@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import time
 
 from ..protocol.rank import HasCollectives, ListCollectives
 from . import processes
+from .lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,15 +17,14 @@ if TYPE_CHECKING:
     from .loop import Peer
 
 _ASLEEP_SECONDS, _BUSY_SECONDS = 0.02, 0.7
-_OURS = re.compile(
-    r"^.*/rank/hook\.py.* in (?:dump_stacks|_heed_agent)\n"
-    r"|^(?:Current t|T)hread .*\n(?:  .*\n)*?  .*/rank/watcher\.py.* in _watch\n\n?",
-    re.M,
+_OURS = (
+    r"(?m)^.*/rank/hook\.py.* in (?:dump_stacks|_heed_agent)\n"
+    r"|^(?:Current t|T)hread .*\n(?:  .*\n)*?  .*/rank/watcher\.py.* in _watch\n\n?"
 )
 
 
 def without_our_frames(dump: str) -> str:
-    return _OURS.sub("", dump)
+    return re.sub(_OURS, "", dump)
 
 
 class StackRequest:

@@ -7,10 +7,10 @@ and with nothing said.
 from __future__ import annotations
 
 import contextlib
-import socket
 
+from .lean import socket
 from .loop import Loop
-from .network import reserve_port
+from .network import encoded, reserve_port
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,15 +49,18 @@ class Witness:
     def __init__(self, loop: Loop, token: str, target: tuple[str, int], on_end: Callable[[], object]) -> None:
         def connect() -> socket.socket | None:
             with contextlib.suppress(OSError):
-                connection = socket.create_connection(target, _CONNECT_SECONDS)
-                if connection.recv(len(token)) == token.encode():
-                    return connection
+                for family, kind, _, _, address in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM):
+                    connection = socket.socket(family, kind)
+                    connection.settimeout(_CONNECT_SECONDS)
+                    if not connection.connect_ex(address) and connection.recv(len(token)) == token.encode():
+                        return connection
             return None
 
         self._loop, self._on_end = loop, on_end
         self._connection: socket.socket | None = None
         self._is_closed = False
-        target[0].encode("idna")  # Its import must not be under way in the thread when a keeper is forked.
+        # Not in the thread, where no import must be under way when a keeper is forked.
+        name, port = encoded(target[0]), target[1]
         loop.in_thread(connect, self._watch)
 
     def close(self) -> None:

@@ -251,13 +251,11 @@ def test_a_probe_that_starts_while_the_agent_exits_is_ended_too(tmp_path):
     """A stop can overtake the thread that is about to run ``activate``."""
     script = f"""
 import os, subprocess
-from launchlib.agent import main
-def serve(*_):
-    probe = subprocess.Popen(["sleep", "600"], stderr=subprocess.DEVNULL, start_new_session=True)
-    os.write(2, b"%d" % probe.pid)
-    os._exit(0)
-main.Agent = serve
-main.main({str(tmp_path)!r}, {{"is_redialled": False}}, {{}})
+from launchlib.agent import guard
+guard.split({str(tmp_path)!r}, {{"is_redialled": False}})
+probe = subprocess.Popen(["sleep", "600"], stderr=subprocess.DEVNULL, start_new_session=True)
+os.write(2, b"%d" % probe.pid)
+os._exit(0)
 """
     guard = subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, check=True)
     assert not alive(int(guard.stderr))

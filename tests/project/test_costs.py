@@ -1,5 +1,6 @@
 """What each process loads before any work is done. Speed is measured in benchmarks/; this counts."""
 
+import collections
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,8 @@ from unittest import mock
 
 import pytest
 
+from launchlib import Launcher
+from launchlib.client import connection
 from launchlib.controller.agents import bootstrap
 
 
@@ -67,3 +70,35 @@ def test_logins_at_the_same_time_pack_the_agent_once():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(log_in, range(8)))
     assert bootstrap._agent_files.cache_info().misses == 1
+
+
+def test_a_host_loads_starts_and_writes_little_for_a_plain_command(network, monkeypatch):
+    """The boot code is given an audit hook, which the guard, the agent and the keeper inherit."""
+    spy = (
+        "import posix, sys\n"
+        "def note(event, details):\n"
+        "    is_new = event == 'open' and details[1] == 'w'\n"
+        "    if is_new or event in ('import', 'os.fork', 'subprocess.Popen'):\n"
+        "        log = posix.open('/tmp/noted', posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT)\n"
+        "        posix.write(log, f'{event} {details and details[0]}\\n'.encode())\n"
+        "        posix.close(log)\n"
+        "sys.addaudithook(note)\n"
+    )
+    patch = (
+        "from launchlib.controller.agents import bootstrap; source = bootstrap._boot_source(); "
+        f"bootstrap._boot_source = lambda: source.replace('import _socket', {spy!r} + 'import _socket', 1); "
+    )
+    monkeypatch.setattr(
+        connection, "_ENTRY", connection._ENTRY.replace("from launchlib", patch + "from launchlib")
+    )
+    hosts = network.hosts[0], network.hosts[2], network.hosts[3]
+    Launcher([host.name for host in hosts], ssh=network.ssh, via="direct", backend=None).run(["true"])
+    noted = collections.defaultdict(list)
+    for line in hosts[1].disk("/tmp/noted").read_text().splitlines():
+        noted[line.split()[0]].append(line.split()[1])
+    for host in hosts:
+        host.disk("/tmp/noted").unlink()
+    assert (len(noted["os.fork"]), noted["subprocess.Popen"]) == (3, [])  # The agent, the keeper, the rank.
+    assert 0 < len(noted["open"]) <= 60
+    slow = {"encodings.idna", "pathlib", "shutil", "signal", "socket", "subprocess", "threading", "typing"}
+    assert "ctypes" in noted["import"] and not slow & set(noted["import"])

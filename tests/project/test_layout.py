@@ -107,6 +107,12 @@ def test_what_travels_needs_only_python_3_8_and_itself():
         assert "\nfrom launchlib" not in MODULES[module].read_text(), module
 
 
+def test_what_lies_in_an_agents_folder_from_the_start_needs_nothing_else():
+    there = {module for module, path in MODULES.items() if path in bootstrap.FOLDER_PATHS}
+    needed = {other for module in there for other in own_imports(module)}
+    assert needed - there == {"rank.abort"}  # Only in a session, which has the other files too.
+
+
 def test_only_the_transport_knows_fabric():
     users = {part_of(m) for m in MODULES for name in imports(m) if name.startswith(("fabric", "paramiko"))}
     assert users == {"transport"}

@@ -191,7 +191,7 @@ def test_its_pickled_values_equal_todays_and_work(released):
         "plan = Launcher('gpu[1-2]:2', backend='gloo').plan('python fit.py')\n"
         f"answer = {VALUES}, plan, json.dumps(plan.to_dict())"
     )
-    today = eval(VALUES, vars(launchlib).copy())
+    today = eval(VALUES, {name: getattr(launchlib, name) for name in launchlib.__all__})
     assert values == today and set(values) == set(today) and repr(values) == repr(today)
     assert pickle.loads(pickle.dumps(values)) == today
     assert plan == Plan._from_dict(json.loads(as_json))

@@ -33,10 +33,16 @@ _HOOK = (
     *("__init__", "hook", "debugger", "handlers", "takeover", "watcher", "recorder"),
     *("absent", "experiment", "reporting", "site/sitecustomize"),
 )
+# What a stand-in, a probe or a rank's hook reads from the agent's folder.
+FOLDER_PATHS = {
+    *(_PACKAGE / "agent" / f"{name}.py" for name in ("__init__", "driver", "place", "probe", "standin")),
+    *(_PACKAGE / "protocol" / f"{name}.py" for name in ("__init__", "message", "rank", "stopmark", "wire")),
+    *(_PACKAGE / "rank" / f"{name}.py" for name in _HOOK),
+}
 AGENT_PATHS = {
+    *FOLDER_PATHS,
     *_PACKAGE.glob("agent/*.py"),
     *(_PACKAGE / "protocol" / f"{name}.py" for name in _PROTOCOL),
-    *(_PACKAGE / "rank" / f"{name}.py" for name in _HOOK),
 }
 # For a rank's spawned children, which start without the hook.
 _STAND_IN = b"import sys, _launchlib.rank.absent as absent; absent.fill(sys.modules[__name__])"
@@ -137,7 +143,7 @@ class Bootstrap:
 def _shell_line(interpreters: Interpreters, size: int) -> str:
     code = (
         f"import marshal, zlib; s, o, m, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
-        "g = {}; exec(s, g); g['boot'](o, m, marshal.loads(zlib.decompress(f)) if f else {})"
+        "g = {}; exec(s, g); g['boot'](o, m, *(marshal.loads(zlib.decompress(f)) if f else ({}, {})))"
     )
     named = interpreters.named or "python3"
     others = [
@@ -169,8 +175,9 @@ def _boot_source() -> str:
 
 @functools.cache
 def _agent_files() -> bytes:
-    files = _with_bytecode(_PACKAGE, AGENT_PATHS, "_launchlib")
-    return _pack({"_launchlib/__init__.py": b"", "launchlib.py": _STAND_IN, **files})
+    files = _with_bytecode(_PACKAGE, FOLDER_PATHS, "_launchlib")
+    own = _with_bytecode(_PACKAGE, AGENT_PATHS - FOLDER_PATHS, "_launchlib")
+    return _pack(({"_launchlib/__init__.py": b"", "launchlib.py": _STAND_IN, **files}, own))
 
 
 @functools.cache
@@ -196,5 +203,5 @@ def _with_bytecode(root: Path, paths: Iterable[Path], prefix: str) -> dict[str, 
     return files
 
 
-def _pack(files: dict[str, bytes]) -> bytes:
+def _pack(files: dict[str, bytes] | tuple[dict[str, bytes], ...]) -> bytes:
     return zlib.compress(marshal.dumps(files, 4), 1)
