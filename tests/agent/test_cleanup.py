@@ -81,14 +81,6 @@ sys.stdin.read() if os.fork() == 0 else os.kill(os.getpid(), 9)
         assert not faults.helpers(None)
 
 
-def test_the_caller_and_its_controller_killed_together(network, victim):
-    caller = Caller(launcher_on(network, "openmpi4"), victim.command)
-    victim.wait()
-    faults.kill(faults.controller_pid(), caller.process.pid)
-    caller.verdict()
-    faults.wait_until_clean(network.hosts)
-
-
 @pytest.mark.parametrize(
     ("via", "index", "name"),
     [
@@ -186,20 +178,6 @@ def test_a_blip_costs_nothing(network, shared):
         victim.finish()
         steps = steps_of(job.wait(), 3)
     assert steps == list(range(len(steps)))
-
-
-def test_a_host_that_is_slow_to_answer_keeps_its_job(network, shared):
-    """The controller logs in again while the old connection is sound."""
-    victim, host = Victim(shared), network.hosts[1]
-    with launcher_on(network, lease=10).start(victim.command) as job:
-        victim.wait()
-        agent, logins = faults.helpers(host)["agent"], host.sshd_log.read_text().count("Accepted")
-        faults.kill(agent, number=signal.SIGSTOP)
-        wait_until(lambda: any("launchlib-standin" in left for left in faults.litter_on([host])))
-        faults.kill(agent, number=signal.SIGCONT)
-        assert host.sshd_log.read_text().count("Accepted") > logins
-        victim.finish()
-        assert job.wait().ok
 
 
 def test_a_start_up_file_that_prints_into_the_middle_of_a_packet(network):

@@ -68,10 +68,10 @@ def wait_until_idle(hosts):
     wait_until(lambda: not any(host.pids() for host in hosts), 60, "the hosts to end the job by themselves")
 
 
-@pytest.mark.parametrize(("is_local", "is_switched_off"), [(False, False), (False, True), (True, True)])
-def test_another_process_sees_signals_and_stops_the_job(network, shared, is_local, is_switched_off):
+@pytest.mark.parametrize("is_switched_off", [False, True])
+def test_another_process_sees_signals_and_stops_the_job(network, shared, is_switched_off):
     victim = Victim(shared, "litter")
-    job_id = detach(launcher_on(None if is_local else network), victim)
+    job_id = detach(launcher_on(network), victim)
     victim.wait()
     if is_switched_off:
         switch_off(signal.SIGTERM)

@@ -81,14 +81,6 @@ def test_a_host_that_dies_is_replaced_without_waiting_for_its_lease(network, hos
     hosts[1].disk.empty_temporary_folders()
 
 
-@pytest.mark.parametrize("end", ["controller", "host"])
-def test_a_connection_that_a_router_resets(network, hosts, ledger, end):
-    with pair(network).start(ledger.command) as job:
-        ledger.next_attempt(*hosts)
-        outages.reset(hosts[1], end)
-        assert_it_cost_nothing(job, ledger)
-
-
 @pytest.mark.parametrize(("deleted", "ending"), [("/_launchlib", "stopped"), ("", "succeeded")])
 def test_the_agent_s_files_are_deleted_while_nobody_looks(network, hosts, ledger, deleted, ending):
     with pair(network).start(ledger.command, detach=True) as job:

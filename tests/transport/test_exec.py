@@ -9,6 +9,7 @@ from support import faults, wait_until, ways
 from support.commandline import launchlib
 
 from launchlib import Exec, Host, HostError, Launcher, Policy, SpecError
+from launchlib.agent.processes import descendants
 from launchlib.spec.access import Access
 
 KUBECTL = Exec("kubectl exec -i {host} --")
@@ -91,6 +92,13 @@ def test_a_program_that_fails_is_quoted(command, complaint):
         on(Exec(command)).run("true")
 
 
+def test_a_check_reports_the_host_that_is_missing_and_examines_the_other(network, tmp_path):
+    report = on(Exec(ways.nsenter(network.hosts[:1], tmp_path)), "node0,gone").check()
+    there, gone = report.hosts
+    assert there.python == f"{network.hosts[0].python}3" and not report.ok
+    assert "nsenter said" in gone.findings[0].text
+
+
 def test_a_terminal_is_refused(network):
     with pytest.raises(HostError, match="has a terminal, which would garble it; leave out -t"):
         on(Exec(["ssh", "-tt", "-F", network.ssh.config_file, "{host}"]), "node0").run("true")
@@ -107,10 +115,8 @@ def test_ranks_outlive_the_program_and_its_process_group(network, tmp_path):
     launcher = on(Exec(ways.nsenter([host], tmp_path)), "node0")
     with launcher.start(["sh", "-c", "echo ready; until [ -e go ]; do sleep 0.05; done"]) as job:
         wait_until(lambda: faults.helpers(host).get("keeper"))
-        [program] = [
-            pid for pid in faults.processes.descendants(os.getpid()) if faults.name_of(pid) == "nsenter"
-        ]
-        os.killpg(program, signal.SIGKILL)
+        started = [pid for pid in descendants(os.getpid()) if faults.name_of(pid) == "nsenter"]
+        os.killpg(os.getpgid(started[0]), signal.SIGKILL)
         host.write("go", "")
         assert job.wait(60).ok
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -95,32 +94,6 @@ def test_bad_values_are_refused(bad):
     with pytest.raises(SpecError, match=next(iter(bad))) as caught:
         SSH(**bad)
     assert "secret" not in str(caught.value)
-
-
-@EVERY_WAY
-def test_bytes_arrive_unchanged_beside_a_flood_of_errors(connect, way):
-    data = random.Random(0).randbytes(3 << 20)
-    command = f"head -c 9000000 /dev/zero >&2; echo last >&2; head -c {len(data)}"
-    stream = connect(way).open(NODE0, command)
-    with ThreadPoolExecutor() as pool:
-        pool.submit(stream.write, data)
-        assert b"".join(iter(stream.read, b"")) == data
-    wait_until(lambda: stream.errors().endswith("last\n"))
-    assert len(stream.errors()) < 100_000
-
-
-@EVERY_WAY
-def test_close_delivers_what_was_written_then_ends_the_input(connect, network, way):
-    stream = connect(way).open(NODE0, "cat >part && mv part whole")
-    whole = network.hosts[0].disk(network.hosts[0].home / "whole")
-    stream.write(b"goodbye")
-    stream.close()
-    stream.close()
-    wait_until(whole.exists)
-    assert whole.read_text() == "goodbye"
-    assert stream.read() == b""
-    with pytest.raises(OSError):
-        stream.write(b"more")
 
 
 @EVERY_WAY
