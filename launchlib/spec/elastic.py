@@ -15,6 +15,7 @@ import attrs
 from launchlib.errors import SpecError
 from launchlib.spec.state import restorable
 
+_LONGEST_JOB_ID = 1024  # It is a part of every key, and of every request to etcd.
 _ETCD_PORT = 2379
 _NODES = re.compile(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?")
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -69,7 +70,8 @@ class Elastic:
         discover: Called about once a second, to return the hosts that the job may use. None means the
             launcher's hosts.
         etcd: An ``Etcd``, or its endpoints. There is then no single caller: every node runs the same launch.
-        job_id: With etcd, a name that is the same on every node, and new for every job.
+        job_id: With etcd, a name that is the same on every node, and new for every job; at most 1,024
+            characters.
         address: With etcd, how the others reach this node. None finds it out.
         settle: The seconds for which no node must have arrived before a running job is restarted to grow.
         wait: The seconds to wait for enough nodes. None waits without limit.
@@ -96,6 +98,10 @@ class Elastic:
     ) -> None:
         if discover is not None and not callable(discover):
             raise SpecError(f"Elastic: discover must be a function that returns hosts, not {discover!r}")
+        if isinstance(job_id, str) and len(job_id) > _LONGEST_JOB_ID:
+            raise SpecError(
+                f"Elastic: job_id has {len(job_id):,} characters; the limit is {_LONGEST_JOB_ID:,}"
+            )
         if job_id is not None and not (_is_text(job_id) and job_id.isprintable()):
             raise SpecError(f"Elastic: job_id must be one line of text such as 'run-7', not {job_id!r}")
         if address is not None and not _is_host(address):

@@ -29,6 +29,7 @@ def test_bad_node_counts(nodes):
     [
         ({"etcd": "a"}, "needs a job_id"),
         ({"job_id": "x"}, "give etcd too"),
+        ({"etcd": "a", "job_id": "x" * 1025}, "1,025 characters; the limit is 1,024$"),
         ({"etcd": "a", "job_id": " "}, "job_id must be"),
         ({"etcd": "a", "job_id": "x", "discover": list}, "leave discover out"),
         ({"etcd": "a", "job_id": "x", "address": "b:1"}, "no port"),
