@@ -11,6 +11,8 @@ from launchlib.planning.request import Request
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.ranges import counted, fold_names
 
+_MOST_INTERFACES = 3
+
 
 def summary(request: Request, plan: Plan, seen: Mapping[str, HostFacts]) -> str:
     """One line. ``seen`` has the lead role's facts on the hosts that were asked, which may be only one."""
@@ -20,7 +22,12 @@ def summary(request: Request, plan: Plan, seen: Mapping[str, HostFacts]) -> str:
     interfaces = dict.fromkeys(_interface(process, seen[process.host], variable) for process in own)
     gpus = devices.describe(list(seen.values())) + ("" if len(seen) == len(plan.hosts) else " here")
     ranks = f"{counted(plan.world_size, 'rank')} on {fold_names(plan.hosts)}"
-    return f"backend {plan.backend or 'none'}, {ranks}, {gpus}, interface {'/'.join(interfaces)}"
+    return f"backend {plan.backend or 'none'}, {ranks}, {gpus}, interface {_some_of([*interfaces])}"
+
+
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _MOST_INTERFACES
+    return "/".join(names[:_MOST_INTERFACES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _interface(process: Process, facts: HostFacts, variable: str) -> str:

@@ -10,6 +10,8 @@ import sys
 import pytest
 
 from launchlib import EnvSpec, Host, Launcher, Mpirun, Plan, Policy, SpecError, Torchrun
+from launchlib.planning import choices
+from launchlib.spec.facts import HostFacts
 
 FLAGS = ("-m", "torch.distributed.run", "--nproc_per_node=2", "--nnodes=2", "--node_rank=1")
 FLAGS += ("--master_addr=a", "--master_port=29500")
@@ -109,3 +111,11 @@ def test_with_no_engine_too_python_in_shell_text_must_be_one_training_command(co
     with pytest.raises(SpecError, match=r"cannot tell which|followed by &"):
         launcher.plan(command)
     launcher.plan(command.replace("python", "./run").replace(".py", ""))
+
+
+def test_the_start_line_names_only_a_few_interfaces():
+    hosts = [Host(f"n{i}", 1, env={"GLOO_SOCKET_IFNAME": f"eth-n{i}"}) for i in range(200)]
+    launcher = Launcher(hosts)
+    seen = {host.name: HostFacts(python="python", cwd="/") for host in hosts}
+    line = choices.summary(launcher._request("true"), launcher.plan("true"), seen)
+    assert line.endswith(", interface eth-n0/eth-n1/eth-n2 and 197 more")
