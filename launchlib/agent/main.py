@@ -205,8 +205,9 @@ class Agent:
 
     @orders.JoinRoll.handler
     def _join_roll(self, order: orders.JoinRoll) -> None:
-        self._enrol(order.token, order.place, order.size).report_to(order.address, order.port)
-        self.uplink.answer(order, None)
+        call = self._enrol(order.token, order.place, order.size)
+        call.report_to(order.address, order.port)
+        self._in_thread(order, lambda: call.obstacle(order.address, order.port))
 
     def _enrol(self, token: str, place: int, size: int) -> RollCall:
         from .roll_call import RollCall

@@ -58,6 +58,14 @@ class RollCall:
         address.encode("idna")  # Its import must not be under way in the thread when a keeper is forked.
         ask()
 
+    def obstacle(self, address: str, port: int) -> str | None:
+        """Why the first host cannot be called. Blocks."""
+        try:
+            socket.create_connection((address, port), self._patience).close()
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
     @property
     def _is_on(self) -> bool:
         return self._lease.roll is self._roll

@@ -150,6 +150,7 @@ class Course:
         self._spared: dict[str, reports.LinkLost] = {}  # Hosts whose loss is no failure by itself.
         self._unheard: set[str] = set()  # Those of them that had not said how their ranks ended.
         self.has_roll = self._was_stopping = False
+        self.roll_warning = ""
         self._roll_renewed = math.inf  # No lease was renewed by the roll after this.
         self._roll_broken = math.inf  # When we learnt that.
         self._stacks = Stacks()
@@ -286,6 +287,12 @@ class Course:
                     for place, host in enumerate(others, 1)
                 }
             )
+            if cut_off := [host for host in others if isinstance(self._answers.get(host), str)]:
+                self.roll_warning = (
+                    f"{fold_names(cut_off)} cannot reach port {port} of {first} "
+                    f"({self._answers[cut_off[0]]}), so the job ends if this machine is away for longer than "
+                    "Policy.lease. Open the ports between the hosts, or detach the job with no restarts"
+                )
 
     def follow(self) -> Steps:
         """Until the attempt has to end."""

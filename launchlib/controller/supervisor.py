@@ -174,6 +174,8 @@ class Supervisor:
         if self.reporter.record.outlives_controller and await self._is_saved():
             course = attempt.course
             await attempt.go_through(course.enrol() if may_move else course.detach(prepared.links))
+            if course.roll_warning:
+                self.publish(Notice(course.roll_warning, warning=True))
         # Of two jobs that start at once, the second to save sees the first.
         may_share = prepared.gpus and await self._is_saved()
         if may_share and (text := await sharing.warning(self.reporter.record, prepared.links)):

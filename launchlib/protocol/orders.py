@@ -161,8 +161,8 @@ class HoldRoll(Order[int]):
     size: int
 
 
-class JoinRoll(Order[None]):
-    """The same, for the other hosts."""
+class JoinRoll(Order["str | None"]):
+    """The same, for the other hosts. The answer is why the first cannot be reached, if it cannot."""
 
     token: str
     size: int

@@ -1,11 +1,14 @@
 """Connections that end, logins that fail, and a controller that goes away. The ranks are well throughout."""
 
+import re
+
 import pytest
 from support import alive, faults, outages, wait_until
 from support.elastic import Ledger, said
 from support.faults import failure_of, launcher_on
+from support.namespaces import find
 
-from launchlib import Elastic, Job, JobInfo
+from launchlib import Elastic, Host, Job, JobInfo
 
 LEASE = 2
 pytestmark = pytest.mark.filterwarnings("ignore:launchlib. the working folder of node0 is not shared")
@@ -140,6 +143,23 @@ def test_a_job_that_may_restart_outlasts_its_controller(network, hosts, ledger):
     see_them_write(ledger, 1.5 * LEASE)
     with Job.attach(job.id) as job:
         assert_it_cost_nothing(job, ledger)
+
+
+@pytest.mark.filterwarnings("ignore:launchlib. node1 cannot reach")
+def test_a_roll_call_that_a_firewall_blocks_is_warned_of(network, hosts):
+    rule = f"ip daddr {hosts[0].address} meta l4proto tcp reject with tcp reset"
+    table = f"table ip wall {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}"
+    named = [Host(host.name, 1, address=host.address) for host in hosts]
+    hosts[1].run([find("nft"), table], as_root=True)
+    try:
+        with pair(network, restarts=1).replace(hosts=named).start("sleep 600", detach=True) as job:
+            job.stop()
+            [text] = [
+                event.text for event in job.events() if "cannot reach port" in getattr(event, "text", "")
+            ]
+    finally:
+        hosts[1].run([find("nft"), "delete table ip wall"], as_root=True)
+    assert re.match(r"node1 cannot reach port \d+ of node0 \(Connection refused\), so the job ends", text)
 
 
 @pytest.mark.filterwarnings("ignore:launchlib. (node. does not answer|leaving out node1)")
