@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import calls
 import measure
 import metrics
 import overhead
@@ -39,6 +40,8 @@ CASES = {
     "metrics": metrics.metrics,
     **{case.__name__: case for case in (scale.hosts, scale.output, scale.plan)},
     **{case.__name__: case for case in (overhead.steps, overhead.idle, overhead.imports)},
+    **{case.__name__: case for case in (calls.calls, calls.remote, calls.gigabytes, calls.latency)},
+    "first-step": calls.first_step,
     "warm": starts.warm,  # Last, because torchrunx loads torch into this process.
 }
 
