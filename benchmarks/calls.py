@@ -87,8 +87,17 @@ def plain_ssh(network, options):
 
     def ask(task, megabytes, times):
         size = megabytes * 10**6 * (4 if task == "back" else 1)
-        step = {"empty": "", "array": f"head -c {size} >/dev/null;", "back": f"head -c {size} /dev/zero;"}[task]
-        argv = ["ssh", "-F", network.ssh.config_file, *options, "node0", f"echo; while read x; do {step} echo; done"]
+        step = {"empty": "", "array": f"head -c {size} >/dev/null;", "back": f"head -c {size} /dev/zero;"}[
+            task
+        ]
+        argv = [
+            "ssh",
+            "-F",
+            network.ssh.config_file,
+            *options,
+            "node0",
+            f"echo; while read x; do {step} echo; done",
+        ]
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ssh:
             ssh.stdout.read(1)
             data, began = memoryview(bytearray(10**6)), time.perf_counter()
@@ -121,9 +130,19 @@ def remote(repeats):
         address = {"own": f"tcp://{here}:0", "worker": f"tcp://{host.ssh_address}:26600"}
         serve = f"run_worker_loop_forever(address={address['worker']!r}, ca='trust_all_connections')"
         host.popen([*there, "-c", f"from monarch.actor import *; {serve}"], **quiet)
-        ray = ["-m", "ray.scripts.scripts", "start", "--disable-usage-stats", "--object-store-memory=1000000000"]
+        ray = [
+            "-m",
+            "ray.scripts.scripts",
+            "start",
+            "--disable-usage-stats",
+            "--object-store-memory=1000000000",
+        ]
         run(PYTHON, *ray, "--head", f"--node-ip-address={here}", "--include-dashboard=false", env=env)
-        joining = [f"--address={here}:6379", f"--node-ip-address={host.ssh_address}", '--resources={"host":4}']
+        joining = [
+            f"--address={here}:6379",
+            f"--node-ip-address={host.ssh_address}",
+            '--resources={"host":4}',
+        ]
         host.popen([*there, *ray, *joining, "--block"], **quiet)
         wait_until(lambda: _is_listening(host.ssh_address, 26600), 60, "Monarch's worker")
         ours = {"config": str(network.ssh.config_file), "host": "node0", "backend": None}
@@ -146,7 +165,10 @@ def _peak_megabytes(pid):
 def gigabytes(repeats):
     """One run of each size, whatever the repeats."""
     with Network(1) as network, tidy() as env:
-        before, place = processes(), {"config": str(network.ssh.config_file), "host": "node0", "backend": None}
+        before, place = (
+            processes(),
+            {"config": str(network.ssh.config_file), "host": "node0", "backend": None},
+        )
         with crew("launchlib", env, **place) as ask:
             ask("array", 1, 1)
             seconds = {f"{size} MB": [ask("array", size, 1) * 100 / size] for size in (100, 500, 2000)}
@@ -230,6 +252,9 @@ def first_step(repeats):
             return figures_in(run(PYTHON, WORK / "first_step.py", name, env=env).stdout.splitlines())
 
     pairs = in_turn({label: lambda name=name: both(name) for label, name in PEERS.items()}, repeats)
-    titles = "From before the import to 8 ranks' first DDP + AdamW step", "Again, on fresh ranks, to their end"
+    titles = (
+        "From before the import to 8 ranks' first DDP + AdamW step",
+        "Again, on fresh ranks, to their end",
+    )
     for index, title in enumerate(titles):
         show(title, {label: [pair[index] for pair in runs] for label, runs in pairs.items()})

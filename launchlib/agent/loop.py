@@ -180,6 +180,16 @@ class Peer:
         if not self.closed:
             self._loop.on_readable(self._socket.fileno(), self._read)
 
+    def pause(self) -> None:
+        """Until ``listen``."""
+        if not self.closed:
+            self._loop.on_readable(self._socket.fileno(), None)
+
+    def drain(self) -> None:
+        """Take what a process that has ended had sent."""
+        while not self.closed and self._read():
+            pass
+
     def send(self, message: Message) -> None:
         self.write(local_frame(message), getattr(message, "fds", {}).values())
 
@@ -218,11 +228,11 @@ class Peer:
             self._drop_queue()  # The reading side reports the end.
         self._loop.on_writable(self._socket.fileno(), self._flush if self._queue else None)
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
         try:
             data, rights, flags, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
         except BlockingIOError:
-            return
+            return False
         except OSError:
             data, rights, flags = b"", [], 0
         for _, _, packed in rights:
@@ -235,6 +245,7 @@ class Peer:
         for fields, blob in self._decoder.feed(data):
             fields["fds"] = {number: self._arrived.pop(0) for number in fields["fds"]}
             self.on_message(self._conversation.from_parts(fields, blob))
+        return bool(data)
 
 
 def require_spare_descriptors(*newest: int) -> None:

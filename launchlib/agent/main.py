@@ -10,6 +10,7 @@ import zlib
 
 from ..protocol import orders
 from ..protocol.files import FileQuery
+from ..protocol.parcel import Hatch
 from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import Farewell, RunClosed, SawEnd, Terminated
 from . import boot, comparison, guard, network, processes
@@ -150,6 +151,14 @@ class Agent:
     def _install(self, order: orders.InstallRankFiles) -> None:
         self._files.update({**self._own_files, **marshal.loads(zlib.decompress(order.blob))})
         self._restore()
+
+    @orders.OpenHatch.handler
+    def _open_hatch(self, order: orders.OpenHatch) -> None:
+        with socket.socket(socket.AF_UNIX) as line:
+            line.setblocking(False)
+            is_open = line.connect_ex(order.address) == 0 and boot.is_own_user(line)
+            self.uplink.hatch = Hatch(line.dup()) if is_open else None
+        self.uplink.answer(order, is_open)
 
     @orders.PlaceMark.handler
     def _place_mark(self, order: orders.PlaceMark) -> None:

@@ -9,6 +9,7 @@ import time
 from ..protocol import rank as said
 from ..protocol import reports
 from ..protocol.keeper import Spawn
+from ..protocol.parcel import Parcel
 from ..protocol.stopmark import StopMark, stop_path
 from . import nesting, processes
 from .lean import signal
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
     from ..protocol.orders import Launch
     from ..protocol.shapes import ProcessSettings, RankPlace, StreamName
+    from .calls import Arrival
     from .context import Owner
     from .output import OutputPipe
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
         program: list[str]
         cwd: str
         streams: dict[int, int | str]
+        ranks: dict[int, Rank]
 
         def emit(self, news: reports.RunNews) -> None: ...
         def tell(self, text: str, warning: bool = False) -> None: ...
@@ -54,7 +57,7 @@ class Rank:
         self.place: RankPlace = {"run": group.run.id, "role": group.order.process["role"], "rank": number}
         self.pid: int | None = None
         self.code: int | None = None
-        self.is_started = False
+        self.is_started = self.is_in_call = False
         self.standin: Peer | None = None
         self.waited: float | None = None  # The answer to `ask_for_wait`.
         self._env = env
@@ -64,7 +67,7 @@ class Rank:
         self._worker: Peer | None = None
         self._watcher: Peer | None = None
         self._stack_request: StackRequest | None = None
-        self._calls: list[bytes] = []
+        self._calls: list[tuple[said.MakeCall, Arrival]] = []  # From before it listens.
         self._leaving_since: float | None = None
         self._traceback: str | None = None
         self._raised_at = 0.0
@@ -111,14 +114,15 @@ class Rank:
         )
         group.run.spawn(request, self._spawned, self._exited)
 
-    def call(self, payload: bytes) -> None:
-        for path in self._stop_paths.values() if payload else ():
-            with contextlib.suppress(FileNotFoundError):
+    def call(self, message: said.MakeCall, arrival: Arrival) -> None:
+        self.is_in_call = not message.is_the_end
+        for path in self._stop_paths.values() if self.is_in_call else ():
+            if os.access(path, os.F_OK):
                 os.truncate(path, 0)  # A request to stop is for one of a session's calls.
         if self._worker:
-            self._worker.send(said.MakeCall(blob=payload))
+            self._worker.send(message)
         else:
-            self._calls.append(payload)
+            self._calls.append((message, arrival))
 
     def hold_stop_checks(self, of_steps: bool) -> tuple[str, int, bool]:
         try:
@@ -194,6 +198,7 @@ class Rank:
 
     def close(self) -> None:
         del self.group.run.context.listeners[self.token]
+        self._calls.clear()
         self.visit.close()
         if self._metrics:
             self._metrics.close()
@@ -232,9 +237,12 @@ class Rank:
         return self._traceback if is_recent and 0 < code < 128 else None
 
     def _emit(self, news: reports.RunNews) -> None:
+        self._drain_pipes()
+        self.group.emit(news)
+
+    def _drain_pipes(self) -> None:
         for pipe in filter(None, [*self._pipes, self._metrics]):
             pipe.drain()
-        self.group.emit(news)
 
     def _spawned(self, pid: int) -> None:
         self.pid = pid
@@ -247,6 +255,8 @@ class Rank:
             self.kill()
 
     def _exited(self, code: int) -> None:
+        if self._worker:
+            self._worker.drain()  # The end of its value may have been held back.
         self.code = code
         is_foreign_kill = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and self._signalled is None
         news = reports.Exited(
@@ -272,14 +282,31 @@ class Rank:
         elif isinstance(message, said.AwaitsCalls):
             self._worker, peer.on_message = peer, lambda later: later.deliver(self)
             while self._calls:
-                peer.send(said.MakeCall(blob=self._calls.pop(0)))
+                call, _arrival = self._calls.pop(0)
+                peer.send(call)
         else:
             message.deliver(self)
             peer.close()  # The hook waits for this, so its report always comes before its exit.
 
     @said.Returns.handler
     def _returns(self, message: said.Returns) -> None:
-        self._emit(reports.Replied(**self.place, reply=message.reply, blob=message.blob))
+        uplink, worker = self.group.run.context.uplink, self._worker
+        news = reports.Replied(**self.place, reply=message.reply, blob=message.blob)
+        if message.size:
+            news.size = message.size
+        for parcel in map(Parcel, message.fds.values()):
+            news.ticket = uplink.hatch.put(parcel) if uplink.hatch else 0
+            news.blob = b"" if news.ticket else b"".join(parcel.pieces())
+        if message.reply:
+            self.is_in_call = False
+            self._drain_pipes()
+            is_last = not any(rank.is_in_call for rank in self.group.ranks.values())
+            (uplink.send if is_last else uplink.send_soon)(news)
+            return
+        uplink.send(news)
+        if worker and uplink.is_congested:  # The rest waits in the rank, which has it in memory anyway.
+            worker.pause()
+            uplink.loop.when(lambda: not uplink.is_congested, float("inf"), worker.listen, pause=0.005)
 
     @said.LogsMetrics.handler
     def _logs_metrics(self, message: said.LogsMetrics) -> None:

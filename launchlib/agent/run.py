@@ -12,6 +12,7 @@ from ..protocol.keeper import KeepOpen, Prepare, Reaped, Spawn, Spawned, Sweep
 from ..protocol.rank import AbortGroups
 from ..protocol.reports import Broke, LastStacks
 from . import processes
+from .calls import Arrival
 from .environment import in_words
 from .group import Group
 from .guard import shared_memory_of
@@ -56,6 +57,7 @@ class Run:
         self._keeper: KeeperLink | None = None
         self._keeper_left_at: float | None = None
         self._is_broken = False
+        self._arrival = Arrival()
 
     def open(self, keepers: Keepers) -> None:
         context, order = self.context, self._opening
@@ -114,10 +116,16 @@ class Run:
         if not self.is_stopping:
             self.groups[order.role].release(everywhere=True)
 
+    @orders.CallPiece.handler
+    def _take_piece(self, order: orders.CallPiece) -> None:
+        self._arrival.add(order)
+
     @orders.PassCall.handler
     def _pass_call(self, order: orders.PassCall) -> None:
+        arrival, self._arrival = self._arrival, Arrival()
+        message = arrival.complete(order, self.context.uplink.hatch)
         for rank in self._ranks(order.ranks):
-            rank.call(order.blob)
+            rank.call(message, arrival)
 
     @orders.SendSignal.handler
     def _send_signal(self, order: orders.SendSignal) -> None:
@@ -297,7 +305,7 @@ class Run:
 
     def _finish(self) -> None:
         self.is_closed = self._is_closing = True
-        self._deadline = time.monotonic()
+        self._deadline, self._arrival = time.monotonic(), Arrival()
         for group in self.groups.values():
             group.close()
         for folder in (self.folder, self._memory_folder):

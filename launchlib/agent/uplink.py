@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
     from ..protocol.message import T
+    from ..protocol.parcel import Hatch
     from .journal import Journal
+
+_GATHER_SECONDS = 0.005
 
 
 class Uplink:
@@ -32,8 +35,10 @@ class Uplink:
         on_hangup: Callable[[], object],
     ) -> None:
         self.loop = loop
-        self.channel, self._journal = Channel(journal or Spool()), journal
+        self.channel, self._journal = Channel(journal or Spool(), hears_a_throttle=True), journal
         self._lease, self._on_message, self._on_hangup = lease, on_message, on_hangup
+        self.hatch: Hatch | None = None
+        self._is_gathering = False
         self._descriptors: list[int] = []
         self._standin: Peer | None = None
         self._unwritten = memoryview(b"")
@@ -79,6 +84,18 @@ class Uplink:
         self.channel.send(*news.taken_apart())
         self._flush()
 
+    def send_soon(self, news: HostNews) -> None:
+        """For news that more of its kind will follow: one packet for all wakes the other side only once."""
+
+        def flush() -> None:
+            self._is_gathering = False
+            self._flush()
+
+        self.channel.send(*news.taken_apart())
+        if not self._is_gathering:
+            self._is_gathering = True
+            self.loop.later(_GATHER_SECONDS, flush)
+
     def answer(self, order: Order[T], answer: T) -> None:
         if order.ask:
             self.send(Answered.of(order.ask, answer))
@@ -123,9 +140,7 @@ class Uplink:
             self.disconnect()
             self._on_hangup()
             return
-        now, sent = time.monotonic(), self.channel.peer_clock
-        # On a slow line, heartbeats may stand behind an upload for longer than the lease.
-        self._lease.heard(now if self.channel.is_receiving_bulk else sent or NEVER, now)
+        self._lease.heard(self.channel.peer_clock or NEVER, time.monotonic())
         for parts in messages:
             self._on_message(Order.from_parts(*parts))
         self._flush()

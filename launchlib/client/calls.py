@@ -7,6 +7,7 @@ import functools
 import inspect
 import io
 import linecache
+import os
 import pickle
 import sys
 import types
@@ -22,7 +23,8 @@ from launchlib.client import sources
 from launchlib.errors import LaunchError, SpecError
 from launchlib.jobstore.values import value_path
 from launchlib.protocol.control import RankReply
-from launchlib.rank import reducers
+from launchlib.protocol.parcel import LARGE_BYTES, Parcel
+from launchlib.rank import packing, reducers
 
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _SHARDS = (
@@ -38,7 +40,7 @@ class Call:
         if not callable(fn):
             hint = "; run a command with run()" if isinstance(fn, str | list) else ""
             raise SpecError(f"call() takes a function, not {type(fn).__name__}{hint}")
-        self._body = io.BytesIO()
+        self._body = packing.Packing()
         pickler = _Pickler(self._body)
         try:
             pickler.dump((fn, args, kwargs))
@@ -57,9 +59,18 @@ class Call:
         """Those of the caller's own that the call refers to."""
         return sources.collect([*also, *self._modules])
 
-    def payload(self, modules: dict[str, sources.Source] | None) -> bytes:
+    def payload(self, modules: dict[str, sources.Source] | None) -> bytes | Parcel:
         """What a rank needs first, the call, and its classes by name. With None it keeps its modules."""
-        return pickle.dumps((modules, self._lines)) + self._body.getbuffer()
+        parts, self._body = self._body.parts(pickle.dumps((modules, self._lines))), packing.Packing()
+        if (size := sum(map(len, parts))) < LARGE_BYTES:
+            return b"".join(parts)
+        try:
+            return Parcel.of(parts, size)
+        except OSError as error:
+            raise LaunchError(
+                f"there is no room here for the {size:,} bytes of the call of {self.name}: {error.strerror}. "
+                "Set TMPDIR to a folder that has it"
+            ) from None
 
     def take(self, reply: RankReply) -> None:
         self.returned[reply.rank] = reply
@@ -71,6 +82,8 @@ class Call:
                 raise LaunchError(
                     f"rank {rank} exited before {self.name} returned; its output is in {log_dir}"
                 )
+            if why := self.returned[rank].lost:
+                raise LaunchError(f"the value from rank {rank} was lost on the way: {why}")
         return [_load_value(self.returned.pop(rank).data, rank) for rank in ranks]
 
 
@@ -97,7 +110,10 @@ def require_no_arguments(fn: Callable[..., object]) -> None:
 def stored_value(log_dir: Path, attempt: int, rank: int) -> Any:
     path = value_path(log_dir, attempt, rank)
     try:
-        blob = path.read_bytes()
+        with path.open("rb") as file:  # Not mapped: it may be deleted, and lie on a shared disk.
+            size = os.fstat(file.fileno()).st_size
+            blob = packing.new_memory(size or 1)
+            blob = blob[: file.readinto(blob)]
     except OSError as error:
         raise LaunchError(
             f"there is no value of rank {rank} ({path}: {error.strerror}). It exited before the function "
@@ -106,27 +122,32 @@ def stored_value(log_dir: Path, attempt: int, rank: int) -> Any:
     return _load_value(blob, rank)
 
 
-def _load_value(blob: bytes, rank: int) -> Any:
+def _load(blob: bytes | memoryview) -> Any:
+    file, arrays = packing.unpack(blob)
+    return _Unpickler(file, buffers=arrays).load()
+
+
+def _load_value(blob: bytes | memoryview, rank: int) -> Any:
     try:
-        return _Unpickler(io.BytesIO(blob)).load()
+        return _load(blob)
     except Exception as error:
         raise LaunchError(
             f"the value from rank {rank} cannot be loaded here: {error!r}. Return plainer data"
         ) from error
 
 
-def load_exception(blob: bytes) -> BaseException | None:
+def load_exception(blob: bytes | memoryview) -> BaseException | None:
     """None if it cannot be rebuilt here. Its traceback always comes as text."""
     try:
-        error = _Unpickler(io.BytesIO(blob)).load()
+        error = _load(blob)
     except Exception:
         return None
     return error if isinstance(error, BaseException) else None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(self, file: packing.Packing) -> None:
+        super().__init__(file, buffer_callback=file.stays_inside)
         self.modules: set[str] = set()
         self.files: set[str] = set()
         self.classes_of_main: dict[str, type] = {}
@@ -204,7 +225,7 @@ def _culprit(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
             continue
         seen[id(value)] = value
         try:
-            _Pickler(io.BytesIO()).dump(value)
+            _Pickler(packing.Packing()).dump(value)
         except Exception:
             culprit, parts = what, _parts(value)
             if not parts:

@@ -23,6 +23,7 @@ from launchlib.errors import LaunchError
 from launchlib.failure import describe_exit
 from launchlib.jobstore import presence
 from launchlib.protocol import control, unversioned
+from launchlib.protocol.parcel import Hatch, Parcel
 from launchlib.protocol.wire import Decoder
 from launchlib.spec import signals
 from launchlib.spec.access import Access
@@ -57,11 +58,12 @@ class Listener(Protocol):
 class Connection:
     """``listeners`` hear about their jobs, by id."""
 
-    def __init__(self, line: socket.socket, reap: Callable[[bool], str] = lambda wait: "") -> None:
+    def __init__(
+        self, line: socket.socket, reap: Callable[[bool], str] = lambda wait: "", hatch: Hatch | None = None
+    ) -> None:
         self.listeners: dict[str, Listener] = {}
-        self._reap = reap
-        with line:  # Kept off 0 to 2, which a caller may have closed and a library may still print to.
-            self._line = socket.socket(fileno=fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, 3))
+        self._reap, self._hatch = reap, hatch
+        self._line = _off_standard_streams(line)
         self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         if sys.platform == "darwin":
             with contextlib.suppress(OSError):  # The other end has closed already.
@@ -85,22 +87,27 @@ class Connection:
         import subprocess
 
         ours, theirs = socket.socketpair()
+        hatch, far_hatch = map(_off_standard_streams, socket.socketpair())
         errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by _reap
         path = [
             *(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
             str(Path(__file__).parents[2]),
         ]
-        with theirs:
+        with theirs, far_hatch:
+            inherited = far_hatch.fileno()
             process = subprocess.Popen(
                 [sys.executable, "-I", "-c", _ENTRY, json.dumps(path)],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=errors,
+                pass_fds=[inherited],
                 env=dict(os.environ),  # Not the C library's, where MPI_Init leaves this process's identity.
                 start_new_session=True,  # Ctrl-C is the caller's to act on.
             )
-        connection = cls(ours, lambda wait: _reap(process, errors, wait))
-        connection.send(control.Configure(access=access, journal=journal, serves_one_job=serves_one_job))
+        connection = cls(ours, lambda wait: _reap(process, errors, wait), Hatch(hatch))
+        connection.send(
+            control.Configure(access=access, journal=journal, serves_one_job=serves_one_job, hatch=inherited)
+        )
         return connection
 
     @classmethod
@@ -114,6 +121,14 @@ class Connection:
             connection.join()
             raise LaunchError(f"cannot attach to {folder.name}: {connection._mismatch}")
         return connection
+
+    def hand_over(self, call: bytes | Parcel) -> tuple[bytes, int]:
+        """Gives the payload and the ticket for a question. A parcel is closed."""
+        if isinstance(call, bytes):
+            return call, 0
+        with contextlib.closing(call):
+            ticket = self._hatch.put(call) if self._hatch else 0
+            return b"" if ticket else b"".join(call.pieces()), ticket
 
     def send(self, question: control.Question[Any]) -> None:
         """Without waiting for an answer."""
@@ -189,6 +204,8 @@ class Connection:
             pass
         finally:
             self._line.close()
+            if self._hatch:
+                self._hatch.close()
             fate = self._reap(not self._is_abandoned)
             self._ended = (
                 self._mismatch or f"launchlib's controller process {fate or 'has closed the connection'}"
@@ -210,8 +227,19 @@ class Connection:
             )
         self._is_greeted.set()
 
+    def _fetch(self, reply: control.RankReply) -> None:
+        from launchlib.rank.packing import mapped
+
+        assert self._hatch
+        try:
+            reply.data = mapped(self._hatch.take(reply.ticket))
+        except OSError as error:
+            reply.lost = str(error)
+
     def _dispatch(self, head: bytes, blob: bytes) -> None:
         number, message = self._decode(head, blob)
+        if isinstance(message, control.RankReply) and message.ticket:
+            self._fetch(message)
         if isinstance(message, control.News):
             if listener := self.listeners.get(message.job):
                 listener.hear(message)
@@ -221,6 +249,12 @@ class Connection:
                 if isinstance(message, control.Answer)
                 else control.Answer(error=LaunchError(str(message)))
             )
+
+
+def _off_standard_streams(line: socket.socket) -> socket.socket:
+    """A caller may have closed descriptors 0 to 2, and a library may still print to them."""
+    with line:
+        return socket.socket(fileno=fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, 3))
 
 
 def _still_runs(child: int) -> bool:

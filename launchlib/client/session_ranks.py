@@ -136,20 +136,23 @@ class SessionRanks:
         modules = call.read_modules([*self._modules, *imports])
         self._modules.update(modules)
         is_known = all(self._delivered.get(rank) == modules for rank in ranks)
-        payload = call.payload(None if is_known else modules)
+        payload, ticket = self._connection.hand_over(call.payload(None if is_known else modules))
         # After a call that went wrong, some rank may have been stopped before it took them in.
         delivered, self._delivered = self._delivered, {}
         self._inbox.is_in_call, self._call = True, call
         try:
             self._busy = set(ranks)
             self._training.begin_call(time.monotonic())
-            self._connection.send(control.CallRanks(job=self.job.id, ranks=ranks, payload=payload))
+            self._connection.send(
+                control.CallRanks(job=self.job.id, ranks=ranks, payload=payload, ticket=ticket)
+            )
             overdue = self._follow(watch)
             if self._busy or watch.failures:
                 raise self._wind_up(watch, overdue)
         except (JobFailed, SessionBroken):
             raise
         except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
+            self._connection.send(control.WithdrawCall(job=self.job.id))
             watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
             if type(error) is KeyboardInterrupt:
                 self._let_ranks_leave(watch)
@@ -266,6 +269,7 @@ class SessionRanks:
         stacks = Stacks(tuple(stack for stack in (seen.stacks if seen else ()) if stack.rank in self._busy))
         failures = causes.choose([*late, *left, *watch.failures], stacks, returned)
         self.failed_rank = failures[0].rank
+        self._connection.send(control.WithdrawCall(job=self.job.id))
         verdict = seen if overdue else diagnosis.of_a_timeout(failures, stacks, seen)
         if overdue:
             self._stop_between_steps(watch, self._grace)

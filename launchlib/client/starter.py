@@ -22,6 +22,7 @@ from launchlib.jobstore import records
 from launchlib.jobstore.records import Record
 from launchlib.planning.request import Request
 from launchlib.protocol import control
+from launchlib.protocol.parcel import Parcel
 from launchlib.spec.access import Access
 from launchlib.spec.command import Argv
 from launchlib.spec.role import Role, Work
@@ -125,13 +126,17 @@ class Starter:
     ) -> Job:
         request = function_request(self._launcher, "call", detach=detach)
         payload = call.payload(call.read_modules())
-        return Job(self.launch(request, call.name, payload, on_reply, name=name), owns_job=True)
+        try:
+            return Job(self.launch(request, call.name, payload, on_reply, name=name), owns_job=True)
+        finally:
+            if isinstance(payload, Parcel):  # A traceback would keep it.
+                payload.close()
 
     def launch(
         self,
         request: Request,
         command: str,
-        payload: bytes = b"",
+        payload: bytes | Parcel = b"",
         on_reply: Replied | None = None,
         watcher: Watcher | None = None,
         name: str | None = None,
@@ -166,9 +171,15 @@ class Starter:
         tracker.replied = on_reply or tracker.replied
         wants_output = not isinstance(watcher, Silence)
         try:
+            payload, ticket = connection.hand_over(payload)
             connection.ask(
                 control.StartJob(
-                    request=request, record=record, folder=folder, wants_output=wants_output, payload=payload
+                    request=request,
+                    record=record,
+                    folder=folder,
+                    wants_output=wants_output,
+                    payload=payload,
+                    ticket=ticket,
                 )
             )
         except LaunchError as error:

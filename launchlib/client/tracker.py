@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import io
 import sys
 import threading
 import time
@@ -47,7 +45,7 @@ class Tracker:
         self.is_done = connection is None
         self.is_abandoned = False
         self.changed = threading.Condition()
-        self._pieces = collections.defaultdict[tuple[int, int], io.BytesIO](io.BytesIO)
+        self._pieces: dict[int, tuple[control.RankReply, int]] = {}  # With how much has come, by rank.
         self._filter: tuple[Record | None, set[tuple[str, int | None]]] = None, set()
         self._callbacks: list[Callable[[], object]] = []
         if connection:
@@ -106,6 +104,7 @@ class Tracker:
         if isinstance(self.watcher, JobView):
             self.watcher.record = self.record
         self.watcher.close()
+        self._pieces.clear()
         if self.connection:
             self.connection.listeners.pop(self.record.id, None)
         with self.changed:
@@ -116,11 +115,31 @@ class Tracker:
 
     def _take_piece(self, piece: control.RankReply) -> None:
         """A large reply comes in pieces, so that nothing on the way holds it whole."""
-        job, attempt, rank = piece.job, piece.attempt, piece.rank
-        self._pieces[attempt, rank].write(piece.data)
-        if piece.reply is not None:
-            data = self._pieces.pop((attempt, rank)).getvalue()
-            self.replied(control.RankReply(job=job, attempt=attempt, rank=rank, reply=piece.reply, data=data))
+        if piece.size:
+            self._pieces[piece.rank] = _room_for(piece), 0
+        whole, start = self._pieces.pop(piece.rank, (piece, 0))
+        end = start + len(piece.data)
+        # A value that was cut short is followed by its rank's exception, or by the next attempt's value.
+        if whole.attempt != piece.attempt or (piece.reply and end != whole.size):
+            whole = piece
+        if whole is not piece and isinstance(whole.data, memoryview):
+            whole.data[start:end] = piece.data
+        if piece.reply is None:
+            self._pieces[piece.rank] = whole, end
+        else:
+            whole.reply = piece.reply
+            self.replied(whole)
+
+
+def _room_for(first: control.RankReply) -> control.RankReply:
+    from launchlib.rank.packing import new_memory
+
+    whole = control.RankReply(**{**vars(first), "data": b""})
+    try:
+        whole.data = new_memory(first.size)
+    except OSError as error:
+        whole.lost = f"there is no memory here for its {first.size:,} bytes ({error.strerror})"
+    return whole
 
 
 def _log(job: str, event: Event) -> None:

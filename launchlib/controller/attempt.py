@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Coroutine, Sequence
@@ -14,6 +15,7 @@ import attrs
 
 from launchlib.controller.agents.link import Link
 from launchlib.controller.course import Abandon, AttemptEnd, Course, Look, Pause, Steps, Tell
+from launchlib.controller.meter import Meter
 from launchlib.controller.pauses import Pauses
 from launchlib.controller.reporter import Reporter
 from launchlib.controller.vigil import Vigil
@@ -24,6 +26,7 @@ from launchlib.failure.diagnosis import EXITED, Diagnosis, diagnose, hung, still
 from launchlib.jobstore.events import Event, Notice, Output, RankExited, RankStarted
 from launchlib.planning.plan import Plan
 from launchlib.protocol import orders, reports
+from launchlib.protocol.parcel import Parcel
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stack, Stacks
 
@@ -39,7 +42,7 @@ class Audience(Protocol):
     @property
     def reporter(self) -> Reporter: ...
     def publish(self, event: Event) -> None: ...
-    def replied(self, attempt: Attempt, news: reports.Replied) -> None: ...
+    def replied(self, attempt: Attempt, link: Link, news: reports.Replied) -> None: ...
     def warned(self, signal: str) -> None: ...
 
 
@@ -69,6 +72,8 @@ class Attempt:
         self._vigil = Vigil(policy)
         self._last_look: list[Stack] = []
         self._paused_until = -math.inf
+        self._upload, self._download = Meter("sending the arguments"), Meter("receiving the values")
+        self._coming: dict[int, tuple[int, int]] = {}  # By rank: the bytes that have come, and of how many.
 
     def listen(self) -> None:
         for link in self.links.values():
@@ -120,6 +125,7 @@ class Attempt:
 
     async def close(self) -> None:
         self.pauses.close()
+        self.withdraw_call()
         for task in self._errands.values():
             task.cancel()
         for link in self.links.values():
@@ -127,10 +133,17 @@ class Attempt:
         # An agent that has given up is of no use to the next attempt, and may have left a journal.
         await asyncio.gather(*(self.links[name].close() for name in self.course.evidence.lost_hosts))
 
-    def call(self, payload: bytes, ranks: Sequence[int] | None = None) -> None:
+    def call(self, payload: bytes | Parcel, ranks: Sequence[int] | None = None) -> None:
         for process in self._processes:
             if ranks is None or any(rank in process.ranks for rank in ranks):
-                self.links[process.host].send(orders.PassCall(run=self.run, ranks=ranks, blob=payload))
+                on_progress = functools.partial(self._measure, self._upload, process.host)
+                self.links[process.host].call(
+                    orders.PassCall(run=self.run, ranks=ranks), payload, on_progress
+                )
+
+    def withdraw_call(self) -> None:
+        for link in self.links.values():
+            link.courier.withdraw(self.run)
 
     async def signal(self, number: int, ranks: Sequence[int] | None, role: str | None) -> list[int]:
         """Gives the ranks that it was withheld from, whose host is silent, or that are named in vain."""
@@ -237,6 +250,18 @@ class Attempt:
             )
         link.lose(why)
 
+    def _count_piece(self, news: reports.Replied) -> None:
+        if news.size or news.rank in self._coming:
+            done, total = self._coming.pop(news.rank, (0, news.size))
+            done = total if news.reply else done + len(news.blob)
+            if not news.reply:
+                self._coming[news.rank] = done, total
+            self._measure(self._download, news.rank, done, total)
+
+    def _measure(self, meter: Meter, part: object, done: int, total: int) -> None:
+        if text := meter.note(part, done, total, time.monotonic()):
+            self._audience.publish(Notice(text))
+
     def _warn(self, text: str) -> None:
         self._audience.publish(Notice(text, warning=True))
 
@@ -252,6 +277,10 @@ class Attempt:
         return answers
 
     def _hear(self, link: Link, news: reports.HostNews) -> None:
+        if isinstance(news, reports.Replied):  # First, since a session's every call waits for it.
+            self._count_piece(news)
+            self._audience.replied(self, link, news)
+            return
         host, publish = link.host.name, self._audience.publish
         for step in self.course.hear(host, news, time.monotonic()):
             self._tell(step)
@@ -259,8 +288,6 @@ class Attempt:
             case reports.Wrote():
                 publish(Output(self.number, host, news.role, news.rank, news.stream, news.blob))
                 return
-            case reports.Replied():
-                self._audience.replied(self, news)
             case reports.Remarked() if news.text not in self._remarks:
                 self._remarks.add(news.text)
                 publish(Notice(news.text, warning=news.warning))

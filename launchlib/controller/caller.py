@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from launchlib.errors import LaunchError
 from launchlib.protocol import control, unversioned
+from launchlib.protocol.parcel import Hatch, Parcel
 from launchlib.protocol.spool import UNSHOWN_BYTES, Spool
 from launchlib.protocol.wire import Decoder
 
@@ -24,13 +25,14 @@ class CallerEnd:
         on_close: Callable[[CallerEnd], object],
     ) -> None:
         self.is_closed = False
+        self.hatch: Hatch | None = None
         self._incoming, self._outgoing = incoming, outgoing
         self._on_message, self._on_refusal, self._on_close = on_message, on_refusal, on_close
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder(bytes)
         self._is_understood: bool | None = None
         self._spool, self._sent = Spool(limit=UNSHOWN_BYTES), 0
-        self._is_waiting = False
+        self._is_waiting = self._is_gathering = False
         os.set_blocking(outgoing, False)
         self._loop.add_reader(incoming, self._read)
 
@@ -41,9 +43,23 @@ class CallerEnd:
     def send(self, message: control.ControlMessage, number: int | None = None) -> None:
         self._send(control.encode(message, number))
 
+    def send_reply(self, piece: control.RankReply, parcel: Parcel | None) -> None:
+        """Those that arrive together leave together, and so wake the caller once."""
+        if parcel:
+            piece.ticket = self.hatch.put(parcel) if self.hatch else 0
+            piece.data = b"" if piece.ticket else b"".join(parcel.pieces())
+        if not self.is_closed:
+            self._spool.append(control.encode(piece))
+            if not (self._is_waiting or self._is_gathering):
+                self._is_gathering = True
+                self._loop.call_soon(self._write)
+
+    def call_in(self, ask: control.StartJob | control.CallRanks) -> bytes | Parcel:
+        return self.hatch.take(ask.ticket) if self.hatch and ask.ticket else ask.payload
+
     async def drain(self) -> None:
         """Until the caller has read everything or is gone."""
-        while self._is_waiting and not self.is_closed:
+        while (self._is_waiting or self._is_gathering) and not self.is_closed:
             await asyncio.sleep(0.005)
 
     def close(self) -> None:
@@ -54,6 +70,8 @@ class CallerEnd:
             os.close(self._incoming)
             os.close(self._outgoing)
             self._spool.close()
+            if self.hatch:
+                self.hatch.close()
             self._on_close(self)
 
     def _send(self, data: bytes) -> None:
@@ -63,6 +81,9 @@ class CallerEnd:
                 self._write()
 
     def _write(self) -> None:
+        self._is_gathering = False
+        if self.is_closed:
+            return
         try:
             while data := self._spool.read(self._sent, 1 << 17):
                 self._sent += os.write(self._outgoing, data)

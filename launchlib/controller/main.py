@@ -7,6 +7,7 @@ import contextlib
 import os
 import resource
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
@@ -29,6 +30,7 @@ from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import presence, records
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control, orders
+from launchlib.protocol.parcel import Hatch
 from launchlib.report import HostReport
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
@@ -88,6 +90,8 @@ class Controller:
 
     @control.Configure.handler
     async def _configure(self, caller: CallerEnd, ask: control.Configure) -> None:
+        if ask.hatch is not None:
+            caller.hatch = Hatch(socket.socket(fileno=ask.hatch))
         access = ask.access
         if len(access.hosts) > 100 or sys.platform == "darwin":  # A Mac begins with 256.
             _allow_many_files()
@@ -105,7 +109,7 @@ class Controller:
         request = ask.request
         reporter = Reporter(ask.record, ask.folder, self._link_set.settings.scribe, request.mask)
         reporter.followers[caller] = ask.wants_output
-        supervisor = Supervisor(self._link_set, reporter, request.policy, ask.payload)
+        supervisor = Supervisor(self._link_set, reporter, request.policy, caller.call_in(ask))
         preparer = Preparer(request, self._link_set, reporter.notice)
         strategy = supervisor.strategy = (
             in_pool.InPool(supervisor, request, preparer, self._slots)
@@ -188,8 +192,18 @@ class Controller:
 
     @control.CallRanks.handler
     async def _call(self, caller: CallerEnd, ask: control.CallRanks) -> None:
+        try:
+            payload = caller.call_in(ask)
+        except OSError as error:  # Nobody waits for an answer to this question.
+            self._jobs[ask.job].stop(f"because its controller could not take a call: {error}")
+            return
         if attempt := self._attempt_of(ask.job):
-            attempt.call(ask.payload, ask.ranks)
+            attempt.call(payload, ask.ranks)
+
+    @control.WithdrawCall.handler
+    async def _withdraw(self, caller: CallerEnd, ask: control.WithdrawCall) -> None:
+        if attempt := self._attempt_of(ask.job):
+            attempt.withdraw_call()
 
     @control.Debug.handler
     async def _debug(self, caller: CallerEnd, ask: control.Debug) -> tuple[str, str | None, bool]:

@@ -25,6 +25,7 @@ from launchlib.jobstore.records import Record
 from launchlib.jobstore.values import ValueWriter
 from launchlib.planning.plan import Plan
 from launchlib.protocol import control
+from launchlib.protocol.parcel import Parcel
 from launchlib.spec import machine
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import HostSet
@@ -38,6 +39,7 @@ class Follower(Protocol):
     @property
     def is_behind(self) -> bool: ...
     def send(self, message: control.News) -> None: ...
+    def send_reply(self, piece: control.RankReply, parcel: Parcel | None) -> None: ...
 
 
 class Reporter:
@@ -99,13 +101,23 @@ class Reporter:
         for follower in self.followers:
             follower.send(news)
 
-    def pass_on(self, piece: control.RankReply) -> None:
+    def pass_on(self, piece: control.RankReply, parcel: Parcel | None) -> None:
         """A function's value goes to the job's folder, or else to the caller who waits for it."""
-        if self.record.has_values:
-            is_last = piece.reply is not None
-            self._to_disk(lambda: self._values.write(piece.attempt, piece.rank, piece.data, is_last))
+
+        def store() -> None:
+            for data in parcel.pieces() if parcel else ():
+                self._values.write(piece.attempt, piece.rank, data, False)
+            self._values.write(piece.attempt, piece.rank, piece.data, piece.reply is not None)
+
+        if not self.record.has_values:
+            if piece.reply:
+                self._scribe.settle()
+            for follower in self.followers:
+                follower.send_reply(piece, parcel)
+        elif piece.lost:
+            self.publish(Notice(f"the value of rank {piece.rank} was lost: {piece.lost}", warning=True))
         else:
-            self.tell(piece)
+            self._to_disk(store)
 
     def set_state(self, state: State) -> None:
         """Also saves and tells all else that has changed."""

@@ -30,6 +30,7 @@ from launchlib.jobstore.logs import ranks_that_succeeded
 from launchlib.planning.plan import Plan
 from launchlib.planning.request import Request
 from launchlib.protocol import control, orders, reports
+from launchlib.protocol.parcel import Parcel
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stacks
@@ -52,7 +53,9 @@ def new_run() -> str:
 
 
 class Supervisor:
-    def __init__(self, link_set: LinkSet, reporter: Reporter, policy: Policy, payload: bytes = b"") -> None:
+    def __init__(
+        self, link_set: LinkSet, reporter: Reporter, policy: Policy, payload: bytes | Parcel = b""
+    ) -> None:
         self.link_set, self.reporter, self.policy = link_set, reporter, policy
         self.current: Attempt | None = None
         self.strategy: Strategy | None = None  # An adopted job has none.
@@ -236,12 +239,20 @@ class Supervisor:
     def warned(self, signal: str) -> None:
         self.stop_requests.heed(signal)
 
-    def replied(self, attempt: Attempt, news: reports.Replied) -> None:
-        job, reply = self.reporter.record.id, news.reply
-        self.reporter.pass_on(
-            control.RankReply(job=job, attempt=attempt.number, rank=news.rank, reply=reply, data=news.blob)
+    def replied(self, attempt: Attempt, link: Link, news: reports.Replied) -> None:
+        job, parcel = self.reporter.record.id, None
+        piece = control.RankReply(
+            job=job, attempt=attempt.number, rank=news.rank, reply=news.reply, data=news.blob
         )
-        if reply is None:  # Only a piece of one.
+        if news.size:
+            piece.size = news.size
+        if news.ticket and link.courier.hatch:
+            try:
+                parcel = link.courier.hatch.take(news.ticket)
+            except OSError as error:
+                piece.lost = str(error)
+        self.reporter.pass_on(piece, parcel)
+        if news.reply is None:  # Only a piece of one.
             return
         self._replies += 1
         if self._payload and self._replies == attempt.rank_count:

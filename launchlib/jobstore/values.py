@@ -21,7 +21,7 @@ class ValueWriter:
         self._begun: set[Path] = set()
         self._spoiled: set[Path] = set()
 
-    def write(self, attempt: int, rank: int, piece: bytes, is_last: bool) -> None:
+    def write(self, attempt: int, rank: int, piece: bytes | memoryview, is_last: bool) -> None:
         path = value_path(self._folder, attempt, rank)
         draft = path.with_suffix(".part")
         if path in self._spoiled:

@@ -101,11 +101,15 @@ class Question(ControlMessage, Generic[T]):
 
 
 class Configure(Question[None]):
-    """The first question to a new controller. With ``journal``, agents keep all that they say."""
+    """The first question to a new controller. With ``journal``, agents keep all that they say.
+
+    ``hatch`` is a descriptor that it has inherited, through which large calls and values pass.
+    """
 
     access: Access
     journal: bool
     serves_one_job: bool
+    hatch: int | None = None
 
 
 class ConnectHosts(Question[None]):
@@ -113,13 +117,14 @@ class ConnectHosts(Question[None]):
 
 
 class StartJob(Question[None]):
-    """Answered once the job has begun. ``payload`` is the pickled call, if the job is one."""
+    """Answered once the job has begun. If the job is a call, that comes as in ``CallRanks``."""
 
     request: Request
     record: Record
     folder: Path
     wants_output: bool
-    payload: bytes
+    payload: bytes = b""
+    ticket: int = 0
 
 
 class AdoptJob(Question[None]):
@@ -178,11 +183,18 @@ class SignalRanks(Question[list[int]]):
 
 
 class CallRanks(Question[None]):
-    """Hand a session's ranks a pickled call. An empty ``payload`` lets them exit."""
+    """Hand a session's ranks a call: the ``payload``, or what has that ``ticket``. Neither lets them exit."""
 
     job: str
     ranks: Sequence[int] | None = None
     payload: bytes = b""
+    ticket: int = 0
+
+
+class WithdrawCall(Question[None]):
+    """Send no more of a session's call. The ranks that lack it answer as if they were interrupted."""
+
+    job: str
 
 
 class Debug(Question[tuple[str, str | None, bool]]):
@@ -261,13 +273,16 @@ class JobRecord(ControlMessage):
 
 
 class RankReply(ControlMessage):
-    """A function's pickled value or exception. It comes in pieces, and only the last has a ``reply``."""
+    """A function's pickled value or exception. It comes as in ``reports.Replied``, unless it was ``lost``."""
 
     job: str
     attempt: int
     rank: int
     reply: CallEnd | None
-    data: bytes
+    data: bytes | memoryview
+    size: int = 0
+    ticket: int = 0
+    lost: str | None = None
 
 
 class JobEnd(ControlMessage):

@@ -105,6 +105,12 @@ class InstallRankFiles(Order[None]):
     pass
 
 
+class OpenHatch(Order[bool]):
+    """Connect to a Unix socket of the controller, which is on this machine. Answers whether that worked."""
+
+    address: str
+
+
 class PlaceMark(Order[bool]):
     """Keep an empty file until ``LetGo``. Answers whether it could be made."""
 
@@ -235,10 +241,23 @@ class Release(RunOrder[None], op="release"):
     role: str
 
 
+class CallPiece(RunOrder[None]):
+    """The blob is the next piece of a call of ``size`` bytes. A ``PassCall`` follows the last."""
+
+    size: int
+
+
 class PassCall(RunOrder[None]):
-    """The blob is a pickled call. An empty one lets the ranks exit. ``ranks=None`` means all."""
+    """The call is the blob, or lies in the hatch under ``ticket``, or has come in pieces.
+
+    With none of these, the ranks may exit. ``ranks=None`` means all. ``is_near``: values may use the hatch.
+    ``is_withdrawn``: the rest of the pieces will not come, and the ranks answer as if interrupted.
+    """
 
     ranks: Sequence[int] | None
+    ticket: int = 0
+    is_near: bool = False
+    is_withdrawn: bool = False
 
 
 class SendSignal(RunOrder["Missed | None"], op="signal"):

@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .shapes import CallEnd, CollectiveRow, ProcessSettings
 
+_NO_FDS: dict[int, int] = {}
+
 
 class ToAgent(Message):
     """In a connection's first message, ``token`` names the role or the rank that it is about."""
@@ -48,9 +50,11 @@ class AwaitsCalls(ToAgent):
 
 
 class Returns(ToAgent):
-    """The blob is a piece of a pickled value or exception. Only the last piece has a ``reply``."""
+    """As ``reports.Replied``. A value that is to go through the hatch is the one descriptor."""
 
     reply: CallEnd | None
+    size: int = 0
+    fds: dict[int, int] = _NO_FDS
 
 
 class Watches(ToAgent):
@@ -109,7 +113,16 @@ class ToRank(Message):
 
 
 class MakeCall(ToRank):
-    """The blob is a pickled call. An empty one says that there are no more."""
+    """As ``orders.PassCall``. The call is the blob or the one descriptor, unless ``trouble`` has lost it."""
+
+    fds: dict[int, int] = _NO_FDS
+    is_near: bool = False
+    is_withdrawn: bool = False
+    trouble: str | None = None
+
+    @property
+    def is_the_end(self) -> bool:
+        return not (self.blob or self.fds or self.is_withdrawn or self.trouble)
 
 
 class ListCollectives(ToRank):

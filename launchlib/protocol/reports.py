@@ -117,11 +117,16 @@ class Started(RunNews, op="started"):
 
 
 class Replied(RunNews, op="reply"):
-    """The blob is a piece of a pickled value or exception. Only the last piece has a ``reply``."""
+    """The blob is a piece of a pickled value or exception, unless that lies in the hatch under ``ticket``.
+
+    Only the last piece has a ``reply``, and only the first of several has the ``size`` of the whole.
+    """
 
     role: str
     rank: int
     reply: CallEnd | None
+    size: int = 0
+    ticket: int = 0
 
 
 class Remarked(RunNews):

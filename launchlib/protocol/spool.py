@@ -44,7 +44,7 @@ class Spool:
     def read(self, offset: int, size: int) -> bytes:
         if offset >= self._memory_start:
             start = offset - self._memory_start
-            return bytes(self._memory[start : start + size])
+            return bytes(memoryview(self._memory)[start : start + size])
         if offset < self.start:
             return b""
         start, file = next(entry for entry in reversed(self._files) if entry[0] <= offset)

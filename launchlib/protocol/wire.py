@@ -37,7 +37,7 @@ _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
 _HEADER = struct.Struct("!4sQQdI")  # magic, offset, acknowledged, the agent's clock, length
 _CHECKSUM_BYTES = 4  # Of the header and the payload, after both.
-_BULK_BYTES = 1 << 15
+_LEAST_ACKNOWLEDGED = 1 << 14
 PACKET_BYTES = 1 << 18
 WINDOW_BYTES = 1 << 22
 
@@ -85,13 +85,18 @@ class Decoder:
 
 
 class Channel:
-    """One end of the stream. Nothing past ``accepts_until`` is acknowledged, which slows the peer down."""
+    """One end of the stream. Nothing past ``accepts_until`` is acknowledged, which slows the peer down.
 
-    def __init__(self, outbox: Outbox) -> None:
+    An end that ``hears_a_throttle`` acknowledges every few packets: their size tells of the peer's window.
+    """
+
+    def __init__(self, outbox: Outbox, hears_a_throttle: bool = False) -> None:
         self.outbox = outbox
+        self.window, self.packet_bytes = WINDOW_BYTES, PACKET_BYTES
+        self._hears_a_throttle, self._reports_after = hears_a_throttle, WINDOW_BYTES // 4
         self.peer_clock: float | None = None
         self.accepts_until = 1 << 62
-        self._acknowledged = self._sent = 0
+        self.acknowledged = self.sent = 0
         self._received = self._reported = 0
         self._incoming = bytearray()
         self._undelivered: Received = []
@@ -99,39 +104,35 @@ class Channel:
 
     @property
     def backlog(self) -> int:
-        return self.outbox.end - self._acknowledged
+        return self.outbox.end - self.acknowledged
 
     @property
     def received(self) -> int:
         return self._received
 
-    @property
-    def is_receiving_bulk(self) -> bool:
-        return len(self._incoming) + self._decoder.held >= _BULK_BYTES
-
     def send(self, message: Head, blob: bytes = b"") -> None:
         self.outbox.append(frame(to_json(message), blob))
         if self.outbox.full:  # Make room now: until the next acknowledgement, output would be dropped.
-            self.outbox.release(self._acknowledged)
+            self.outbox.release(self.acknowledged)
 
     def reconnected(self) -> None:
-        self._sent = self._acknowledged
+        self.sent = self.acknowledged
         self._incoming.clear()
 
     def meet_new_peer(self, delivered: int) -> None:
         """Say everything again, to a peer that has ``delivered`` so many bytes to whoever was here before."""
-        self._acknowledged, self._received, self._reported = 0, delivered, delivered
+        self.acknowledged, self._received, self._reported = 0, delivered, delivered
         self._decoder = Decoder(json.loads)
 
     def packet(self, now: float, even_if_empty: bool = False) -> bytes:
         """The next packet to write, or nothing."""
-        room = min(PACKET_BYTES, self._acknowledged + WINDOW_BYTES - self._sent)
-        payload = self.outbox.read(self._sent, room)
+        room = max(0, min(self.packet_bytes, self.acknowledged + self.window - self.sent))
+        payload = self.outbox.read(self.sent, room)
         accepted = min(self._received, self.accepts_until)
-        if not (payload or even_if_empty or accepted - self._reported >= WINDOW_BYTES // 4):
+        if not (payload or even_if_empty or accepted - self._reported >= self._reports_after):
             return b""
-        header = _HEADER.pack(_MAGIC, self._sent, accepted, now, len(payload))
-        self._sent += len(payload)
+        header = _HEADER.pack(_MAGIC, self.sent, accepted, now, len(payload))
+        self.sent += len(payload)
         self._reported = accepted
         return b"".join((header, payload, _checksum(header, payload)))
 
@@ -156,17 +157,19 @@ class Channel:
         end = _HEADER.size + size
         if len(incoming) < end + _CHECKSUM_BYTES:
             return None
-        payload = bytes(incoming[_HEADER.size : end])
+        payload = bytes(memoryview(incoming)[_HEADER.size : end])
         if incoming[end : end + _CHECKSUM_BYTES] != _checksum(header, payload):
             raise WireError("a damaged packet; does a shell start-up file print in the background?")
         del incoming[: end + _CHECKSUM_BYTES]
         self.peer_clock = clock
+        if size and self._hears_a_throttle:
+            self._reports_after = max(_LEAST_ACKNOWLEDGED, 4 * size)
         self._acknowledge(acknowledged)
         fresh = payload[self._received - offset :]
         self._received += len(fresh)
         return fresh
 
     def _acknowledge(self, offset: int) -> None:
-        self._acknowledged = max(self._acknowledged, offset)
-        self._sent = max(self._sent, offset)
-        self.outbox.release(self._acknowledged)
+        self.acknowledged = max(self.acknowledged, offset)
+        self.sent = max(self.sent, offset)
+        self.outbox.release(self.acknowledged)

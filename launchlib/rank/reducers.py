@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import marshal
+import pickle
 import sys
 from types import CodeType
 from typing import Any
+
+from ..protocol.parcel import LARGE_BYTES
 
 _CACHED = type(functools.lru_cache(int))
 # Each process has its own. After `from random import random`, a copy would make all ranks draw alike.
@@ -34,7 +37,36 @@ def reduce(value: Any) -> Any:
         module, name = _OF_THE_PROCESS[kind.__name__]
         if value is getattr(sys.modules.get(module), name, None):
             return getattr, (sys.modules[module], name)
+    if kind.__module__ == "torch.storage" and kind.__name__ in ("TypedStorage", "UntypedStorage"):
+        return _reduce_storage(value)
     return None
+
+
+def _reduce_storage(storage: Any) -> Any:
+    """torch would copy it into its pickle, several times over."""
+    import ctypes
+
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if untyped.device.type != "cpu" or untyped.nbytes() < LARGE_BYTES:
+        return None
+    if untyped is not storage:
+        return storage_as, (untyped, storage.dtype)
+    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return storage_over, (pickle.PickleBuffer(memory),)
+
+
+# Stored values name these two.
+def storage_over(memory: memoryview) -> Any:
+    import torch
+
+    return storage_as(torch.frombuffer(memory, dtype=torch.uint8).untyped_storage(), torch.uint8)
+
+
+def storage_as(storage: Any, dtype: Any) -> Any:
+    """torch rebuilds a tensor from a typed storage, even if it was pickled with an untyped one."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    return sys.modules["torch"].storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def reduce_compiled(function: Any) -> Any:

@@ -10,35 +10,39 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from . import reducers
+from . import packing, reducers
 from .modules import ShippedModules, remember_lines
 
 # The caller's own copy, so the host needs none, and one that it has is left alone.
 cloudpickle: Any = importlib.import_module(f"{__name__.partition('.')[0]}.cloudpickle")
 
+_PLAIN = {type(None), bool, int, float}
 _shipped = ShippedModules()
 _namespaces: dict[str, dict[str, Any]] = {}
 _captured: dict[tuple[int, str], Any] = {}
 
 
-def load_call(payload: bytes) -> Any:
-    file = io.BytesIO(payload)
+def load_call(payload: bytes | memoryview) -> Any:
+    file, arrays = packing.unpack(payload)
     sources, lines = pickle.load(file)
     if sources is not None:
         _shipped.update(sources)
     _shipped.renew([vars(sys.modules["__main__"]), *_namespaces.values(), _captured])
     for name, text in lines.items():
         remember_lines(name, text)
-    unpickler, main = _Unpickler(file), vars(sys.modules["__main__"])
+    unpickler, main = _Unpickler(file, buffers=arrays), vars(sys.modules["__main__"])
     call = unpickler.load()
     main.update(_sparing_ranks_values(main, unpickler.load()))  # Where torch.save() looks for a class.
     return call
 
 
-def dump(value: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
+def dump(value: object) -> list[bytes | memoryview]:
+    """The parts may be the value's own memory."""
+    if type(value) in _PLAIN:
+        return [pickle.dumps(value)]
+    file = packing.Packing()
+    _Pickler(file, buffer_callback=file.stays_inside).dump(value)
+    return file.parts()
 
 
 class _Unpickler(pickle.Unpickler):

@@ -11,9 +11,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..protocol.message import local_frame
+from ..protocol.parcel import LARGE_BYTES, PIECE_BYTES, Parcel, as_rights, receive
 from ..protocol.rank import AwaitsCalls, MakeCall, Returns
 from ..protocol.wire import Decoder
-from . import cells, hook, progress, shipment
+from . import cells, hook, packing, progress, shipment
 from .joining import join_process_group, leave_process_group
 from .safe_point import SafePoint
 
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 
     from ..protocol.shapes import CallEnd
 
+    Parts = list[bytes | memoryview]
+
 _LINGER_SECONDS = 5.0
-_PIECE_BYTES = 1 << 18
 
 
 def main() -> None:
@@ -51,11 +53,15 @@ class _Worker:
         self._runs_user_code = False
         self._decoder = Decoder(marshal.loads)
         self._arrived: list[tuple[Any, bytes]] = []
-        self._is_interruptible = False
+        self._parcels: list[Parcel] = []
+        self._poller = select.poll()  # Unlike recv(), it lets a debugger's signal in.
+        self._poller.register(self._agent, select.POLLIN)
+        self._is_interruptible = self._is_interrupted = self._is_near = False
         self._pid = os.getpid()
 
     def call_once(self) -> None:
-        self._reply(self._call(self._receive()), None)
+        call = self._receive()
+        self._reply(self._call(call, self._parcel_of(call)), None)
         # Leaving at once could break a peer's last collective; never leaving would hide a mismatched one.
         with contextlib.suppress(OSError):
             self._receive(_LINGER_SECONDS)
@@ -66,29 +72,38 @@ class _Worker:
         while self._answer(self._receive()):
             pass
 
-    def _answer(self, payload: bytes) -> bool:
+    def _answer(self, call: MakeCall) -> bool:
         """A method of its own, so that nothing of a call that went well stays in memory until the next."""
-        if not payload:
+        if call.is_the_end:
             return False
         self._safe_point.begin_call()
+        parcel = self._parcel_of(call)
         try:
             try:
                 self._is_interruptible = True
-                value = self._call(payload)
+                value = self._call(call, parcel)
             finally:
                 self._is_interruptible = False
                 self._safe_point.disarm()
         except BaseException as error:
             if self._runs_user_code:
                 self._hook.last_error = error
-            self._reply(_pickle_exception(error), error)
+            self._reply([_pickle_exception(error)], error)
         else:
-            self._reply(value, None)
+            if not self._reply(value, None):
+                self._reply([_pickle_exception(interrupt := KeyboardInterrupt())], interrupt)
         return True
 
-    def _call(self, payload: bytes) -> bytes:
-        self._runs_user_code = False
-        function, args, kwargs = shipment.load_call(payload)
+    def _parcel_of(self, call: MakeCall) -> Parcel | None:
+        return self._parcels.pop(0) if call.fds and self._parcels else None
+
+    def _call(self, call: MakeCall, parcel: Parcel | None) -> Parts:
+        self._runs_user_code, self._is_near = False, call.is_near
+        if call.is_withdrawn:
+            raise KeyboardInterrupt
+        if call.trouble or (call.fds and not parcel):
+            raise OSError(f"the call did not reach this rank: {call.trouble or 'too many open files'}")
+        function, args, kwargs = shipment.load_call(packing.mapped(parcel) if parcel else call.blob)
         is_ours = str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
         self._runs_user_code = function is cells.execute or not is_ours
         if self._runs_user_code:  # Its frames may hold the memory that it ran out of.
@@ -102,23 +117,25 @@ class _Worker:
             ) from None
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        self._is_interrupted = True
         if self._is_interruptible:
             self._is_interruptible = False
             self._safe_point.note_interrupt(frame)
             raise KeyboardInterrupt
 
-    def _receive(self, seconds: float | None = None) -> bytes:
-        """The next call. An empty one says that there are no more."""
-        poller = select.poll()  # Unlike recv(), it lets a debugger's signal in.
-        poller.register(self._agent, select.POLLIN)
+    def _receive(self, seconds: float | None = None) -> MakeCall:
         while not self._arrived:
-            data = self._agent.recv(1 << 18) if poller.poll(seconds and seconds * 1000) else b""
+            is_ready = self._poller.poll(seconds and seconds * 1000)
+            data, parcel = receive(self._agent, 1 << 16) if is_ready else (b"", None)
             if not data:
-                return b""
+                return MakeCall()
+            self._parcels += [parcel] if parcel else []
             self._arrived += self._decoder.feed(data)
-        return MakeCall.from_parts(*self._arrived.pop(0)).blob
+        return MakeCall.from_parts(*self._arrived.pop(0))
 
-    def _reply(self, blob: bytes, error: BaseException | None) -> None:
+    def _reply(self, parts: Parts, error: BaseException | None) -> bool:
+        """False if an interrupt has cut a long value short."""
+        self._is_interrupted = False
         if os.getpid() != self._pid:  # The user's code forked, and the child has come to its end.
             raise SystemExit if error is None else error
         for stream in (sys.stdout, sys.stderr):
@@ -137,14 +154,35 @@ class _Worker:
             "steps": self._safe_point.steps,
             "stopped_in": self._safe_point.stopped_in,
         }
-        for end in range(_PIECE_BYTES, max(len(blob), 1) + _PIECE_BYTES, _PIECE_BYTES):
-            piece = Returns(reply=reply if end >= len(blob) else None, blob=blob[end - _PIECE_BYTES : end])
-            self._agent.sendall(local_frame(piece))
+        size = sum(map(len, parts))
+        if size < LARGE_BYTES:
+            self._agent.sendall(local_frame(Returns(reply=reply, blob=b"".join(parts))))
+            return True
+        if self._is_near and self._hand_over(parts, size, reply):
+            return True
+        for number, piece in enumerate(packing.in_pieces(parts)):
+            if self._is_interrupted and error is None:
+                return False
+            is_last = len(piece) < PIECE_BYTES
+            message = Returns(reply=reply if is_last else None, size=0 if number else size, blob=piece)
+            self._agent.sendall(local_frame(message))
+        return True
+
+    def _hand_over(self, parts: Parts, size: int, reply: CallEnd) -> bool:
+        """False if there is no room for a file. Pieces need none."""
+        data = local_frame(Returns(reply=reply, fds={0: 0}))
+        try:
+            with contextlib.closing(Parcel.of(parts, size)) as parcel:
+                sent = self._agent.sendmsg([data], as_rights(parcel))
+        except OSError:
+            return False
+        self._agent.sendall(data[sent:])
+        return True
 
 
 def _pickle_exception(error: BaseException) -> bytes:
     try:
-        return shipment.dump(error)
+        return b"".join(shipment.dump(error))
     except Exception:
         return b""
 

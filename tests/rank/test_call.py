@@ -41,9 +41,9 @@ def test_values_come_back_by_rank(via):
     assert values == [(10, "mine"), (13, "mine")]
 
 
-def test_values_around_the_size_of_a_piece_arrive_whole(cluster):
-    data = os.urandom(1 << 19)
-    sizes = range((1 << 18) - 24, (1 << 18) + 1)
+def test_values_around_the_size_of_a_parcel_arrive_whole(cluster):
+    data = os.urandom(1 << 21)
+    sizes = range((1 << 20) - 24, (1 << 20) + 1)
     with cluster.session() as session:
         session.push(data=data)
         assert all(session.execute(f"data[:{size}]") == [data[:size]] * 2 for size in sizes)

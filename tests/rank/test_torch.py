@@ -98,6 +98,25 @@ def test_large_tensors_travel_and_slices_travel_alone(cluster):
     assert meta.is_meta
 
 
+def test_large_tensors_are_each_ranks_own_and_keep_their_kind(cluster):
+    import torch
+
+    def work(layer, whole, part, narrow):
+        whole += int(os.environ["RANK"]) + 1
+        layer(torch.ones(600)).sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=1).step()
+        return layer, part, narrow, whole.share_memory_().t()
+
+    layer, whole = torch.nn.Linear(600, 600), torch.zeros(1024, 1024, dtype=torch.bfloat16)
+    narrow = torch.arange(1 << 20).to(torch.uint16)  # torch pickles its newer types in another way.
+    for rank, (trained, part, same, turned) in enumerate(
+        cluster.call(work, layer, whole, whole[1, :2], narrow)
+    ):
+        assert trained.weight.requires_grad and trained.weight.equal(layer.weight - 1)
+        assert part.tolist() == [rank + 1] * 2 and turned.equal(whole + rank + 1)
+        assert same.dtype == torch.uint16 and same.equal(narrow)
+
+
 def test_storage_that_is_marked_as_cuda_loads_with_no_gpu(cluster):
     def work():
         import torch

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _PACKAGE = Path(__file__).parents[2]
 _MOST_NOISE = 1 << 20
 _PROTOCOL = (
-    *("__init__", "files", "keeper", "message", "orders"),
+    *("__init__", "files", "keeper", "message", "orders", "parcel"),
     *("rank", "reports", "spool", "stopmark", "wire"),
 )
 _HOOK = (

@@ -135,6 +135,10 @@ class Contact:
         elif self.to_our_clock(hearing.at) > self._connected_at:
             self._unheard_since = self.to_our_clock(hearing.since)
 
+    def jammed(self, since: float) -> None:
+        """Nothing that we have sent since then has reached the agent, which hears only what is older."""
+        self._unheard_since = min(self._unheard_since, since)
+
     def spoke(self, now: float) -> None:
         self._last_spoke, self._owes_news = now, False
 

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from launchlib.controller.agents.bootstrap import rank_files
 from launchlib.controller.agents.contact import Contact, Dial, Lose, Miss, Move
+from launchlib.controller.agents.courier import Courier
 from launchlib.controller.agents.line import Line, LinkSettings
 from launchlib.controller.agents.pace import Pace
+from launchlib.controller.agents.throttle import Throttle
 from launchlib.controller.waiting import within
 from launchlib.errors import HostError
 from launchlib.protocol import orders
+from launchlib.protocol.parcel import Parcel
 from launchlib.protocol.reports import Answered, Farewell, Hearing, HostNews, LinkLost, LinkSilent, RunNews
 from launchlib.protocol.spool import Spool
 from launchlib.protocol.wire import Channel, WireError
@@ -45,7 +48,9 @@ class Link:
         self.cache: dict[str, Any] = {}
         self._settings, self._version = settings, orders.VERSION
         self._loop = asyncio.get_running_loop()
-        self._channel = Channel(Spool())
+        self.courier = Courier()
+        self._opening_hatch: asyncio.Task[None] | None = None
+        self._channel, self._throttle = Channel(Spool()), Throttle(self.contact.beat)
         self._pace = Pace(settings.scribe, settings.journal, self._logged)
         self._line: Line | None = None
         self._dialling: Line | None = None
@@ -82,6 +87,13 @@ class Link:
             self._channel.send(*order.taken_apart())
             self._flush()
 
+    def call(
+        self, order: orders.PassCall, payload: bytes | Parcel, on_progress: Callable[[int, int], object]
+    ) -> None:
+        if not self.lost:
+            ready = self.courier.take(order, payload, on_progress)
+            self.send(ready) if ready else self._flush()
+
     def knows(self, order: orders.Order[Any]) -> bool:
         """An agent of version 1 would die of an order that it does not know. Later ones refuse it."""
         return self._version > 1 or order.is_in_version_1
@@ -108,6 +120,8 @@ class Link:
         if not self._has_rank_files:
             self._has_rank_files = True
             self.send(orders.InstallRankFiles(blob=rank_files()))
+            if self.is_local and not self.keeps_journal:  # A journal has to hold the values themselves.
+                self._opening_hatch = asyncio.ensure_future(self.courier.open_hatch(self.ask))
 
     async def close(self) -> None:
         """Have the agent clean up and exit."""
@@ -140,6 +154,7 @@ class Link:
         for line in self._lines():
             line.close()
         self._channel.outbox.close()
+        self.courier.close()
         self._gone.set()
         for number in self._answers:
             self._dispatch(Answered(ask=number, error=why))
@@ -183,6 +198,7 @@ class Link:
         self._line, self.folder, self._version = line, booted.folder, booted.version
         contact.connected(time.monotonic())
         self._channel.reconnected()
+        self._throttle = Throttle(contact.beat)
         self._was_reached = True
         if self._has_begun:
             line.begin_reading()
@@ -201,6 +217,8 @@ class Link:
         last, self._epoch = self._epoch, time.time() - time.monotonic()
         if self._epoch - last > _SLEEP_SECONDS:
             self.contact.slept()
+        if since := self._throttle.jammed_since(time.monotonic()):
+            self.contact.jammed(since)
         self._carry_out(self.contact.tick(time.monotonic()))
         self._loop.call_later(self.contact.beat / 2, self._watch)
 
@@ -231,6 +249,7 @@ class Link:
             self._carry_out(self.contact.damaged(str(error), arrived))
             return
         self.contact.heard(arrived, self._channel.peer_clock, whole_message=bool(messages))
+        self._throttle.heard(self._channel.acknowledged, arrived)
         while self._retired and self._channel.peer_clock != last_clock:
             self._retired.pop().close()
         for parts in messages:
@@ -263,8 +282,17 @@ class Link:
         return self.contact.stamp(time.monotonic())
 
     def _flush(self, even_if_empty: bool = False) -> None:
-        self._channel.accepts_until = self._pace.limit(awaits_answer=bool(self._answers))
-        while self._line and (packet := self._channel.packet(self._stamp(), even_if_empty)):
+        channel, throttle = self._channel, self._throttle
+        channel.accepts_until = self._pace.limit(awaits_answer=bool(self._answers))
+        channel.window, channel.packet_bytes = throttle.window, throttle.packet_bytes
+        while self._line:
+            while channel.outbox.end - channel.sent < channel.packet_bytes and (
+                order := self.courier.next_order(channel.packet_bytes)
+            ):
+                channel.send(*order.taken_apart())
+            if not (packet := channel.packet(self._stamp(), even_if_empty)):
+                return
             self._line.write(packet)
-            self.contact.spoke(time.monotonic())
+            self.contact.spoke(now := time.monotonic())
+            throttle.sent(channel.sent, channel.acknowledged, now)
             even_if_empty = False
