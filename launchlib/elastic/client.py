@@ -115,6 +115,9 @@ class Client:
             actions.append({"request_delete_range": self._range(f"{self._prefix}{clear}/")})
         self._request("kv/txn", {"compare": [self._range(self._prefix) | unchanged], "success": actions})
 
+    def delete(self, key: str) -> None:
+        self._request("kv/deleterange", {"key": _encode(self._prefix + key)})
+
     def grant(self, seconds: int) -> int:
         return int(self._request("lease/grant", {"TTL": seconds})["ID"])
 

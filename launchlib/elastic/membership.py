@@ -16,6 +16,7 @@ shorter than that goes unnoticed. The node counts the same time from *before* it
 (`Membership.safe_until`), so `wait_over` tells it to stop no later than its key vanishes. The others see the
 key vanish and wait that node's ``grace`` and a margin more. The controller's side of the bargain: the ranks
 are dead within ``grace`` of `wait_over` returning, and are stopped from ``safe_until`` even if it hangs.
+A node that is seen to end loses its key early (`saw_end`), and is given the same grace and margin.
 
 etcd is polled. A watch would wake sooner, but falls silent when its server dies.
 """
@@ -60,6 +61,7 @@ class Membership:
 
     ``lease``, ``grace`` and ``restarts`` are those of the `Policy`. ``log`` is given a line whenever the
     situation changes, such as ``not ready: ...`` or ``ready with hosts [...]``; it must not block.
+    ``post`` is the port of the node's `lookout.Post`.
     """
 
     def __init__(
@@ -73,17 +75,16 @@ class Membership:
         gpus: int,
         name: str,
         log: Callable[[str], object],
+        post: int = 0,
     ) -> None:
         assert elastic.etcd and elastic.job_id
-        self.id = f"{name}#{secrets.token_hex(6)}"
+        self.id = f"{name}#{secrets.token_hex(6)}:{post}"
         self._elastic, self._job_id, self._log = elastic, elastic.job_id, log
         # Patience is each node's own affair: one that gives up must not use up the job id.
         self._rules = attrs.evolve(Rules.elastic(elastic, restarts), wait=None)
-        self._refresh_every = min(lease / 4, 1.0)
-        timeout = min(max(lease / 10, 1.0), 3.0)
-        # An outage may begin just before a refresh is due, and end just after a request was lost.
-        self._ttl = math.ceil(lease + self._refresh_every + timeout + 0.5)
-        self._client = Client(elastic.etcd, protocol.folder(self._job_id), timeout)
+        upkeep = protocol.Upkeep.of(lease)
+        self._refresh_every, self._ttl = upkeep.refresh_every, upkeep.ttl
+        self._client = Client(elastic.etcd, protocol.folder(self._job_id), upkeep.request_timeout)
         self._thread = threading.Thread(target=self._run, name="launchlib-etcd", daemon=True)
         self._wake = threading.Event()
 
@@ -105,6 +106,7 @@ class Membership:
         self._report: MemberReport | None = None
         self._outage: EtcdError | None = None
         self._error: Exception | None = None
+        self._ended: set[str] = set()
         self._closed = False
 
     @property
@@ -188,6 +190,12 @@ class Membership:
             if self._held is not None and self._report is not None:
                 self._held = None
                 self._acknowledge(self._report)
+
+    def saw_end(self, node: str) -> None:
+        """That node's controller has certainly ended. Its id never comes back."""
+        with self._changed:
+            self._ended.add(node)
+        self._wake.set()
 
     def close(self) -> None:
         """Send the last report, give up the lease and end the thread. Takes a few request limits at worst.
@@ -288,7 +296,7 @@ class Membership:
             self._tell("etcd is available again")
         self._announce(record)
         self._observe(record, view)
-        if not record.finished and self._publish(record, view):
+        if not record.finished and (self._publish(record, view) or self._remove_ended(view)):
             return 0
         now = self._job_clock(snapshot, record)
         after, decision = protocol.advance(record, view.nodes, view.reports, now)
@@ -367,6 +375,13 @@ class Membership:
         if writes:
             self._client.put(writes)
         return bool(writes)
+
+    def _remove_ended(self, view: View) -> bool:
+        with self._changed:
+            ended = self._ended & view.nodes.keys()
+        for node in ended:
+            self._client.delete(f"{NODES}/{node}")
+        return bool(ended)
 
     def _job_clock(self, snapshot: Snapshot, record: SharedRecord) -> float:
         revision = snapshot.entries[RECORD].modified

@@ -7,6 +7,7 @@ Under ``/launchlib/<job id, percent-encoded>/``, each as JSON with a format vers
     nothing in the folder was written meanwhile. Nodes act only on what they read back.
 ``nodes/<id>``
     A `Node`, under that node's lease. A node whose key has vanished puts it back only once it has no ranks.
+    A node that has seen another's end removes that one's key.
 ``reports/<id>``
     A `MemberReport` on the running round. It has no lease, so that it outlives a node that leaves in order.
 """
@@ -14,6 +15,7 @@ Under ``/launchlib/<job id, percent-encoded>/``, each as JSON with a format vers
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 from urllib.parse import quote
@@ -32,6 +34,21 @@ Outcome = Literal["succeeded", "failed", "stopped", "left", "cut off"]
 
 
 @attrs.frozen
+class Upkeep:
+    """How a node keeps its etcd lease, so that an outage shorter than ``Policy.lease`` goes unnoticed."""
+
+    refresh_every: float
+    request_timeout: float
+    ttl: int
+
+    @classmethod
+    def of(cls, lease: float) -> Upkeep:
+        refresh_every, timeout = min(lease / 10, 1.0), min(max(lease / 10, 1.0), 3.0)
+        # An outage may begin just before a refresh is due, and end just after a request was lost.
+        return cls(refresh_every, timeout, math.ceil(lease + refresh_every + timeout + 0.5))
+
+
+@attrs.frozen
 class Node:
     """``id`` is new in every process; ``name`` need not be unique. ``port`` is held for the next round."""
 
@@ -43,6 +60,11 @@ class Node:
     port: int
     grace: float
     leaving: bool = False
+
+    @property
+    def post(self) -> int:
+        """The port where it can be watched, or 0. It ends the id, since 0.1.0 would refuse a new field."""
+        return int(self.id.rpartition("#")[2].partition(":")[2] or 0)
 
 
 @attrs.frozen
@@ -189,7 +211,7 @@ def _watch_round(
     busy = [node for node in current.members if not (node.id in reports and reports[node.id].gone)]
     for node in busy:
         if node.id not in nodes and node.id not in record.lost:
-            # The node's own deadline is no later than its lease, so it has begun to stop its ranks by now.
+            # It has ended, or its own deadline has passed with its lease: its ranks are being stopped.
             state = record.state.fence(node.id, now + node.grace + FENCE_MARGIN)
             record = attrs.evolve(record, state=state, lost=(*record.lost, node.id))
     if not any(node.id in nodes for node in busy):

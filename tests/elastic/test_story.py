@@ -88,6 +88,21 @@ def test_a_signal_to_the_launching_process_alone_takes_its_node_out(number, make
     assert job.returncode(staying) == 0
 
 
+@pytest.mark.allow_leaks("folders")
+@pytest.mark.parametrize("make_job", ["etcd"], indirect=True)
+def test_a_killed_node_is_replaced_without_waiting_for_its_lease(make_job, network, ledger):
+    staying, going = network.hosts[:2]
+    job = make_job("1:2", lease=600, grace=0)
+    job.join(staying, going)
+    ledger.next_attempt(staying, going)
+    # Until the lookout has been greeted. These ranks make no connections of their own.
+    wait_until(lambda: "bytes_received" in staying.run(["ss", "-tni", "dst", going.address]).stdout)
+    going.kill()
+    ledger.next_attempt(staying)
+    ledger.finish()
+    assert job.returncode(staying) == 0
+
+
 def test_a_range_grows_shrinks_waits_and_recovers(make_job, network, ledger):
     hosts = {host.hostname: host for host in network.hosts}
     job = make_job("2:4", settle=0.5)

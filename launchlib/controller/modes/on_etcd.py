@@ -15,8 +15,9 @@ from launchlib.controller.modes.candidates import rehearse
 from launchlib.controller.preparing.preparer import Preparer
 from launchlib.controller.supervisor import Supervisor
 from launchlib.controller.waiting import in_background
+from launchlib.elastic import lookout
 from launchlib.elastic.membership import Membership
-from launchlib.elastic.protocol import Round, shorten
+from launchlib.elastic.protocol import Node, Round, shorten
 from launchlib.elastic.rules import GiveUp
 from launchlib.errors import HostError
 from launchlib.failure import Failure
@@ -35,32 +36,37 @@ class EtcdNode:
         assert request.elastic and request.elastic.job_id
         self._own, self._elastic, self._job_id = request.hosts[0], request.elastic, request.elastic.job_id
         self._membership: Membership
+        self._watching: asyncio.Task[None] | None = None
         self._threads = ThreadPoolExecutor(3)  # Its calls block for hours, so not the loop's own few threads.
         self._loop = asyncio.get_running_loop()
 
     async def run(self) -> AttemptEnd:
         supervisor, policy = self._supervisor, self._request.policy
         gpus = await supervisor.unless_ended(self._get_ready()) or 0
-        self._membership = membership = Membership(
-            self._elastic,
-            lease=policy.lease,
-            grace=policy.grace,
-            restarts=policy.restarts,
-            slots=self._own.slots or gpus or 1,
-            gpus=gpus,
-            name=self._own.name,
-            log=lambda line: self._loop.call_soon_threadsafe(supervisor.tell, line),
-        )
-        try:
-            with in_background(self._leave_when_stopped()):
-                await supervisor.unless_ended(self._blocking(membership.join))
-                supervisor.has_begun.set()
-                return await self._take_part()
-        finally:
-            membership.leave()
-            membership.stopped()
-            await self._blocking(membership.close)
-            self._threads.shutdown(wait=False)
+        with lookout.Post() as post:
+            self._membership = membership = Membership(
+                self._elastic,
+                lease=policy.lease,
+                grace=policy.grace,
+                restarts=policy.restarts,
+                slots=self._own.slots or gpus or 1,
+                gpus=gpus,
+                name=self._own.name,
+                log=lambda line: self._loop.call_soon_threadsafe(supervisor.tell, line),
+                post=post.port,
+            )
+            try:
+                await post.open(membership.id)
+                with in_background(self._leave_when_stopped()):
+                    await supervisor.unless_ended(self._blocking(membership.join))
+                    supervisor.has_begun.set()
+                    return await self._take_part()
+            finally:
+                self._look_out_for(None)
+                membership.leave()
+                membership.stopped()
+                await self._blocking(membership.close)
+                self._threads.shutdown(wait=False)
 
     async def _get_ready(self) -> int:
         """A node joins only once it is sure to start, and to start quickly. Gives its number of GPUs."""
@@ -85,6 +91,7 @@ class EtcdNode:
     async def _play(self, current: Round) -> AttemptEnd:
         supervisor, membership, called_off = self._supervisor, self._membership, asyncio.Event()
         share = Share(current.rank_of(membership.id), current.master_port)
+        self._look_out_for(current.members[share.node_rank - 1])
         self._preparer.fall_in(self._job_id, [node.gpus for node in current.members])
         with in_background(self._watch(called_off)), in_background(self._keep_the_deadline()):
             try:
@@ -111,6 +118,18 @@ class EtcdNode:
                 membership.leave()
             membership.stopped()
         return outcome
+
+    def _look_out_for(self, node: Node | None) -> None:
+        """Beyond the attempt, whose ranks may crash a moment before that node's end shows."""
+
+        async def watch(node: Node) -> None:
+            if await lookout.see_end(node.id, node.address, node.post):
+                self._membership.saw_end(node.id)
+
+        if self._watching:
+            self._watching.cancel()
+        if node and node.post and node.id != self._membership.id:
+            self._watching = asyncio.ensure_future(watch(node))
 
     async def _watch(self, called_off: asyncio.Event) -> None:
         if reason := await self._blocking(self._membership.wait_over):
