@@ -65,9 +65,6 @@ class Connection:
         self._reap, self._hatch = reap, hatch
         self._line = _off_standard_streams(line)
         self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
-        if sys.platform == "darwin":
-            with contextlib.suppress(OSError):  # The other end has closed already.
-                self._line.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[control.Answer]] = {}
@@ -254,6 +251,9 @@ class Connection:
 def _off_standard_streams(line: socket.socket) -> socket.socket:
     """A caller may have closed descriptors 0 to 2, and a library may still print to them."""
     with line:
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):  # The other end has closed already.
+                line.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         return socket.socket(fileno=fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, 3))
 
 

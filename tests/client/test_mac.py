@@ -40,6 +40,7 @@ assert [(p.cwd, p.argv[0]) for p in launcher.plan("python a.py").processes] == [
 with launcher.connect() as cluster:
     seen = cluster.call(lambda: (os.getcwd(), sys.prefix, int(SIGUSR1)))
     assert seen == [("/home/root", "/opt/env", 10), ("/home/guest", "/srv/envs/train", 10)], seen
+    assert cluster.call(bytes.upper, b"large" * 500_000) == [b"LARGE" * 500_000] * 2
 
     project = folder / "project"
     project.mkdir()
