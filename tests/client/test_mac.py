@@ -122,7 +122,7 @@ def test_the_table_of_signals_is_this_linux_s():
 def test_a_host_that_is_a_mac_says_so():
     code = (
         "import os, types; from launchlib.agent.boot import boot\n"
-        "os.uname = lambda: types.SimpleNamespace(sysname='Darwin'); boot({}, '', {})"
+        "os.uname = lambda: types.SimpleNamespace(sysname='Darwin'); boot({}, '', {}, {})"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr == "ranks run only on Linux, and this is Darwin\n"
