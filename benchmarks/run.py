@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import calls
+import environments
 import measure
 import metrics
 import overhead
@@ -38,6 +39,7 @@ CASES = {
     "pool": sweeps.pool,
     "recovery": recoveries,
     "metrics": metrics.metrics,
+    "environments": environments.environments,
     **{case.__name__: case for case in (scale.hosts, scale.output, scale.plan)},
     **{case.__name__: case for case in (overhead.steps, overhead.idle, overhead.imports)},
     **{case.__name__: case for case in (calls.calls, calls.remote, calls.gigabytes, calls.latency)},

@@ -73,6 +73,29 @@ def is_ours(folder: str) -> bool:
     return os.path.lexists(folder) and os.lstat(folder).st_uid == os.geteuid()
 
 
+def outlasts_container(path: str) -> bool:
+    """Whether it lies on one of the host's disks, and is no part of the image. True outside a container."""
+    outside = os.environ.get("LAUNCHLIB_OUTSIDE", "").split()
+    if not outside:
+        return True
+    with open("/proc/self/mountinfo") as file:
+        mounts = [line.split()[2:5] for line in file]
+    inside = os.path.realpath(path).replace(" ", "\\040") + "/"
+    above = [mount for mount in reversed(mounts) if inside.startswith(mount[2].rstrip("/") + "/")]
+    device, source, target = max(above, key=lambda mount: len(mount[2]))
+    return device in outside and (target != "/" or source == "/")
+
+
+def _why_folder_must_last(options: BootOptions) -> str | None:
+    """A later login enters a container of its own. It finds the agent by the back door, or by its folder."""
+    outside = os.environ.get("LAUNCHLIB_OUTSIDE", "").split()
+    if outside and options["journal"]:
+        return "a detached job needs one for its result. Mount the host's /tmp or your home"
+    if outside and options["is_redialled"] and os.readlink("/proc/self/ns/net") not in outside:
+        return "it has a network of its own, so a new login could not find the job. Add --network=host"
+    return None
+
+
 def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[str, bytes]) -> None:
     """``files`` are for the folder, where other processes need them. The agent's ``own`` stay in memory."""
     if os.uname().sysname != "Linux":
@@ -95,7 +118,7 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[s
         else:
             folder = ""
     else:
-        folder = _new_folder(files)
+        folder = _new_folder(files, _why_folder_must_last(options))
     try:
         os.write(1, os.fsencode(f"{marker}{version} {folder}\n"))
     except OSError:  # The controller has died meanwhile.
@@ -137,7 +160,7 @@ def _hand_over(agent: _socket.socket, version: int, purpose: str) -> None:
     os.execve("/bin/sh", ["sh", "-c", "read -r line", "launchlib-standin"], {})
 
 
-def _new_folder(files: dict[str, bytes]) -> str:
+def _new_folder(files: dict[str, bytes], why_lasting: str | None) -> str:
     reasons = []
     for parent in (
         os.environ.get("TMPDIR") or "/tmp",
@@ -150,6 +173,8 @@ def _new_folder(files: dict[str, bytes]) -> str:
         try:
             # It goes into PYTHONPATH, and mpirun has to execute a script in it.
             is_plain = len(folder) <= _LONGEST_FOLDER and ":" not in folder and " " not in folder
+            if why_lasting and not outlasts_container(parent):
+                continue
             if is_plain and not os.statvfs(parent).f_flag & os.ST_NOEXEC:  # type: ignore[attr-defined, unused-ignore]
                 os.mkdir(folder, 0o700)
                 unpack(folder, files)
@@ -157,6 +182,8 @@ def _new_folder(files: dict[str, bytes]) -> str:
         except OSError as error:
             reasons.append(f"{parent}: {error.strerror}")
             _remove(folder)
+    if why_lasting and not reasons:
+        sys.exit(f"the container shares no temporary folder with the host, and {why_lasting}")
     sys.exit(f"found no temporary folder to write to ({'; '.join(reasons)}); set TMPDIR")
 
 

@@ -10,6 +10,7 @@ import sys
 
 from .lean import signal
 from .processes import read_text
+from .shell_tools import DEFINE_TOOLS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -133,40 +134,6 @@ def _activate(recipe: Recipe, cwd: str) -> dict[str, Any]:
     if key not in _activated:
         report = quote_all([sys.executable, "-I", "-S", probe_script()])
         text = f'{recipe["activate"]}\nstatus=$?; [ "$status" = 0 ] || exit "$status"; exec {report}'
-        # Interactive start-up files define `conda` and `module`; a plain shell has to be told where they are.
-        argv = shell_argv(_DEFINE_TOOLS + text)
+        argv = shell_argv(DEFINE_TOOLS + text)
         _activated[key] = ask_python(argv, login, cwd, "EnvSpec.activate")
     return _activated[key]
-
-
-_DEFINE_TOOLS = """\
-type module >/dev/null 2>&1 || module() {
-  unset -f module
-  for f in /etc/profile.d/lmod.sh /etc/profile.d/modules.sh /etc/profile.d/z00_lmod.sh; do
-    if [ -r "$f" ]; then . "$f"; break; fi
-  done
-  module "$@"
-}
-conda() {
-  unset -f conda
-  for f in "${CONDA_EXE-}" "$(command -v conda)" \\
-    ~/miniconda3/bin/conda ~/miniforge3/bin/conda ~/anaconda3/bin/conda /opt/conda/bin/conda
-  do
-    if [ -x "$f" ]; then eval "$("$f" shell.posix hook)"; conda "$@"; return; fi
-  done
-  echo "found no conda; start activate with: source CONDA_FOLDER/etc/profile.d/conda.sh &&" >&2
-  return 127
-}
-micromamba() {
-  unset -f micromamba
-  for f in "${MAMBA_EXE-}" "$(command -v micromamba)" ~/.local/bin/micromamba ~/micromamba/bin/micromamba; do
-    if [ -x "$f" ]; then eval "$("$f" shell hook -s bash)"; "${f##*/}" "$@"; return; fi
-  done
-  echo 'found no micromamba; start activate with: eval "$(FOLDER/micromamba shell hook -s bash)" &&' >&2
-  return 127
-}
-mamba() {
-  # It lies beside conda, in every release, and shares its environments.
-  case $1 in activate | deactivate) conda "$@" ;; *) command mamba "$@" ;; esac
-}
-"""

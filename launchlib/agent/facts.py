@@ -9,7 +9,7 @@ import re
 import sys
 
 from ..protocol.orders import GatherFacts
-from . import environment, hardware, network
+from . import boot, environment, hardware, network
 from .environment import HostProblem, which
 
 TYPE_CHECKING = False
@@ -40,6 +40,7 @@ def gather(order: GatherFacts) -> Facts:
         "variables": sorted({*env, *hardware.nccl_settings(env, cwd)}),
         "programs": [name for name in order.programs if which(name, env, cwd)],
         "files": [name for name in order.files if os.path.exists(os.path.join(cwd, name))],
+        "is_fleeting": not boot.outlasts_container(cwd),
         "shared_memory": _free_bytes("/dev/shm"),
         "mpi": _mpi(order.mpirun, env, cwd) if order.mpirun else None,
     }

@@ -56,7 +56,7 @@ def missing(order: files.ListLacking) -> list[str]:
 
 @files.StoreChunks.answered_by
 def store(order: files.StoreChunks) -> None:
-    _private("chunks")
+    make_private("chunks")
     start = 0
     for size in order.sizes:
         data = order.blob[start : start + size]
@@ -75,7 +75,7 @@ def store(order: files.StoreChunks) -> None:
 @files.BuildCopy.answered_by
 def build(order: files.BuildCopy) -> BuildProgress:
     deadline = time.monotonic() + REQUEST_SECONDS
-    _private("jobs")
+    make_private("jobs")
     root = _build(order.job, order.build) / "work"
     # Only the first request makes the folder: one that was removed halfway must not be finished.
     if order.first:
@@ -128,11 +128,11 @@ def discard(order: files.DiscardCopy) -> bool:
         target = _job(order.job)
         for twins in cache_folder().glob(f"kept/*/{_TWINS}/{target.name}"):
             _collect(twins)
-            _remove(twins, math.inf)
+            remove(twins, math.inf)
         # A half-removed folder must never pass for a working one.
         with suppress(FileNotFoundError):
             (target / "shipped").rename(target / ("discarded-" + uuid.uuid4().hex))
-    return _remove(target, time.monotonic() + REQUEST_SECONDS)
+    return remove(target, time.monotonic() + REQUEST_SECONDS)
 
 
 @files.PruneChunks.answered_by
@@ -166,7 +166,7 @@ def _carry_out(step: Step, path: Path, job: str) -> bool:
         path.mkdir()
         path.chmod((step["mode"] or 0) | stat.S_IRWXU)
     elif step["kind"] in ("kept", "kept_file"):
-        _private("kept")
+        make_private("kept")
         project = cache_folder() / "kept" / _name(step["target"])
         kept, twin = project / step["path"], project / _TWINS / job / step["path"]
         if step["kind"] == "kept":
@@ -227,7 +227,7 @@ def _load(digest: str) -> bytes | None:
     return None
 
 
-def _remove(path: Path, deadline: float) -> bool:
+def remove(path: Path, deadline: float) -> bool:
     """Remove a tree without following links. False if the time ran out first."""
     with suppress(FileNotFoundError):  # another host with the same home may be removing it too
         mode = path.lstat().st_mode
@@ -237,13 +237,13 @@ def _remove(path: Path, deadline: float) -> bool:
         if mode & stat.S_IRWXU != stat.S_IRWXU:
             path.chmod(stat.S_IRWXU)
         for child in path.iterdir():
-            if not _remove(child, deadline) or time.monotonic() > deadline:
+            if not remove(child, deadline) or time.monotonic() > deadline:
                 return False
         path.rmdir()
     return True
 
 
-def _private(name: str) -> None:
+def make_private(name: str) -> None:
     try:
         for folder in (*reversed(cache_folder().parents), cache_folder(), cache_folder() / name):
             if not folder.is_dir():

@@ -10,6 +10,7 @@ from . import environment, processes
 from .keeper import fork_cold_keeper
 from .lean import signal, socket
 from .loop import Loop, Peer
+from .place import PROJECT_HOOKS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _PER_JOB = (
     "LAUNCHLIB_JOB_ID",
     "LAUNCHLIB_ATTEMPT",
     "LAUNCHLIB_BACKEND",
+    PROJECT_HOOKS,
     "TORCHELASTIC_",
     "LAUNCHLIB_GROUP_TIMEOUT",
     "NODE_RANK",

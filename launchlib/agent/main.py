@@ -9,7 +9,7 @@ import time
 import zlib
 
 from ..protocol import orders
-from ..protocol.files import FileQuery
+from ..protocol.files import FileQuery, PruneEnvironments
 from ..protocol.parcel import Hatch
 from ..protocol.rank import StandsIn, ToAgent
 from ..protocol.reports import Farewell, RunClosed, SawEnd, Terminated
@@ -28,11 +28,15 @@ from .witness import Watched, Witness
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, NoReturn
+    from typing import Any, Callable, NoReturn, Protocol
 
     from ..protocol.message import T
     from ..protocol.shapes import BootOptions
     from .roll_call import RollCall
+
+    class Held(Protocol):
+        def close(self) -> None: ...
+
 
 _JOURNAL = "journal"  # Where an agent has left this file, boot.py starts an agent to replay it.
 _ACCEPT_AGAIN_SECONDS = 0.1
@@ -55,7 +59,7 @@ class Agent:
             self._journal.start_over()
         self.uplink = Uplink(self.loop, self._lease, self._journal, self._obey, self._hung_up)
         self._runs: dict[str, Run] = {}
-        self._held: dict[str, socket.socket | network.Beacon | comparison.Mark | Watched | Witness] = {}
+        self._held: dict[str, Held] = {}
         self.context = AgentContext(folder, os.open(os.devnull, os.O_RDWR), self.loop, self.uplink)
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
@@ -126,6 +130,8 @@ class Agent:
     def _carry_out(self, order: orders.Order[Any]) -> None:
         if isinstance(order, orders.GatherFacts):
             self._try_to_restore()
+        elif isinstance(order, PruneEnvironments):
+            from . import uv_store  # noqa: F401
         elif isinstance(order, FileQuery):
             from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
 
@@ -164,6 +170,16 @@ class Agent:
     def _place_mark(self, order: orders.PlaceMark) -> None:
         mark = self._held[order.token] = comparison.Mark(order.path)
         self._in_thread(order, mark.make)
+
+    @orders.BuildWithUv.handler
+    def _build_with_uv(self, order: orders.BuildWithUv) -> None:
+        from .uv_build import UvBuild
+
+        self._files.update(self._own_files)  # The builder's process reads them.
+        self._restore()
+        build = self._held.setdefault(order.token, UvBuild(order))
+        assert isinstance(build, UvBuild)
+        self._in_thread(order, build.follow)
 
     @orders.OpenBeacon.handler
     def _open_beacon(self, order: orders.OpenBeacon) -> None:

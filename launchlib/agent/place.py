@@ -19,3 +19,9 @@ def python_launcher(words: "list[str]") -> "str | None":
         if name in ("torchrun", "deepspeed", "accelerate launch", *_MODULES):
             return name
     return None
+
+
+#: Names the folder whose .pth files lead from a shared uv environment to one job's copy of the project.
+PROJECT_HOOKS = "LAUNCHLIB_PROJECT_HOOKS"
+#: In a container: the host's network namespace, then the devices that the host has mounted.
+OUTSIDE = "LAUNCHLIB_OUTSIDE"

@@ -72,6 +72,9 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--activate", metavar="TEXT", help="shell text to run first, such as 'conda activate train'")
     add("--sync", metavar="FOLDER", help="ship this local folder to the hosts, and run in the copy")
     add("--keep", **many, metavar="PATH", help="a folder or file in that copy, which the next job gets too")
+    add("--uv", action="store_true", help="build the shipped project's locked environment, and run in it")
+    add("--uv-options", metavar="TEXT", help="as in --uv-options='--extra cu128'; implies --uv")
+    add("--container", metavar="TEXT", help="words that enter one, such as 'apptainer exec --nv image.sif'")
 
     add = group("SSH (by default as `ssh HOST` would log in)")
     add("--ssh-config", metavar="FILE", help="as ssh -F")
@@ -177,7 +180,8 @@ def _env(args: argparse.Namespace) -> EnvSpec:
         secrets=args.secret,
         unset=args.unset,
         keep=args.keep,
-        **given_flags(args, "cwd", "python", "activate", "sync"),
+        uv=args.uv_options or args.uv,
+        **given_flags(args, "cwd", "python", "activate", "sync", "container"),
     )
 
 

@@ -108,6 +108,8 @@ class Cluster:
                 "transport, ssh and Policy.lease belong to a cluster's connections; "
                 "to change them, connect anew"
             )
+        if request.env.container != access.container:
+            raise SpecError("the cluster lives in the container that it was connected with; connect anew")
         view = copy.copy(self)
         view._launcher, view._owns_connection = launcher, False
         view._starter = Starter(launcher, self._connection, self._hold)

@@ -54,7 +54,15 @@ class Describer(Protocol):
 
 def access_for(request: Request) -> Access:
     env = request.env
-    return Access(request.hosts, request.ssh, request.policy, env.python, env.activate, request.transport)
+    return Access(
+        request.hosts,
+        request.ssh,
+        request.policy,
+        env.python,
+        env.activate,
+        request.transport,
+        container=env.container,
+    )
 
 
 def function_request(launcher: Describer, mode: str, **changes: Any) -> Request:

@@ -49,6 +49,17 @@ def warnings(request: Request, seen: Mapping[str, HostFacts], is_mixed: bool = F
     return [f"{sequel}. {fold_names(names)}: {why}" for why, names in alike.items()]
 
 
+def fleeting_folders(request: Request, seen: Mapping[str, HostFacts]) -> list[str]:
+    """Without a shipped folder, the user has chosen where the job writes."""
+    names = [name for name, facts in seen.items() if facts.is_fleeting]
+    if not (names and request.env.sync):
+        return []
+    return [
+        f"on {fold_names(names)} the job's copy lies in the container, and ends with it: its outputs, its "
+        "kept folders and its uv environment too. Mount your home, as with -v $HOME:$HOME -e HOME"
+    ]
+
+
 def idle_gpus(request: Request, facts: HostFacts) -> str | None:
     """Why a host's GPUs are lost to a job that has left the choice to launchlib, with the remedy."""
     if request.backend != "auto":

@@ -28,21 +28,21 @@ class Lack(str):
 
 def inherited(request: Request, is_local: bool) -> Inherited:
     return {
-        "base": dict(request.caller.environ) if is_local else None,
+        "base": dict(request.caller.environ) if is_local and not request.env.container else None,
         "identity": IDENTITY,
         "tuning": TUNING,
     }
 
 
-def _recipe(request: Request, role: Role, host: Host, is_local: bool) -> Recipe:
-    """How the agent builds the role's environment, before the plan adds to it."""
-    env = request.env_of(role, host)
+def recipe(request: Request, role: Role | None, host: Host, is_local: bool) -> Recipe:
+    """How the agent builds the role's environment, or the launcher's own, before the plan adds to it."""
+    env = request.env_of(role, host) if role else request.env | host.env
     return {
         "inherited": inherited(request, is_local),
         "activate": env.activate,
         "unset": env.unset,
         "vars": env._resolve(request.caller.environ),
-        "prepend": search_paths(request, role),
+        "prepend": search_paths(request, role) if role else dict(env.prepend),
     }
 
 
@@ -60,16 +60,22 @@ def folder_steps(request: Request, role: Role) -> list[str]:
     return [step for step in ((request.env | role.env).cwd, own) if step]
 
 
+def default_python(request: Request, role: Role) -> str | None:
+    """The caller's, unless its path says nothing of the hosts or the user has chosen an environment."""
+    env = request.env | role.env
+    return request.caller.python if request.caller.is_linux and not (env.activate or env.container) else None
+
+
 def question(request: Request, role: Role, host: Host, is_local: bool, shipped: str | None) -> GatherFacts:
     env, via, backends = request.env | role.env, request.via_of(role), request.backends_of(role)
     modules = [module for backend in backends for module in backend.modules]
     programs, files = _what_runs(role)
     return GatherFacts(
-        environment=_recipe(request, role, host, is_local),
+        environment=recipe(request, role, host, is_local),
         default_cwd=shipped or (request.caller.cwd if request.caller.is_linux else ""),
         cwd=folder_steps(request, role),
-        python=env.python,
-        default_python=request.caller.python if request.caller.is_linux and not env.activate else None,
+        python=role.env.python if env.uv else env.python,
+        default_python=default_python(request, role),
         interpreter=named_interpreter(role.command),
         mpirun=via.program if isinstance(via, Mpirun) else None,
         modules=sorted({*modules, *(["torch"] if isinstance(via, Torchrun) else [])}),
@@ -134,7 +140,8 @@ def problem(
     if request.mode != "command" and wanted != found:
         return (
             f"{facts.python} is Python {found} and the caller is Python {wanted}, and functions travel only "
-            "between equal versions. Set EnvSpec(python=...), or run a script"
+            "between equal versions. Set EnvSpec(python=...), have uv bring it with EnvSpec(sync=..., "
+            "uv=True), or run a script"
         )
     if isinstance(via, Mpirun) and facts.mpi is None:
         return Lack(f"{via.program} is not on PATH. Install Open MPI or MPICH, or set Mpirun(program=...)")

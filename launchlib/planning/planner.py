@@ -114,6 +114,11 @@ def preview(request: Request) -> Plan:
     notes += [f"Copy {request.env.sync} to each host first, as a launch does."] if request.env.sync else []
     if request.transport:
         notes.append(f"A launch reaches the hosts through {request.transport.command[0]}.")
+    if uv := request.env.uv:
+        sync = shlex.join(["uv", "sync", *(() if uv is True else uv)])
+        notes.append(f"Then run `{sync}` in the copy; a launch builds that environment once, in its cache.")
+    if request.env.container:
+        notes.insert(1, f"All of this runs in a container. Enter it with: {request.env.container} bash")
     sbatch = None
     if hosts.slurm and hosts.slurm.job_id:
         notes += [f"The nodes are those of Slurm job {hosts.slurm.job_id}; the names here stand in for them."]
@@ -133,14 +138,17 @@ def _assumed_facts(request: Request, role: Role) -> HostFacts:
     cwd = posixpath.join(request.caller.cwd, env.sync or "")
     if not request.caller.is_linux:
         cwd = posixpath.join("~", posixpath.basename(request.sync_folder or ""))
+    built = posixpath.normpath(posixpath.join(cwd if request.caller.is_linux else "", ".venv/bin/python"))
     for step in needs.folder_steps(request, role):
         cwd = step if step.startswith("~") else posixpath.join(cwd, step)
     python = (
         named_interpreter(role.command)
-        or env.python
-        or ("python3" if env.activate or not request.caller.is_linux else request.caller.python)
+        or role.env.python
+        or (built if env.uv else env.python)
+        or needs.default_python(request, role)
+        or "python3"
     )
-    is_local = all(host.is_local for host in request.hosts)
+    is_local = not env.container and all(host.is_local for host in request.hosts)
     return HostFacts(
         python=python,
         cwd=posixpath.normpath(cwd),
@@ -228,6 +236,7 @@ class _RolePlanner:
             if name not in facts.variables and not matches(name, self._env.unset)
         }
         defaults.update(self._scheduler)
+        defaults.update(facts.uv_variables)
         prepend = dict(self._search_paths)
         if interpreter_folder := posixpath.dirname(facts.python):
             prepend["PATH"] = ":".join(filter(None, [interpreter_folder, prepend.get("PATH")]))

@@ -64,6 +64,10 @@ class Request:
     conflicts: tuple[str, ...] = ()
 
     def __attrs_post_init__(self) -> None:
+        if self.env.uv and not self.env.sync:
+            raise SpecError(
+                "uv builds the environment of the shipped project; name its folder, as in sync='.'"
+            )
         for role in self.roles:
             command, via = role.command, self.via_of(role).name
             if (

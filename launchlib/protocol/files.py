@@ -74,6 +74,10 @@ class PruneChunks(FileQuery["str | None"]):
     after: str
 
 
+class PruneEnvironments(FileQuery[bool]):
+    """The same for those that uv has built. Answers whether it is done."""
+
+
 class ListFiles(FileQuery["FileList"]):
     """One page of what matches the pattern, which is a list of path segments."""
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         PlannedProcess,
         Recipe,
         StackRows,  # noqa: F401
+        UvProgress,  # noqa: F401
         WarmCall,
         WarmWish,
     )
@@ -116,6 +117,22 @@ class PlaceMark(Order[bool]):
 
     token: str
     path: str
+
+
+class BuildWithUv(Order["UvProgress"]):
+    """Get the environment of the project in ``copy``. Asked again until it is there, or until ``LetGo``.
+
+    ``caller`` is that Python's minor version, which a function must have.
+    """
+
+    token: str
+    copy: str
+    environment: Recipe
+    options: list[str]
+    python: str | None
+    caller: str
+    is_function: bool
+    container: str | None
 
 
 class OpenBeacon(Order[int]):

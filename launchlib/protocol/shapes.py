@@ -138,6 +138,14 @@ class BuildProgress(TypedDict):
     lacking: bool
 
 
+class UvProgress(TypedDict):
+    """The new output, and the exit code if it has ended. ``built``: the environment, and the job's hooks."""
+
+    lines: list[str]
+    code: int | None
+    built: tuple[str, str] | None
+
+
 class FileList(TypedDict):
     """Path, mode and stamp, which a folder lacks. ``after`` says where to go on."""
 

@@ -18,6 +18,7 @@ import types
 from typing import TYPE_CHECKING, Mapping
 
 from ..agent.keeper import Keeper, exact
+from ..agent.place import PROJECT_HOOKS
 from ..protocol.keeper import CannotFork, Spawn
 from ..protocol.message import local_frame
 from . import absent, forking, hook
@@ -95,6 +96,8 @@ class WarmInterpreter:
             os.write(2, os.fsencode(f"launchlib: starting cold: {why_cold}\n"))
             return
         self._take_on(env)
+        if PROJECT_HOOKS in os.environ:
+            site.addsitedir(os.environ[PROJECT_HOOKS])
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -23,6 +23,7 @@ class Access:
     python: str | None = None
     activate: str | None = None
     transport: Exec | None = None
+    container: str | None = attrs.field(default=None, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         """For a record, so without the hosts' variables, which may be secret."""
@@ -38,6 +39,7 @@ class Access:
             "policy": attrs.asdict(self.policy),
             "python": self.python,
             "activate": self.activate,
+            "container": self.container,
             "transport": self.transport and attrs.asdict(self.transport),
         }
 
@@ -50,7 +52,9 @@ class Access:
         hosts = HostSet([Host(**host) for host in data["hosts"]], share=share, **slurm)
         transport = Exec(**data["transport"]) if data.get("transport") else None
         ssh, policy = SSH(**data["ssh"]), Policy(**data["policy"])
-        return cls(hosts, ssh, policy, data["python"], data["activate"], transport)
+        return cls(
+            hosts, ssh, policy, data["python"], data["activate"], transport, container=data.get("container")
+        )
 
 
 def _login(host: Host) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import shlex
 import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from launchlib.agent.place import PLACE
+from launchlib.agent.place import OUTSIDE, PLACE, PROJECT_HOOKS
 from launchlib.errors import SpecError
 from launchlib.spec.kept import to_kept
 from launchlib.spec.mapping import FrozenMap
@@ -30,6 +31,7 @@ IDENTITY: tuple[str, ...] = (
     "PET_*", "TORCHELASTIC_*",
     "OMPI_*", "PMI_*", "PMIX_*", "PRTE_*", "HYDRA_*", "MPI_LOCAL*", "MV2_COMM_*",
     "LAUNCHLIB_JOB_ID", "LAUNCHLIB_ATTEMPT", "LAUNCHLIB_BACKEND", "LAUNCHLIB_GROUP_TIMEOUT",
+    OUTSIDE, PROJECT_HOOKS,
     "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_TASK_PID",
     "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE",
     "SLURM_STEP*", "SLURM_SRUN_COMM_*", "SLURM_LAUNCH_NODE_IPADDR", "SLURM_CPU_BIND*", "SLURM_PTY_*",
@@ -62,6 +64,10 @@ _LOOKS_SECRET = re.compile(
 _SOURCE_IT = (
     "Write the value out, or have each host read the file with activate='set -a; source FILE'; "
     "single quotes keep the text as it is"
+)
+_NOT_FOR_UV = (
+    *("--no-editable", "--no-editable-package", "--active", "--script", "--project", "--directory"),
+    *("--dry-run", "--check", "--locked"),
 )
 _SHORTEST_SECRET = 4  # Masking a shorter one would garble the text around it, and hide nothing.
 
@@ -161,6 +167,45 @@ def _search_path(name: str, given: object) -> str:
     return path
 
 
+def _words(field: str, given: object, example: str) -> tuple[str, ...]:
+    if not isinstance(given, str | list | tuple):
+        raise SpecError(f"{field} takes {example}, not {type(given).__name__}")
+    try:
+        words = shlex.split(_text(field, given)) if isinstance(given, str) else given
+    except ValueError as error:
+        raise SpecError(f"cannot read {field}={given!r}: {error}") from None
+    return tuple(_text(f"a word of {field}", word) for word in words)
+
+
+def _uv_options(given: object) -> bool | tuple[str, ...]:
+    if isinstance(given, bool):
+        return given
+    example = "True, or options of `uv sync` such as '--extra cu128'"
+    words = _words("uv", given, example)
+    if not words or not words[0].startswith("-"):
+        raise SpecError(f"uv takes {example}, not {given!r}")
+    for word in words:
+        if word.partition("=")[0] in _NOT_FOR_UV:
+            raise SpecError(
+                f"uv cannot take {word}: launchlib builds the sync folder's project in its own way"
+            )
+    return words
+
+
+def _container(given: object) -> str | None:
+    """Shell text, to which the program that is to run inside gets appended."""
+    if given is None:
+        return None
+    example = "the words that enter it, such as 'apptainer exec --nv image.sif'"
+    text = given.strip() if isinstance(given, str) else shlex.join(_words("container", given, example))
+    words = _words("container", text, example)
+    if not words or (len(words) == 1 and re.search(r"\.(sif|sqsh|simg)$|:", words[0])):
+        raise SpecError(f"container takes {example}, not {given!r}")
+    if text.endswith((";", "&", "|")) or re.search(r"(^|\s)#[^\n'\"]*$", text):
+        raise SpecError(f"container must end where the command that runs inside would begin; got {given!r}")
+    return text
+
+
 @restorable
 @attrs.frozen(init=False, repr=False)
 class EnvSpec:
@@ -177,6 +222,10 @@ class EnvSpec:
         activate: bash text that runs first, such as ``"conda activate train"``.
         sync: A local folder to copy to each host, less what ``.gitignore`` lists. The job runs in the copy.
         keep: Paths in that copy, such as ``"checkpoints"``, that each host carries over to the next job.
+        uv: Build the locked environment of the ``sync`` folder's uv project on the hosts, and run in it.
+            True, or options of ``uv sync`` such as ``"--extra cu128"``. ``python`` may then be a version.
+        container: bash text, or a list of words, that enters a container on each host, such as
+            ``"apptainer exec --nv image.sif"``. All other paths are then inside it.
 
     Example:
         >>> EnvSpec({"SEED": 1}, sync=".") | {"SEED": 2}
@@ -193,6 +242,8 @@ class EnvSpec:
     activate: str | None
     sync: str | None
     keep: tuple[str, ...]
+    uv: bool | tuple[str, ...]
+    container: str | None
 
     def __init__(
         self,
@@ -207,6 +258,8 @@ class EnvSpec:
         activate: str | None = None,
         sync: PathText | None = None,
         keep: PathText | Iterable[PathText] = (),
+        uv: bool | str | Iterable[str] = False,
+        container: str | Iterable[PathText] | None = None,
     ) -> None:
         paths = _named_items({} if prepend is None else prepend)
         self.__attrs_init__(
@@ -220,6 +273,8 @@ class EnvSpec:
             _optional_text("activate", activate),
             _optional_text("sync", sync),
             to_kept(keep),
+            _uv_options(uv),
+            _container(container),
         )
 
     @classmethod
@@ -275,6 +330,8 @@ class EnvSpec:
             activate=other.activate or self.activate,
             sync=other.sync or self.sync,
             keep=self.keep + other.keep,
+            uv=other.uv or self.uv,
+            container=other.container or self.container,
         )
 
     def __ror__(self, other: Mapping[str, Value]) -> EnvSpec:

@@ -103,6 +103,8 @@ class HostFacts:
         ssh_address, interfaces: The address at which SSH reached it, and its network interfaces.
         variables: The names in the job's environment and in NCCL's own files, without their values.
         modules, programs, libraries, files: Those that were asked about and found.
+        is_fleeting: Whether ``cwd`` ends with the job's container.
+        uv_variables: Those that put a process into the environment that uv has built for the job.
     """
 
     python: str
@@ -127,6 +129,8 @@ class HostFacts:
     driver: Driver = attrs.Factory(Driver)
     rdma_ports: tuple[RdmaPort, ...] = ()
     memlock: int | None = None
+    is_fleeting: bool = False
+    uv_variables: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def _from_report(cls, report: Mapping[str, Any]) -> HostFacts:

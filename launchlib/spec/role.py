@@ -93,6 +93,8 @@ class Role:
             raise SpecError(
                 f"role {self.name} cannot ship or keep a folder; set sync in the launcher's EnvSpec"
             )
+        if self.env.uv or self.env.container:
+            raise SpecError(f"uv and container hold for all roles, so role {self.name} cannot have its own")
 
 
 Work = Command | Role | Sequence[Role]

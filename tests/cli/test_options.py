@@ -32,6 +32,8 @@ def launcher(*words):
         ("-e A=b=c -e B= --unset C*", {"env": EnvSpec({"A": "b=c", "B": ""}, unset=["C*"])}),
         ("--forward W_* --secret T", {"env": EnvSpec(forward=["W_*"], secrets=["T"])}),
         ("--prepend PATH=/x --cwd ~/p", {"env": EnvSpec(prepend={"PATH": "/x"}, cwd="~/p")}),
+        ("--sync . --uv", {"env": EnvSpec(sync=".", uv=True)}),
+        ("--uv-options=--no-dev --container=enter", {"env": EnvSpec(uv=["--no-dev"], container="enter")}),
         ("--python py --activate on --sync .", {"env": EnvSpec(python="py", activate="on", sync=".")}),
         ("--ssh-user me --ssh-host-keys off", {"ssh": SSH(user="me", host_keys="off")}),
         ("--timeout 1.5h --grace 0 --restarts 2", {"policy": Policy(timeout=5400, grace=0, restarts=2)}),

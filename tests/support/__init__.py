@@ -7,6 +7,7 @@ from pathlib import Path
 CONDA = Path(os.environ.get("LAUNCHLIB_TEST_CONDA", "/opt/launchlib-ompi5"))
 OPENSSH = Path(os.environ.get("LAUNCHLIB_TEST_OPENSSH", "/opt/launchlib-openssh"))
 MPICH = Path(os.environ.get("LAUNCHLIB_TEST_MPICH", "/opt/launchlib-mpich"))
+APPTAINER = Path(os.environ.get("LAUNCHLIB_TEST_APPTAINER", "/opt/launchlib-apptainer"))
 UCC_LIB = CONDA / "lib"
 MPIRUNS = {
     "openmpi4": "/usr/bin/mpirun.openmpi",

@@ -84,7 +84,7 @@ def test_a_plan_names_the_program_and_does_not_run_it():
     [
         ("no-kubectl exec -i {host} --", "pod: cannot run no-kubectl: No such file"),
         ("nsenter --net=/nowhere/{host}", "pod: the agent did not start. nsenter said: .*open /nowhere/pod"),
-        (["sh", "-c", '"$@" </dev/null', "{host}"], "carries no input; kubectl exec and docker exec need -i"),
+        (["sh", "-c", '"$@" </dev/null', "{host}"], "carries no input; kubectl, docker and podman need -i"),
     ],
 )
 def test_a_program_that_fails_is_quoted(command, complaint):

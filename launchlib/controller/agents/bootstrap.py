@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from launchlib.controller.agents import container
 from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ _STAND_IN = b"import sys, _launchlib.rank.absent as absent; absent.fill(sys.modu
 # For the output of python -V, which answers without starting up: that is a tenth of a host's work.
 _IS_RECENT = "*'Python 3.'[89].*|*'Python 3.'[1-9][0-9].*"
 _TERMINAL = "the connection has a terminal, which would garble it; leave out -t"
-_NO_INPUT = "the connection carries no input; kubectl exec and docker exec need -i"
+_NO_INPUT = "the connection carries no input; kubectl, docker and podman need -i"
+_NEWLINE = "nl=$(printf '\\n.'); nl=${nl%.}; "
 _UNCHECKED_BYTECODE = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
 _packing = threading.Lock()
 
@@ -60,11 +62,15 @@ class BootFailed(Exception):
 
 @attrs.frozen
 class Interpreters:
-    """Where to look for a Python that can run the agent, besides ``python3`` on PATH."""
+    """Where to look for a Python that can run the agent, besides ``python3`` on PATH.
+
+    With a ``container``, that is inside it, where the caller's own is none of the user's choosing.
+    """
 
     caller: str
     named: str | None = None
     activate: str | None = None
+    container: str | None = None
 
 
 @attrs.frozen
@@ -81,7 +87,7 @@ class Bootstrap:
     def __init__(self, program: str | None = None) -> None:
         self._token = os.urandom(8).hex()
         self._program, self._has_shell = program, False
-        self._seen = b""
+        self._seen, self._is_entering = b"", False
 
     @property
     def command(self) -> str:
@@ -99,6 +105,8 @@ class Bootstrap:
         # Speak second: a start-up file that reads its input would swallow whatever came earlier.
         self._skip_to(stream, f"launchlib-{self._token}".encode())
         self._has_shell = True
+        if interpreters.container:
+            self._enter(stream, interpreters.container)
         marker = f"agent-{self._token}:"
         with _packing:  # Or each login's thread would find the cache empty, and fill it.
             files = _agent_files() if options["journal"] or not options["folder"] else b""
@@ -112,7 +120,17 @@ class Bootstrap:
         version, _, folder = os.fsdecode(line).partition(" ")
         return Booted(int(version or 0), folder), rest
 
+    def _enter(self, stream: Stream, words: str) -> None:
+        """The shell inside greets as the first did."""
+        self._is_entering = True
+        script = _one_line(container.entry(words, self.command))
+        with contextlib.suppress(OSError):
+            stream.write(os.fsencode(f"{_NEWLINE}exec bash --norc -c {script}\n"))
+        self._skip_to(stream, f"launchlib-{self._token}".encode())
+
     def why_late(self, seconds: float, errors: str) -> str:
+        if self._is_entering:
+            return f"the agent did not start in the container within {seconds:g} s. {self._said(errors)}"
         if self._program:
             return (
                 f"the agent did not start within {seconds:g} s. {self._said(errors)}\n"
@@ -127,7 +145,8 @@ class Bootstrap:
         while marker not in self._seen:
             data = stream.read() if len(self._seen) < _MOST_NOISE else b""
             if not data:
-                raise BootFailed(f"the agent did not start. {self._said(stream.errors())}")
+                where = " in the container" if self._is_entering else ""
+                raise BootFailed(f"the agent did not start{where}. {self._said(stream.errors())}")
             self._seen += data
         # What came with the mark may be the shell's last words.
         self._seen = self._seen.partition(marker)[2]
@@ -154,14 +173,16 @@ def _shell_line(interpreters: Interpreters, size: int) -> str:
     steps = [
         f'run() {{ exec "$1" -I -S -X utf8 -c {shlex.quote(code)}; }}',
         f'try() {{ case $("$1" -V </dev/null 2>/dev/null) in {_IS_RECENT}) run "$1";; esac; }}',
-        f'p={_one_line(interpreters.caller)}; [ -x "$p" ] && try "$p"',
+        container.ARRIVAL
+        if interpreters.container
+        else f'p={_one_line(interpreters.caller)}; [ -x "$p" ] && try "$p"',
         *(f"try {python}" for python in dict.fromkeys(others)),
     ]
     if interpreters.activate:
         find = _one_line(f"{{ {interpreters.activate}\n}} >/dev/null 2>&1; command -v python3")
         steps.append(f'try "$(bash -c {find} </dev/null)"')
     steps.append("echo 'found no Python 3.8 or newer; install one, or set EnvSpec(python=...)' >&2")
-    return "nl=$(printf '\\n.'); nl=${nl%.}; " + "; ".join(steps) + "\n"
+    return _NEWLINE + "; ".join(steps) + "\n"
 
 
 def _one_line(text: str) -> str:

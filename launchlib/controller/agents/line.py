@@ -15,6 +15,7 @@ import attrs
 
 from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
 from launchlib.controller.agents.contact import Dial
+from launchlib.controller.agents.container import PULL_SECONDS
 from launchlib.controller.scribe import Scribe
 from launchlib.errors import HostError
 from launchlib.spec.access import Access
@@ -40,8 +41,8 @@ class LinkSettings:
 
     @classmethod
     def of(cls, access: Access, journal: bool) -> LinkSettings:
-        interpreters = Interpreters(sys.executable, access.python, access.activate)
-        seconds = (access.transport or access.ssh).connect_timeout
+        interpreters = Interpreters(sys.executable, access.python, access.activate, access.container)
+        seconds = (access.transport or access.ssh).connect_timeout + (PULL_SECONDS if access.container else 0)
         return cls(Reach(access), interpreters, access.policy, seconds, journal)
 
 

@@ -57,7 +57,7 @@ class ProjectSnapshot:
         return digest
 
 
-def scan(folder: str, keep: Sequence[str] = ()) -> ProjectSnapshot:
+def scan(folder: str, keep: Sequence[str] = (), for_uv: bool = False) -> ProjectSnapshot:
     """Read all that is to be shipped. Contents decide what is new, never sizes or times."""
     root = Path(os.path.realpath(os.path.expanduser(folder)))
     try:
@@ -65,6 +65,8 @@ def scan(folder: str, keep: Sequence[str] = ()) -> ProjectSnapshot:
             raise SpecError(f"sync={folder!r}: {root} is not a folder. Name the project's folder.")
         left_out = {cache_folder().resolve(), *(root / name for name in keep)}
         entries = _within_limits(root, _walk(root, IgnoreRules.above(root), left_out))
+        if for_uv:
+            entries += [(path, path.lstat()) for path in _uv_files(root) - {path for path, _ in entries}]
         snapshot = ProjectSnapshot()
         for path, info in entries:
             snapshot.steps += _steps(snapshot, root, path, info)
@@ -78,6 +80,19 @@ def scan(folder: str, keep: Sequence[str] = ()) -> ProjectSnapshot:
         )
         raise SpecError(f"Cannot ship {root}: {error}. {remedy}") from error
     return snapshot
+
+
+def _uv_files(root: Path) -> set[Path]:
+    """They travel even if git ignores them, as it often does."""
+    if not (root / "uv.lock").is_file():
+        if not (root / "pyproject.toml").is_file():
+            remedy = "It has no pyproject.toml either: sync the project's own folder, or run `uv init`"
+        elif above := next((folder for folder in root.parents if (folder / "uv.lock").is_file()), None):
+            remedy = f"Run `uv lock` there; or if it is part of the workspace {above}, sync that and set cwd"
+        else:
+            remedy = "Run `uv lock` there"
+        raise SpecError(f"uv needs a uv.lock in {root}. {remedy}.")
+    return {path for name in ("uv.lock", "uv.toml", ".python-version") if (path := root / name).is_file()}
 
 
 def _walk(

@@ -35,9 +35,15 @@ class Shipper:
     """Gives every host of one job the same snapshot of ``folder``, and tells ``notice`` how far they are."""
 
     def __init__(
-        self, folder: str, job_id: str, notice: Callable[[str], None], keep: Sequence[str] = ()
+        self,
+        folder: str,
+        job_id: str,
+        notice: Callable[[str], None],
+        keep: Sequence[str] = (),
+        for_uv: bool = False,
     ) -> None:
         self._folder, self._job_id, self._notice, self._keep = folder, job_id, notice, keep
+        self._for_uv = for_uv
         self._doubtful: set[str] = set()  # Paths of an update that did not reach every host.
         self._scan: asyncio.Future[ProjectSnapshot] | None = None
         self._served: dict[str, Ask] = {}
@@ -108,7 +114,7 @@ class Shipper:
             self._scan.result().close()
 
     def _read(self) -> asyncio.Future[ProjectSnapshot]:
-        return asyncio.ensure_future(asyncio.to_thread(scan, self._folder, self._keep))
+        return asyncio.ensure_future(asyncio.to_thread(scan, self._folder, self._keep, self._for_uv))
 
     def _advance(self, host: str, sent: int, total: int) -> None:
         self._progress[host] = sent, total
@@ -197,11 +203,13 @@ async def _build(
 
 
 async def discard(ask: Ask, job_id: str) -> None:
-    """Remove the job's working folder with its outputs, and the chunks that no job has used for long."""
+    """Remove the job's working folder with its outputs, and what else no job has used for long."""
     await _remove(ask, job_id)
     after: str | None = ""
     while after is not None:
         after = await ask(files.PruneChunks(after=after))
+    while not await ask(files.PruneEnvironments()):
+        pass
 
 
 async def _lacking(ask: Ask, steps: list[Step]) -> list[str]:

@@ -27,10 +27,12 @@ from launchlib.spec.command import Argv, python_call
 from launchlib.spec.facts import HostFacts
 from launchlib.spec.hosts import Host, Share
 from launchlib.spec.programs import wrapped_python_call
+from launchlib.spec.role import Role
 from launchlib.spec.slots import visible_gpus
 
 if TYPE_CHECKING:
     from launchlib.controller.files.sync import Shipper
+    from launchlib.controller.preparing.uv import Built, UvBuilder
     from launchlib.protocol.shapes import MpiSetup, WarmWish
 
 _IMPORT_SECONDS = 700.0
@@ -61,26 +63,50 @@ class Preparer:
         if folder := request.sync_folder:
             from launchlib.controller.files import sync
 
-            self.shipper = sync.Shipper(folder, request.job_id, notice, request.env.keep)
+            self.shipper = sync.Shipper(
+                folder, request.job_id, notice, request.env.keep, bool(request.env.uv)
+            )
+        self._uv: UvBuilder | None = None
+        if request.env.uv:
+            from launchlib.controller.preparing import uv
+
+            self._uv = uv.UvBuilder(request, notice)
+        self._built: dict[Link, Built] = {}
         self._told: set[str] = set()
         self._slips: set[str] = set()
         self._announced: Sequence[Notice] = ()
 
-    async def examine(self, host: Host) -> Member:
-        """Connect, ship the project, and learn the host's facts. Raises HostError."""
-        request = self._request
+    async def furnish(self, host: Host) -> tuple[Link, str | None]:
+        """Connect, ship the project, and build its environment. Gives the link and the copy's path."""
         if self.shipper:
             await self.shipper.snapshot()  # A folder that cannot be shipped is refused before any login.
         link = await self._link_set.link(host)
         shipped = await self.shipper.ship_to(host.name, link.ask) if self.shipper else None
+        if self._uv and shipped and link not in self._built:
+            self._built[link] = await self._uv.build(link, shipped)
+        return link, shipped
+
+    def question(self, role: Role, host: Host, link: Link, shipped: str | None) -> orders.GatherFacts:
+        question = needs.question(self._request, role, host, link.is_local, shipped)
+        if (built := self._built.get(link)) and not question.python:
+            question.python = built.python
+            question.environment["vars"].update(built.variables)
+        return question
+
+    async def examine(self, host: Host) -> Member:
+        """Furnish the host, and learn its facts. Raises HostError."""
+        request = self._request
+        link, shipped = await self.furnish(host)
         facts = {}
         for role in request.roles:
-            question = needs.question(request, role, host, link.is_local, shipped)
+            question = self.question(role, host, link, shipped)
             key = json.dumps(vars(question))
             facts[role.name] = link.cache.get(key) or HostFacts._from_report(await link.ask(question))
             own = facts[role.name]
             if not (own.driver.failure or needs.problem(request, role, None, host, own, own)):
                 link.cache[key] = own
+            if (built := self._built.get(link)) and question.python == built.python:
+                facts[role.name] = attrs.evolve(own, uv_variables=tuple(built.variables.items()))
         return Member(host, link, facts)
 
     def problems(self, members: Sequence[Member]) -> dict[str, str]:
@@ -202,8 +228,10 @@ class Preparer:
         seen = {member.host.name: member.facts[self._lead.name] for member in members}
         asked = attrs.evolve(self._request, backend=self._backend_asked)
         idle = choices.warnings(asked, seen, is_mixed=asked.backend != self._request.backend)
+        fleeting = choices.fleeting_folders(asked, seen)
         warnings = [
-            Notice(text, warning=True) for text in (*asked.conflicts, *idle, *differences, *self._slips)
+            Notice(text, warning=True)
+            for text in (*asked.conflicts, *idle, *fleeting, *differences, *self._slips)
         ]
         return [Notice(choices.summary(self._request, plan, seen)), *map(Notice, asked.notes), *warnings]
 

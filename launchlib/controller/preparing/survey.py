@@ -65,6 +65,8 @@ class Survey:
             link = await self._link_set.link(host)
             topic = "setup"
             self._note(host.name, logged_in=True)
+            if self._request.env.uv:  # A first build takes as long as its downloads.
+                await self._preparer.furnish(host)
             return await asyncio.wait_for(self._examine(host, link), self._timeout)
         except HostError as error:
             self._blame(host.name, topic, "\n".join(error.hosts.values()))
@@ -88,7 +90,7 @@ class Survey:
     async def _describe(self, host: Host, link: Link, known: HostFacts | None) -> None:
         """A launch asks about torch and MPI only if it needs them, and about the hardware in less detail."""
         facts, cwd = known, known.cwd if known else None
-        question = needs.question(self._request, self._role, host, link.is_local, cwd)
+        question = self._preparer.question(self._role, host, link, cwd)
         question.cwd, question.modules, question.thorough = [], ["torch"], True
         for mpirun in (question.mpirun or "mpirun", None):
             question.mpirun = mpirun
