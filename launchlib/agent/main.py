@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
     from ..protocol.message import T
     from ..protocol.shapes import BootOptions
+    from .login import LoginDuty
     from .roll_call import RollCall
 
     class Held(Protocol):
@@ -64,6 +65,8 @@ class Agent:
         self._keeps_journal = bool(options["folder"])
         self.uplink.channel.meet_new_peer(options["delivered"])
         self._doors: dict[str, socket.socket] = {}
+        self._login: LoginDuty | None = None
+        self._grace = options["grace"]
 
     def serve(self, incoming: int, outgoing: int) -> NoReturn:
         with contextlib.suppress(FileNotFoundError):
@@ -81,6 +84,8 @@ class Agent:
             self.loop.step()
         for held in self._held.values():
             held.close()
+        if self._login:
+            self._login.close()
         self.keepers.close()
         processes.sweep(time.monotonic() + 0.2)
         if not (self._keeps_journal and self._journal and self._try_to_restore() and self._journal.keep()):
@@ -135,7 +140,12 @@ class Agent:
         elif isinstance(order, FileQuery):
             from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
 
-        if not hasattr(order, "handle"):
+        if isinstance(order, orders.LoginOrder):
+            from .login import LoginDuty
+
+            self._login = self._login or LoginDuty(self.context, self._grace)
+            order.deliver(self._login)
+        elif not hasattr(order, "handle"):
             self.uplink.refuse(order, f"its agent is from an earlier launchlib, which lacks {order.op}")
         elif isinstance(order, orders.Query):
             self._in_thread(order, order.handle)

@@ -79,9 +79,10 @@ def _ls(args: argparse.Namespace) -> int:
         print(json.dumps([attrs.asdict(job) for job in jobs], indent=2, default=str))
         return 0
     rows = [("ID", "STATE", "EXIT", "TIME", "HOSTS", "COMMAND"), *map(_row, jobs)]
-    if any(job.name for job in jobs):
-        names = ["NAME", *(job.name or "-" for job in jobs)]
-        rows = [(*row[:-1], name, row[-1]) for row, name in zip(rows, names, strict=True)]
+    for title, values in (("SLURM", [job.slurm_job for job in jobs]), ("NAME", [job.name for job in jobs])):
+        if any(values):
+            cells = [title, *(value or "-" for value in values)]
+            rows = [(*row[:-1], cell, row[-1]) for row, cell in zip(rows, cells, strict=True)]
     print(markup.columns(rows))
     return 0
 

@@ -117,6 +117,8 @@ def _restart(args: argparse.Namespace, defaults: dict[str, Any]) -> int:
 
 def _require_that_the_hosts_stay(hosts: HostSet) -> None:
     """Slurm ends an allocation or a step, with all that runs in it, when the command that it started ends."""
+    if hosts.slurm:  # Those are of another allocation.
+        return
     if "SLURM_JOB_ID" in os.environ and (hosts.srun or hosts.share or all(host.is_local for host in hosts)):
         with contextlib.suppress(OSError):
             if Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith((b"salloc", b"slurmstepd")):

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+import attrs
+
 from launchlib.client.connection import Connection
 from launchlib.client.job import Job
 from launchlib.client.pool import Pool
@@ -17,6 +19,8 @@ from launchlib.client.starter import Describer, Hold, Runnable, Starter, access_
 from launchlib.elastic.fit import fitted
 from launchlib.errors import SpecError
 from launchlib.protocol import control
+from launchlib.spec.hosts import HostSet
+from launchlib.spec.slurm import Standing
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,13 +49,25 @@ class Cluster:
         self._connection = Connection.to_new_controller(self._access)
         self._hold = Hold()
         self._when_dropped = send_when_dropped(self._hold, self._connection, control.Close())
-        self._starter = Starter(launcher, self._connection, self._hold)
+        self._granted: Standing | None = None
         try:
+            if launcher.hosts._awaits_slurm:
+                from launchlib.client.queueing import wait_for_nodes
+
+                self._granted = wait_for_nodes(request, self._connection, launcher.echo)
+                self._launcher = self._on_our_nodes(launcher)
+                self._access = attrs.evolve(self._access, hosts=self._launcher.hosts)
+            self._starter = Starter(self._launcher, self._connection, self._hold)
             if request.elastic is None:  # An elastic job finds out for itself which hosts it can reach.
                 self._connection.ask(control.ConnectHosts())
         except BaseException:
             self.close()
             raise
+
+    @property
+    def hosts(self) -> HostSet:
+        """The launcher's hosts. For a ``Slurm(...)`` these are its nodes, and ``slurm_job`` is its id."""
+        return self._launcher.hosts
 
     def run(self, command: Runnable, *, check: bool = True, name: str | None = None) -> Result:
         """Run ``command`` on every rank and return its ``Result``, as ``Launcher.run`` does.
@@ -92,7 +108,7 @@ class Cluster:
         The hosts may be fewer, or have other slots. A new host, or another ``ssh`` or ``Policy.lease``,
         raises SpecError. Closing the copy does nothing.
         """
-        launcher = self._launcher.replace(**changes)
+        launcher = self._on_our_nodes(self._launcher.replace(**changes))
         request, access = fitted(launcher._request(["true"]), os.uname().nodename), self._access
         logins = {(host.name, host.user, host.port) for host in access.hosts}
         if strangers := [
@@ -114,6 +130,17 @@ class Cluster:
         view._launcher, view._owns_connection = launcher, False
         view._starter = Starter(launcher, self._connection, self._hold)
         return view
+
+    def _on_our_nodes(self, launcher: Describer) -> Describer:
+        """Slurm's nodes may be named by their own names, or by their stand-ins."""
+        hosts, ours = launcher.hosts, self._access.hosts
+        if not (self._granted and ours.slurm):
+            return launcher
+        if hosts.slurm and attrs.evolve(hosts.slurm, slots=ours.slurm.slots) != ours.slurm:
+            raise SpecError(f"the cluster holds the nodes of {ours.slurm}; for others, connect anew")
+        if hosts._awaits_slurm:
+            return launcher.replace(hosts=hosts._allotted(self._granted.job, self._granted.nodes))
+        return launcher.replace(hosts=ours._holding(hosts))
 
     def close(self) -> None:
         """Stop the jobs that still run, and leave the hosts."""

@@ -36,6 +36,7 @@ class JobInfo:
         detached: Whether it was started with ``detach=True``.
         has_copies: Whether hosts still hold the folder that ``EnvSpec(sync=...)`` shipped.
         log_dir: The folder of its record and logs.
+        slurm_job: The id of the Slurm job whose nodes it ran on, or None.
     """
 
     id: str
@@ -49,6 +50,7 @@ class JobInfo:
     has_copies: bool
     log_dir: Path
     name: str | None = None
+    slurm_job: str | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -118,4 +120,5 @@ def _describe(folder: Path) -> JobInfo:
         has_copies=record.synced,
         log_dir=folder,
         name=record.name,
+        slurm_job=record.access.get("slurm_job"),
     )

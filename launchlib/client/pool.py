@@ -127,6 +127,10 @@ class _Pooled:
     _spec: PoolSpec
 
     @property
+    def hosts(self) -> HostSet:
+        return self._hosts
+
+    @property
     def log_dir(self) -> str | None:
         return self._launcher.log_dir
 

@@ -11,7 +11,7 @@ import attrs
 from launchlib.client.connection import Connection
 from launchlib.client.job import Job
 from launchlib.client.result import JobFailed, JobTimeout, Result
-from launchlib.client.starter import Describer, Starter, access_for
+from launchlib.client.starter import Describer, Starter, access_for, with_nodes
 from launchlib.display.echo import Silence
 from launchlib.errors import HostError, SpecError
 from launchlib.jobstore import records
@@ -55,9 +55,12 @@ _REMEDY = "Ranks connect to each other on any TCP port: check the firewalls, or 
 def check(launcher: Describer, command: Work | None, timeout: float) -> Report:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 1 <= timeout < math.inf:
         raise SpecError(f"the timeout of a check must be a number of seconds, at least 1; got {timeout!r}")
-    request = launcher._request(["python", "-c", ""] if command is None else command, elastic=None)
+    work = ["python", "-c", ""] if command is None else command
+    request = launcher._request(work, elastic=None)
     connection = Connection.to_new_controller(access_for(request))
     try:
+        launcher = with_nodes(launcher, request, connection)
+        request = launcher._request(work, elastic=None)
         hosts = with_warnings(request, connection.ask(control.SurveyHosts(request=request, timeout=timeout)))
         if not any(host.ok for host in hosts):
             return Report(tuple(hosts), "not run, since no host is ready")

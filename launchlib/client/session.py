@@ -17,7 +17,7 @@ from launchlib.client.connection import Connection
 from launchlib.client.debugger import Debugger
 from launchlib.client.result import JobFailed
 from launchlib.client.session_ranks import RESTART, SessionRanks, Watch
-from launchlib.client.starter import Describer, access_for, function_request, send_when_dropped
+from launchlib.client.starter import Describer, access_for, function_request, send_when_dropped, with_nodes
 from launchlib.display import jupyter
 from launchlib.display.echo import Echo, watcher_for_call
 from launchlib.errors import LaunchError, SessionBroken, SpecError
@@ -65,6 +65,7 @@ class Session:
         self._cells: collections.Counter[str | None] = collections.Counter()
         self._on_collection: Any = None
         try:
+            self._launcher = with_nodes(launcher, request, self._connection)
             self.restart()
         except BaseException:
             self.close()

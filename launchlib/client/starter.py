@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from launchlib.client.connection import Connection
@@ -25,6 +26,7 @@ from launchlib.protocol import control
 from launchlib.protocol.parcel import Parcel
 from launchlib.spec.access import Access
 from launchlib.spec.command import Argv
+from launchlib.spec.hosts import HostSet
 from launchlib.spec.role import Role, Work
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ Runnable = Work | Callable[[], object]
 class Describer(Protocol):
     """The launcher, as far as jobs, clusters and sessions know it."""
 
+    @property
+    def hosts(self) -> HostSet: ...
     @property
     def log_dir(self) -> str | None: ...
     @property
@@ -69,6 +73,16 @@ def function_request(launcher: Describer, mode: str, **changes: Any) -> Request:
     return launcher._request(
         ["python", "-c", "import _launchlib.rank.worker as w; w.main()", mode], mode=mode, **changes
     )
+
+
+def with_nodes(launcher: Describer, request: Request, connection: Connection) -> Describer:
+    """The launcher, once Slurm has granted the nodes that it asks for, if it does."""
+    if not launcher.hosts._awaits_slurm:
+        return launcher
+    from launchlib.client.queueing import wait_for_nodes
+
+    granted = wait_for_nodes(request, connection, launcher.echo)
+    return launcher.replace(hosts=launcher.hosts._allotted(granted.job, granted.nodes))
 
 
 def send_when_dropped(
@@ -105,6 +119,7 @@ class Starter:
         self, launcher: Describer, connection: Connection | None = None, hold: Hold | None = None
     ) -> None:
         self._launcher, self._connection, self._hold = launcher, connection, hold
+        self._serves_one_job = connection is None
 
     def run(self, work: Runnable, *, check: bool = True, name: str | None = None) -> Result:
         with self.start(work, name=name) as job:
@@ -118,7 +133,11 @@ class Starter:
             calls.require_no_arguments(work)
             return self._start_call(calls.Call(work, (), {}), detach=detach, name=name)
         request = self._launcher._request(work, detach=detach)
-        return Job(self.launch(request, "; ".join(map(_describe, request.roles)), name=name), owns_job=True)
+        with self._with_nodes(request) as starter:
+            if starter is not self:
+                request = starter._launcher._request(work)
+            command = "; ".join(map(_describe, request.roles))
+            return Job(starter.launch(request, command, name=name), owns_job=True)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """The values come straight here, and not into the job's folder, where nobody would look again."""
@@ -135,10 +154,28 @@ class Starter:
         request = function_request(self._launcher, "call", detach=detach)
         payload = call.payload(call.read_modules())
         try:
-            return Job(self.launch(request, call.name, payload, on_reply, name=name), owns_job=True)
+            with self._with_nodes(request) as starter:
+                if starter is not self:
+                    request = function_request(starter._launcher, "call")
+                return Job(starter.launch(request, call.name, payload, on_reply, name=name), owns_job=True)
         finally:
             if isinstance(payload, Parcel):  # A traceback would keep it.
                 payload.close()
+
+    @contextlib.contextmanager
+    def _with_nodes(self, request: Request) -> Iterator[Starter]:
+        """Another starter, if the nodes have to be queued for. Its controller holds them for one job."""
+        if request.detach or not request.hosts._awaits_slurm:
+            yield self
+            return
+        connection = Connection.to_new_controller(access_for(request), serves_one_job=True)
+        try:
+            starter = Starter(with_nodes(self._launcher, request, connection))
+            starter._connection = connection
+            yield starter
+        except BaseException:
+            connection.close()
+            raise
 
     def launch(
         self,
@@ -152,6 +189,8 @@ class Starter:
         """With no ``on_reply``, what a function returns is stored with the job."""
         if self._hold:
             self._hold.require_open()
+        if request.detach and request.hosts.slurm:
+            raise SpecError("Slurm's nodes are held by this process, so a job on them cannot be detached")
         request = fitted(request, os.uname().nodename)
         launcher, access = self._launcher, access_for(request)
         discover = request.elastic and request.elastic.discover
@@ -170,9 +209,9 @@ class Starter:
             has_values=bool(payload) and on_reply is None,
         )
         folder = records.create_folder(record.id, launcher.log_dir, request.detach)
-        is_sole = self._connection is None or request.detach
+        is_sole = self._serves_one_job or request.detach
         connection = self._connection
-        if connection is None or is_sole:
+        if connection is None or request.detach:
             connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
         watcher = watcher or watcher_for(launcher.echo, record)
         tracker = Tracker(record, folder, connection, is_sole, watcher)

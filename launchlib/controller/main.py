@@ -12,7 +12,9 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from launchlib.controller.agents.link_set import LinkSet
 from launchlib.controller.attempt import Attempt
@@ -35,7 +37,11 @@ from launchlib.report import HostReport
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
 from launchlib.spec.slots import Stock
+from launchlib.spec.slurm import Standing
 from launchlib.stacks import Stacks
+
+if TYPE_CHECKING:
+    from launchlib.controller.agents.slurm_nodes import SlurmNodes
 
 _PARENT_CHECK_SECONDS = 0.5
 _OPEN_MAX_OF_A_MAC = 10240  # It refuses its own hard limit, which is infinite.
@@ -51,6 +57,7 @@ def main() -> None:
 class Controller:
     def __init__(self) -> None:
         self._link_set: LinkSet
+        self._nodes: SlurmNodes
         self._slots: SlotQueue
         self._access: Access
         self._owner: CallerEnd
@@ -95,9 +102,23 @@ class Controller:
         access = ask.access
         if len(access.hosts) > 100 or sys.platform == "darwin":  # A Mac begins with 256.
             _allow_many_files()
-        self._link_set = LinkSet(access, ask.journal)
+        if access.hosts.slurm:
+            from launchlib.controller.agents.slurm_nodes import SlurmNodes
+
+            self._link_set = self._nodes = SlurmNodes(access, ask.journal)
+        else:
+            self._link_set = LinkSet(access, ask.journal)
         self._slots = SlotQueue(self._link_set)
         self._access, self._serves_one_job = access, ask.serves_one_job
+
+    @control.LookAtQueue.handler
+    async def _look_at_queue(self, caller: CallerEnd, ask: control.LookAtQueue) -> Standing:
+        standing = await self._nodes.look()
+        if standing.nodes and not self._is_released:
+            hosts = self._access.hosts._allotted(standing.job, standing.nodes)
+            self._access = attrs.evolve(self._access, hosts=hosts)
+            self._nodes.occupy(hosts)
+        return standing
 
     @control.ConnectHosts.handler
     async def _connect(self, caller: CallerEnd, ask: control.ConnectHosts) -> None:

@@ -48,7 +48,7 @@ from launchlib.spec.hosts import Host, HostSet, Share
 from launchlib.spec.policy import Policy
 from launchlib.spec.role import Role
 from launchlib.spec.slots import PoolSpec, Stock
-from launchlib.spec.slurm import Slurm
+from launchlib.spec.slurm import Slurm, Standing
 from launchlib.spec.ssh import SSH
 from launchlib.spec.via import Direct, Mpirun, Torchrun
 from launchlib.stacks import Collective, Frame, Stack, Stacks
@@ -80,7 +80,7 @@ CODEC = Codec(
     *(Elastic, Etcd, PoolSpec, Stock, Discovered, Direct, Mpirun, Torchrun, Gloo, Nccl, Smddp, Ucc),
     *(Record, StateChanged, Output, RankStarted, RankExited, Notice, Metrics, HostReport, Finding, Mpi),
     *(Stacks, Stack, Collective, Frame, Diagnosis),
-    *(RankPaused, Slurm, Exec),
+    *(RankPaused, Slurm, Standing, Exec),
     *(LaunchError, SpecError, HostError, Unavailable, Taken),
 )
 HANDLERS: dict[type, Callable[..., Awaitable[object]]] = {}
@@ -110,6 +110,10 @@ class Configure(Question[None]):
     journal: bool
     serves_one_job: bool
     hatch: int | None = None
+
+
+class LookAtQueue(Question[Standing]):
+    """The first submits the job for a ``Slurm(...)``. The controller sets the pace of the others."""
 
 
 class ConnectHosts(Question[None]):

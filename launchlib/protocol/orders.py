@@ -334,3 +334,49 @@ class StopRanks(RunOrder[None], op="stop"):
 
 class CloseRun(RunOrder[None], op="close"):
     """Answered once nothing is left of it."""
+
+
+class LoginOrder(Order[T]):
+    """For the agent on Slurm's login host."""
+
+
+class ReadLoginVariables(LoginOrder["dict[str, str]"]):
+    """Where the agent ``is_local``, they are the caller's own."""
+
+    is_local: bool
+
+
+class RunCommand(LoginOrder["tuple[int, str, str]"]):
+    """Answered with its exit code, its output and its errors."""
+
+    argv: list[str]
+    env: dict[str, str]
+    input: str
+
+
+class Submit(LoginOrder["tuple[str, str, str]"]):
+    """Answered with the job's id, which is empty if it was refused, its cluster, and what else sbatch said.
+
+    The agent cancels a job that ``is_owned`` when it leaves, for whatever reason.
+    """
+
+    argv: list[str]
+    env: dict[str, str]
+    script: str
+    is_owned: bool
+
+
+class OpenRelay(LoginOrder[None]):
+    """Start a program, and report what it writes as ``RelayOutput``."""
+
+    relay: str
+    argv: list[str]
+    env: dict[str, str]
+
+
+class WriteRelay(LoginOrder[None]):
+    relay: str
+
+
+class CloseRelay(LoginOrder[None]):
+    relay: str

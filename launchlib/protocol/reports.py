@@ -67,6 +67,17 @@ class LinkSilent(HostNews):
     """From the link itself, about a detached job's host."""
 
 
+class RelayOutput(HostNews):
+    """The blob is what a program on Slurm's login host wrote."""
+
+    relay: str
+    is_error: bool
+
+
+class RelayEnded(HostNews):
+    relay: str
+
+
 class RunNews(HostNews):
     run: str
 

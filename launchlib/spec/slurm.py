@@ -160,3 +160,13 @@ class Slurm:
 def seconds_between_looks(lease: float) -> int:
     """How often a job that holds nodes sees whether they are in use."""
     return min(60, max(4, math.ceil(2 * lease)))
+
+
+@attrs.frozen
+class Standing:
+    """A job in the queue has ``nodes`` once it runs. ``start`` is Slurm's estimate, as a Unix time."""
+
+    job: str
+    reason: str = ""
+    start: float | None = None
+    nodes: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from launchlib.errors import HostError
@@ -25,10 +26,15 @@ _NOT_HERE = (
 
 
 class Reach:
-    """Thread-safe. The hosts say whether they are a Slurm allocation, and which of them this machine is."""
+    """Thread-safe. The hosts say whether they are a Slurm allocation, and which of them this machine is.
+
+    With a ``relay``, that starts a command on any host: the nodes lie behind Slurm's login host.
+    """
 
     def __init__(self, access: Access) -> None:
         hosts, self._settings, self._exec = access.hosts, access.ssh, access.transport
+        if hosts.slurm:  # It is the way to the login host.
+            self._exec = None
         self._own = hosts[hosts.share.node_rank].name if hosts.share else None
         # A task of an srun step reaches the step's other nodes only for mpirun.
         self._uses_srun = hosts.srun or bool(hosts.share and srun.has_started(hosts.names, os.environ))
@@ -36,9 +42,10 @@ class Reach:
         self._ssh: SSHTransport | None = None
         self._programs: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.Lock()
+        self.relay: Callable[[str, list[str]], Stream] | None = None
 
     def is_local(self, host: Host) -> bool:
-        return host.is_local or host.name == self._own
+        return not self.relay and (host.is_local or host.name == self._own)
 
     def is_redialled(self, host: Host) -> bool:
         """Whether the stream can end while the agent lives on."""
@@ -51,6 +58,8 @@ class Reach:
     def open(self, host: Host, command: str, timeout: float | None = None, is_urgent: bool = False) -> Stream:
         """Have a shell on the host run ``command``. Blocks; raises HostError."""
         argv = ["/bin/sh", "-c", f"exec {command}"]
+        if self.relay:
+            return self.relay(host.name, argv)
         if self.is_local(host):
             if sys.platform != "linux":
                 raise HostError({host.name: _NOT_HERE})

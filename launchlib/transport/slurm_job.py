@@ -11,6 +11,9 @@ import attrs
 from launchlib.spec.hostfiles import parse_hosts
 from launchlib.spec.ranges import fold_names
 
+#: For scontrol. Its own times are in the cluster's zone, and do not say which that is.
+VARIABLES = {"SLURM_TIME_FORMAT": "%s"}
+
 
 class Unanswered(Exception):
     """scontrol has failed, for this reason."""
@@ -30,9 +33,19 @@ class AllocatedNode:
 
 @attrs.frozen
 class SlurmJob:
+    """While it waits, ``reason`` says why, and ``start`` is Slurm's estimate as a Unix time."""
+
     name: str
     state: str
     nodes: Mapping[str, AllocatedNode]
+    reason: str = ""
+    start: float | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        """In the queue, or for nodes that boot or run their prolog."""
+        is_in_prolog = self.state == "RUNNING" and self.reason == "Prolog"
+        return is_in_prolog or self.state.startswith(("PENDING", "CONFIGURING", "REQUEUE"))
 
     @property
     def is_heterogeneous(self) -> bool:
@@ -47,8 +60,12 @@ class SlurmJob:
         }
 
 
+def question(job: str) -> list[str]:
+    return ["scontrol", "--details", "show", "job", job]
+
+
 def ask(job: str, environ: Mapping[str, str]) -> SlurmJob:
-    argv = ["scontrol", "--details", "show", "job", job]
+    argv, environ = question(job), {**environ, **VARIABLES}
     try:
         ended = subprocess.run(
             argv, env=environ, capture_output=True, text=True, errors="replace", timeout=120
@@ -76,7 +93,9 @@ def parse(job: str, details: str) -> SlurmJob:
         for name, count in gpus.items():
             nodes[name] = AllocatedNode(int(group) if group else None, count if must_ask else None)
     name = own[0].partition("\n")[0].partition(" JobName=")[2]
-    return SlurmJob(name, _field(own[0], "JobState"), nodes)
+    state, reason, start = (_field(own[0], field) for field in ("JobState", "Reason", "StartTime"))
+    reason = "" if reason == "None" else reason.replace("_", " ")
+    return SlurmJob(name, state, nodes, reason, float(start) if start.isdecimal() else None)
 
 
 def _field(record: str, name: str) -> str:

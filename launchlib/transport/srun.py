@@ -32,6 +32,13 @@ _OF_THE_JOB = (
 )
 # These say where Slurm is, or are the user's wishes for any job. The rest of SLURM_* belongs to one job.
 _OF_NO_JOB = ("SLURM_CONF*", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_NETWORK", "SLURM_SPANK_*")
+# The rest of what a job leaves in a shell, and what would change the next one.
+_OF_SOME_JOB = (
+    "SLURM*", "SBATCH_*", "SALLOC_*", IN_OUR_STEP, "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
+)
+# Sites tell people to put these in their start-up files. Inside a job, all but the first may be that job's.
+_OF_THE_USER = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY")
 # fmt: on
 
 # Slurm sends `sbatch --signal` to every process of a step, and it is meant for the ranks. SLURM_JOB_GPUS
@@ -55,10 +62,19 @@ def has_started(nodes: Sequence[str], environ: Mapping[str, str]) -> bool:
     return bool(listed and {host.name for host in parse_hosts([listed])}.issuperset(nodes))
 
 
-class Steps:
-    """Makes the steps of the job that ``hosts`` name, else of the one in ``environ``. Thread-safe."""
+def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which to submit a job and make its steps."""
+    kept = (*_OF_NO_JOB, *(_OF_THE_USER[:1] if job_id(environ) else _OF_THE_USER))
+    return {n: value for n, value in environ.items() if matches(n, kept) or not matches(n, _OF_SOME_JOB)}
 
-    def __init__(self, environ: Mapping[str, str], hosts: HostSet) -> None:
+
+class Steps:
+    """Makes the steps of the job that ``hosts`` name, else of the one in ``environ``. Thread-safe.
+
+    Without a description of the ``job``, it asks this machine's scontrol.
+    """
+
+    def __init__(self, environ: Mapping[str, str], hosts: HostSet, job: SlurmJob | None = None) -> None:
         self._id = hosts.slurm_job or job_id(environ)
         self._options = hosts.srun_options
         # A job's id is also exported by hand, and then comes alone.
@@ -69,7 +85,7 @@ class Steps:
             if self._id == job_id(environ) or not name.startswith("SLURM_") or matches(name, _OF_NO_JOB)
         }
         self._environ.pop("SLURM_STEP_GPUS", None)  # Those of the caller's node.
-        self._job: SlurmJob | None = None
+        self._job = job
         self._lock = threading.Lock()
 
     def step(self, node: str, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -58,13 +58,17 @@ Move = Dial | Miss | Lose | None
 
 
 class Contact:
-    """Times are on whichever clock the caller passes as ``now``."""
+    """Times are on whichever clock the caller passes as ``now``.
 
-    def __init__(self, policy: Policy, is_redialled: bool, now: float) -> None:
+    A host ``is_relayed`` if its stream travels inside another link, which does the logging in.
+    """
+
+    def __init__(self, policy: Policy, is_redialled: bool, now: float, is_relayed: bool = False) -> None:
         self.beat, self.is_redialled = min(1.0, policy.lease / 10), is_redialled
         # A network that is back just within the lease still needs time for a new login. A host that stays
         # cut off takes that time from its grace, so it is clean after lease plus grace all the same.
-        self.allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease) if is_redialled else 0.0
+        allowance = min(_ALLOWANCE_SECONDS, policy.grace / 2, policy.lease)
+        self.allowance = allowance if is_redialled or is_relayed else 0.0
         self.patience = policy.lease + self.allowance
         self.lost: Lose | None = None
         self.fenced_from = 0.0  # When the lost host's agent has certainly given the controller up.

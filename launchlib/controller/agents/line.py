@@ -42,7 +42,8 @@ class LinkSettings:
     @classmethod
     def of(cls, access: Access, journal: bool) -> LinkSettings:
         interpreters = Interpreters(sys.executable, access.python, access.activate, access.container)
-        seconds = (access.transport or access.ssh).connect_timeout + (PULL_SECONDS if access.container else 0)
+        may_pull = access.container or any(w.startswith("--container") for w in access.hosts.srun_options)
+        seconds = (access.transport or access.ssh).connect_timeout + (PULL_SECONDS if may_pull else 0)
         return cls(Reach(access), interpreters, access.policy, seconds, journal)
 
 

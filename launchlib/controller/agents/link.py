@@ -42,7 +42,9 @@ class Link:
     def __init__(self, host: Host, settings: LinkSettings, folder: str = "", discard: str = "") -> None:
         self.host, self.folder, self.discard = host, folder, discard
         self.is_local = settings.reach.is_local(host)
-        self.contact = Contact(settings.policy, settings.reach.is_redialled(host), time.monotonic())
+        self.contact = Contact(
+            settings.policy, settings.reach.is_redialled(host), time.monotonic(), bool(settings.reach.relay)
+        )
         self.keeps_journal = settings.journal
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}

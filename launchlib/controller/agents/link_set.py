@@ -23,6 +23,7 @@ class LinkSet:
         self._will: Will | None = None
         self.cache: dict[object, Any] = {}
         self.jobs = 0
+        self.note_on_files = ""
         self._leaving: set[asyncio.Task[None]] = set()
         self._links: dict[tuple[object, ...], tuple[Link, asyncio.Task[None]]] = {}
 
@@ -39,6 +40,10 @@ class LinkSet:
             link.lose("it could not be reached")
             raise
         return link
+
+    async def link_for_files(self, host: Host) -> Link:
+        """The link to the host's files. If that is another host's, ``note_on_files`` says so afterwards."""
+        return await self.link(host)
 
     def is_connected(self, host: Host) -> bool:
         link, connecting = self._links.get(_login(host), (None, None))

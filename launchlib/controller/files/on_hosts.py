@@ -23,7 +23,7 @@ async def download_from(
     missed: dict[str, str] = {}
 
     async def reach(host: Host) -> None:
-        reached[host.name] = (await link_set.link(host)).ask
+        reached[host.name] = (await link_set.link_for_files(host)).ask
 
     try:
         await on_all(map(reach, hosts))
@@ -34,8 +34,10 @@ async def download_from(
     asks = {host.name: reached[host.name] for host in hosts if host.name in reached}
     try:
         paths = await download(asks, folders, pattern, to)
-    except SpecError as error:
-        if not missed:
+    except (SpecError, HostError) as error:
+        if link_set.note_on_files:
+            raise SpecError(f"{error}\n{link_set.note_on_files}") from None
+        if isinstance(error, HostError) or not missed:
             raise
         sequel = str(error)
     else:
@@ -47,6 +49,6 @@ async def download_from(
 
 async def discard_on(link_set: LinkSet, hosts: Sequence[Host], job_id: str) -> None:
     async def visit(host: Host) -> None:
-        await discard((await link_set.link(host)).ask, job_id)
+        await discard((await link_set.link_for_files(host)).ask, job_id)
 
     await on_all(map(visit, hosts))

@@ -1,0 +1,30 @@
+"""Waits for the nodes of a ``Slurm(...)``, and says why it has to."""
+
+from __future__ import annotations
+
+import os
+
+from launchlib.client.connection import Connection
+from launchlib.display.queueview import QueueView
+from launchlib.errors import SpecError
+from launchlib.planning import planner
+from launchlib.planning.request import Request
+from launchlib.protocol import control
+from launchlib.spec.slurm import Standing
+
+
+def wait_for_nodes(request: Request, connection: Connection, echo: bool) -> Standing:
+    """Closing the connection takes the job out of the queue."""
+    # What can be refused is, before hours in the queue.
+    if request.sync_folder and not os.path.isdir(request.sync_folder):
+        raise SpecError(f"there is no folder {request.sync_folder} to sync")
+    if request.elastic and request.elastic.etcd:
+        raise SpecError("with etcd each node runs the launch for itself; with Slurm(...), leave etcd out")
+    if request.transport and request.hosts.slurm and not request.hosts.slurm.login:
+        raise SpecError("with Slurm(...), transport is the way to the login host; name that with login=")
+    planner.preview(request)
+    with QueueView(echo) as view:
+        while True:
+            view.show(standing := connection.ask(control.LookAtQueue()))
+            if standing.nodes:
+                return standing

@@ -1,0 +1,165 @@
+"""The host on which Slurm's commands run. Its one link carries them all, and the stream of every step."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import queue
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from launchlib.controller.agents.link import Link
+from launchlib.controller.agents.link_set import LinkSet
+from launchlib.errors import HostError
+from launchlib.protocol import orders
+from launchlib.protocol.reports import HostNews, LinkLost, RelayEnded, RelayOutput
+from launchlib.spec.access import Access
+from launchlib.spec.hosts import Host, HostSet
+from launchlib.transport import slurm_job, srun
+from launchlib.transport.slurm_job import SlurmJob
+from launchlib.transport.stream import Stream
+
+_ERROR_BYTES = 4096
+_COMMAND_SECONDS = 300
+_names = map(str, itertools.count())
+
+
+class LoginHost:
+    """``on_lost`` hears why, when the link is given up. ``environ`` is known once there is a link."""
+
+    def __init__(self, access: Access, on_lost: Callable[[str], object] = lambda why: None) -> None:
+        assert access.hosts.slurm
+        self.host = access.hosts.slurm.login or Host("localhost")
+        self.link_set = LinkSet(
+            attrs.evolve(access, hosts=HostSet([self.host]), container=None), journal=False
+        )
+        self.environ: dict[str, str] = {}
+        self._on_lost, self._patience = on_lost, access.policy.lease + _COMMAND_SECONDS
+        self._loop = asyncio.get_running_loop()
+        self._link: Link | None = None
+        self._relays: dict[str, _Relayed] = {}
+        self._connecting = asyncio.Lock()
+        self._owned: str | None = None
+        self._cancelling: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    async def link(self) -> Link:
+        """Connected anew if it was lost."""
+        async with self._connecting:
+            link = await self.link_set.link(self.host)
+            if link is not self._link:
+                if not self.environ:
+                    found = await link.ask(orders.ReadLoginVariables(is_local=link.is_local), self._patience)
+                    self.environ = srun.outside_any_job(found)
+                self._link, link.listeners["login"] = link, self._hear
+            return link
+
+    async def run(self, argv: Sequence[str], input: str = "", **variables: str) -> tuple[int, str, str]:
+        """Gives the exit code, the output and the errors."""
+        link = await self.link()
+        order = orders.RunCommand(argv=[*argv], env={**self.environ, **variables}, input=input)
+        code, output, errors = await link.ask(order, self._patience)
+        return code, output, errors
+
+    async def submit(self, argv: Sequence[str], script: str, owned: bool = True) -> str:
+        """Gives the job's id. One that is ``owned`` is cancelled when the link ends."""
+        link = await self.link()
+        order = orders.Submit(argv=[*argv], env=self.environ, script=script, is_owned=owned)
+        job, cluster, said = await link.ask(order, self._patience)
+        if not job:
+            raise self.error(said if said.startswith("cannot run") else f"Slurm refused the job:\n{said}")
+        if cluster:
+            self.environ["SLURM_CLUSTERS"] = cluster
+        self._owned = job if owned else self._owned
+        return job
+
+    async def job(self, job: str) -> SlurmJob:
+        """Raises Unanswered if scontrol fails, as it does for a job that ended some minutes ago."""
+        code, output, errors = await self.run(slurm_job.question(job), **slurm_job.VARIABLES)
+        if code:
+            raise slurm_job.Unanswered(errors.strip() or output.strip())
+        return slurm_job.parse(job, output)
+
+    def error(self, why: str) -> HostError:
+        if why.startswith("cannot run"):
+            why += ". Name a host that has Slurm's commands, as in Slurm(login='me@cluster')"
+        return HostError({self.host.name: why})
+
+    def open(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Stream:
+        """Start a program. For any thread, once there is a link."""
+        assert self._link
+        stream = _Relayed(self._link, self._loop, self._relays)
+        stream.start(argv, self.environ if env is None else env)
+        return stream
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._cancelling:
+            await self._cancelling
+        await self.link_set.close()
+
+    def _hear(self, link: Link, news: HostNews) -> None:
+        if isinstance(news, RelayOutput | RelayEnded) and (stream := self._relays.get(news.relay)):
+            stream.hear(news)
+        elif isinstance(news, LinkLost) and not self._is_closed:
+            self._on_lost(news.why)
+            for stream in list(self._relays.values()):
+                stream.close()
+            # A silent agent cancels the job when its lease ends, but one that is gone may have been killed.
+            if self._owned and link.contact.lost and link.contact.lost.is_certain:
+                self._cancelling = asyncio.ensure_future(self._cancel(self._owned))
+            self._owned = None
+
+    async def _cancel(self, job: str) -> None:
+        with contextlib.suppress(HostError):  # Then the job ends by itself, for want of steps.
+            await self.run(["scancel", "--quiet", job])
+
+
+class _Relayed:
+    """A Stream. What it carries outlasts a dropped connection, as all messages of a link do."""
+
+    def __init__(self, link: Link, loop: asyncio.AbstractEventLoop, open: dict[str, _Relayed]) -> None:
+        self._link, self._loop, self._open = link, loop, open
+        self._name = next(_names)
+        self._output: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._errors = b""
+        self._is_closed = self._has_ended = False
+
+    def start(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        self._open[self._name] = self
+        self._send(orders.OpenRelay(relay=self._name, argv=[*argv], env=dict(env)))
+        if self._link.lost:
+            self._errors = f"the login host was lost: {self._link.lost}".encode()
+            self.close()
+
+    def hear(self, news: RelayOutput | RelayEnded) -> None:
+        if isinstance(news, RelayOutput) and news.is_error:
+            self._errors = (self._errors + news.blob)[-_ERROR_BYTES:]
+        else:
+            self._output.put(news.blob)
+
+    def read(self) -> bytes:
+        data = b"" if self._has_ended or self._is_closed else self._output.get()
+        self._has_ended = not data
+        return data
+
+    def write(self, data: bytes) -> None:
+        """Never blocks: the link that writes here keeps to a window of its own."""
+        if self._is_closed or self._has_ended:
+            raise BrokenPipeError("the stream is closed")
+        self._send(orders.WriteRelay(relay=self._name, blob=data))
+
+    def close(self) -> None:
+        if self._open.pop(self._name, None):
+            self._is_closed = True
+            self._output.put(b"")
+            self._send(orders.CloseRelay(relay=self._name))
+
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def _send(self, order: orders.LoginOrder[None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The controller is exiting.
+            self._loop.call_soon_threadsafe(self._link.send, order)
