@@ -51,6 +51,7 @@ def main() -> None:
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    bytes(1 << 22)  # Once glibc has freed so large a block, it reuses its heap for smaller ones.
     asyncio.run(Controller().serve(incoming, outgoing))
 
 

@@ -19,6 +19,7 @@ from launchlib.jobstore.records import Record
 # An unfinished line waits this long for its end, so that ranks do not cut into each other.
 _HOLD_SECONDS = 0.25
 _HOLD_CHARACTERS = 1 << 16
+_SLICE_BYTES = 1 << 16  # Copies of larger ones would each get fresh pages from the kernel.
 _TERMINAL_SECONDS, _FILE_SECONDS = 2.0, 30.0  # Between two lines of metrics.
 
 
@@ -84,13 +85,17 @@ class Echo:
             return
         key = (event.attempt, event.host, event.role, event.rank, event.stream)
         source = self._sources.get(key) or self._sources.setdefault(key, _Source(event))
-        lines, newline, rest = (source.held + source.decoder.decode(event.data)).rpartition("\n")
-        if newline:
-            self._put(source, lines + newline)
-        if newline or not source.held:
+        for start in range(0, len(event.data), _SLICE_BYTES):
+            self._take(source, event.data[start : start + _SLICE_BYTES])
+
+    def _take(self, source: _Source, data: bytes) -> None:
+        text = source.held + source.decoder.decode(data)
+        if end := text.rfind("\n") + 1:
+            self._put(source, text[:end])
+        if end or not source.held:
             source.since = time.monotonic()
-        source.held = rest
-        if len(rest) > _HOLD_CHARACTERS:
+        source.held = text[end:]
+        if len(source.held) > _HOLD_CHARACTERS:
             self._release(source)
 
     def tick(self) -> None:

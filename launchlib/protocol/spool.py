@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import os
 
 MEMORY_BYTES = 16 << 20
 UNSHOWN_BYTES = 256 << 20  # The limit for output that only waits to be shown, and is in the logs as well.
 UNLOGGED_BYTES = 4 << 30
 FILE_BYTES = 64 << 20
+_PIECE_BYTES = 1 << 16
 
 
 class Spool:
@@ -22,31 +24,46 @@ class Spool:
         self.start = 0  # Of what has not been released.
         self._limit = limit
         self._files = [] if file is None else [(0, file)]  # Each with the offset at which it begins.
-        self._memory, self._memory_start = bytearray(), 0 if file is None else os.fstat(file).st_size
-
-    @property
-    def end(self) -> int:
-        return self._memory_start + len(self._memory)
+        # As it was appended: one growing buffer would be copied again and again.
+        self._memory: collections.deque[bytes | bytearray] = collections.deque()
+        self.end = self._memory_start = 0 if file is None else os.fstat(file).st_size
 
     @property
     def full(self) -> bool:
         """Whether the writer should drop what it can do without."""
-        return len(self._memory) > MEMORY_BYTES or self.end - self.start > self._limit
+        return self._is_memory_full or self.end - self.start > self._limit
+
+    @property
+    def _is_memory_full(self) -> bool:
+        return self.end - max(self.start, self._memory_start) > MEMORY_BYTES
 
     def append(self, data: bytes) -> None:
-        self._memory += data
-        if len(self._memory) > MEMORY_BYTES:
+        memory = self._memory
+        if len(data) >= _PIECE_BYTES:
+            memory.append(bytes(data))
+        elif memory and isinstance(memory[-1], bytearray) and len(memory[-1]) < _PIECE_BYTES:
+            memory[-1] += data
+        else:
+            memory.append(bytearray(data))
+        self.end += len(data)
+        if self._is_memory_full:
             try:
                 self._save()
             except OSError:
                 self.disk_failed = True
 
     def read(self, offset: int, size: int) -> bytes:
-        if offset >= self._memory_start:
-            start = offset - self._memory_start
-            return bytes(memoryview(self._memory)[start : start + size])
         if offset < self.start:
             return b""
+        if offset >= self._memory_start:
+            pieces, skip = [], offset - self._memory_start
+            for piece in self._memory if offset < self.end else ():
+                if skip < len(piece):
+                    pieces.append(memoryview(piece)[skip : skip + size])
+                    if not (size := size - len(pieces[-1])):
+                        break
+                skip = max(0, skip - len(piece))
+            return b"".join(pieces)
         start, file = next(entry for entry in reversed(self._files) if entry[0] <= offset)
         data = os.pread(file, size, offset - start)
         return data + self.read(offset + len(data), size - len(data)) if 0 < len(data) < size else data
@@ -58,8 +75,8 @@ class Spool:
             os.close(self._files.pop(0)[1])
         if offset >= self._memory_start:
             self.close()
-            del self._memory[: offset - self._memory_start]
-            self._memory_start = offset
+            while self._memory and self._memory_start + len(self._memory[0]) <= offset:
+                self._memory_start += len(self._memory.popleft())
 
     def close(self) -> None:
         while self._files:
@@ -74,6 +91,9 @@ class Spool:
             os.unlink(name)
         start, file = self._files[-1]
         while self._memory:
-            written = os.pwrite(file, self._memory, self._memory_start - start)
-            del self._memory[:written]
+            piece = self._memory[0]
+            written = os.pwrite(file, piece, self._memory_start - start)
+            self._memory.popleft()
+            if written < len(piece):
+                self._memory.appendleft(piece[written:])
             self._memory_start += written

@@ -82,3 +82,14 @@ def test_torchruns_filter_holds_for_a_sessions_echo_and_not_for_on_output(capsys
         session.execute("print('heard')", on_output=heard.append)
     assert capsys.readouterr().out == "[rank 0] echoed\n"
     assert {event.rank for event in heard} == {0, 1}
+
+
+def test_only_a_stream_that_floods_gets_a_larger_pipe():
+    code = (
+        "import fcntl, os, sys\n"
+        "size = lambda fd: fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)\n"
+        "for _ in range(32): os.write(1, bytes(1 << 20))\n"
+        "print(size(1), size(2) < size(1), file=sys.stderr)"
+    )
+    launcher = Launcher("localhost", via="direct", backend=None, echo=False)
+    assert launcher.run([sys.executable, "-c", code]).stderr(0) == f"{1 << 20} True\n"

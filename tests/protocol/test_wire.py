@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -176,3 +177,19 @@ def test_what_is_not_accepted_is_not_acknowledged():
         assert pump(sender, receiver) == [] and receiver.received == 200 + wire.WINDOW_BYTES
         receiver.accepts_until = 2000
         assert pump(sender, receiver) == [({}, bytes(1000))]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_spool_reads_like_one_string_of_bytes(seed, monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 200)
+    monkeypatch.setattr(spool, "FILE_BYTES", 500)
+    monkeypatch.setattr(spool, "_PIECE_BYTES", 16)
+    chance, queue, whole = random.Random(seed), spool.Spool(), b""
+    for _ in range(300):
+        queue.append(data := chance.randbytes(chance.choice([0, 1, 5, 16, 70])))
+        whole += data
+        if chance.random() < 0.2:
+            queue.release(chance.randint(queue.start, queue.end))
+        offset, size = chance.randint(queue.start, queue.end), chance.choice([0, 1, 30, 1000])
+        assert (queue.end, queue.read(offset, size)) == (len(whole), whole[offset : offset + size])
+    queue.close()

@@ -46,6 +46,11 @@ class _Transport(paramiko.Transport):
     _active_check_timeout = 2.0  # Closing wakes the thread, so it need not poll ten times a second.
     proof: tuple[bytes, ...] = ()  # The host key, the session's id, and the host's signature of it.
 
+    def _parse_debug(self, m: paramiko.Message) -> None:
+        """Paramiko would escape each of sshd's remarks byte by byte, for a log that is usually off."""
+        if _log.isEnabledFor(logging.DEBUG):
+            super()._parse_debug(m)  # type: ignore[misc]
+
     def _verify_key(self, host_key: bytes, sig: bytes) -> None:
         super()._verify_key(host_key, sig)  # type: ignore[misc]
         self.proof = self.proof or (host_key, self.session_id or b"", sig)
