@@ -41,6 +41,8 @@ CASES = {
     "metrics": metrics.metrics,
     "environments": environments.environments,
     **{case.__name__: case for case in (scale.hosts, scale.output, scale.plan)},
+    "more-hosts": scale.more_hosts,
+    "output-memory": scale.output_memory,
     **{case.__name__: case for case in (overhead.steps, overhead.idle, overhead.imports)},
     **{case.__name__: case for case in (calls.calls, calls.remote, calls.gigabytes, calls.latency)},
     "first-step": calls.first_step,

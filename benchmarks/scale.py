@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import time
 import tracemalloc
@@ -17,8 +16,8 @@ from launchlib import Launcher
 SAME_CRYPTO = "-o KexAlgorithms=curve25519-sha256 -o Ciphers=aes128-gcm@openssh.com"
 
 
-def pdsh(network, names, command, crypto=SAME_CRYPTO, **options):
-    env = {**os.environ, "PDSH_SSH_ARGS_APPEND": f"-F {network.ssh.config_file} {crypto}"}
+def pdsh(network, names, command, **options):
+    env = {**os.environ, "PDSH_SSH_ARGS_APPEND": f"-F {network.ssh.config_file} {SAME_CRYPTO}"}
     return run(
         "pdsh", "-S", "-R", "ssh", "-f", len(names), "-w", ",".join(names), command, env=env, **options
     )
@@ -38,12 +37,23 @@ def hosts(repeats):
         contestants = {
             "launchlib": trivial_job(network, 64),
             "pdsh": timed(lambda: pdsh(network, network.names, "true")),
-            "pdsh, OpenSSH's default key exchange": timed(lambda: pdsh(network, network.names, "true", "")),
             "mpirun": timed(lambda: run(*mpirun)),
         }
         show("`true` on 64 SSH hosts", in_turn(contestants, repeats))
-        own = {label: cpu_of_children(contestants[label]) for label in ("launchlib", "pdsh")}
-        show("The same: CPU time on the calling machine", in_turn(own, repeats))
+        asking = [("ssh", "-G", "-F", network.ssh.config_file, name) for name in network.names]
+        own = {
+            "launchlib": contestants["launchlib"],
+            "launchlib on one host": trivial_job(network, 1),
+            "ssh -G for each host": lambda: [run(*argv) for argv in asking],
+            "pdsh": contestants["pdsh"],
+        }
+        seconds = in_turn({label: cpu_of_children(action) for label, action in own.items()}, repeats)
+        show("The same: CPU time on the calling machine", seconds)
+        further = [(many - one) / 63 for many, one in zip(*list(seconds.values())[:2], strict=True)]
+        show("The same, for each host after the first", {"launchlib": further}, "ms")
+
+
+def more_hosts(repeats):
     with Network(200) as network:
         jobs = {count: trivial_job(network, count) for count in (20, 200)}
         per_host = {f"{n} hosts": lambda n=n, job=job: job() / n for n, job in jobs.items()}
@@ -51,27 +61,33 @@ def hosts(repeats):
         show("CPU time on the calling machine", in_turn({"200 hosts": cpu_of_children(jobs[200])}, repeats))
 
 
-def output(repeats):
-    def lines(megabytes):
-        return f"yes {'x' * 99} | head -c {megabytes}000000"
+def lines(megabytes):
+    return f"yes {'x' * 99} | head -c {megabytes}000000"
 
-    def echo():
+
+def output(repeats):
+    def echo(megabytes):
         launcher = Launcher("node0:1", ssh=network.ssh, via="direct", backend=None)
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-            launcher.run(["sh", "-c", lines(100)])
+            launcher.run(["sh", "-c", lines(megabytes)])
 
+    with Network(1) as network:
+        contestants = {
+            "launchlib": timed(lambda: echo(100)),
+            "pdsh": timed(lambda: pdsh(network, ["node0"], lines(100), stdout=subprocess.DEVNULL)),
+            "launchlib, with no output": timed(lambda: echo(0)),
+            "pdsh, with no output": timed(lambda: pdsh(network, ["node0"], lines(0))),
+        }
+        show("100 MB of labelled 100-byte lines from one host", in_turn(contestants, repeats))
+
+
+def output_memory(repeats):
     def peaks_for(megabytes):
         argv = PYTHON, WORK / "stream.py", network.ssh.config_file, "node0", lines(megabytes)
         return list(map(float, run(*argv, stdout=subprocess.DEVNULL).stderr.split()[-2:]))
 
     with Network(1) as network:
-        contestants = {
-            "launchlib": timed(echo),
-            "pdsh": timed(lambda: pdsh(network, ["node0"], lines(100), stdout=subprocess.DEVNULL)),
-        }
-        show("100 MB of labelled 100-byte lines from one host", in_turn(contestants, repeats))
         peaks = {megabytes: peaks_for(megabytes) for megabytes in (100, 1000)}
-    shutil.rmtree(os.environ["XDG_STATE_HOME"])
     for index, whose in enumerate(("caller", "controller")):
         show(f"Peak memory of the {whose}", {f"{mb} MB": [peak[index]] for mb, peak in peaks.items()}, "MB")
 
