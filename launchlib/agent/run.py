@@ -48,7 +48,7 @@ class Run:
         self.has_failed = self.is_closed = False
         self._grace, self._orphan_grace = order.grace, order.orphan_grace
         self._deadline: float | None = None
-        self._is_closing = self._is_ending_alone = False
+        self._is_closing = self._is_ending_alone = self._closes_when_done = False
         self._memory_folder = shared_memory_of(context.folder, self.id)
         self._names = itertools.count()
         self._children: dict[str, tuple[Callable[[int], object], Callable[[int], object]]] = {}
@@ -115,6 +115,18 @@ class Run:
     def _release(self, order: orders.Release) -> None:
         if not self.is_stopping:
             self.groups[order.role].release(everywhere=True)
+
+    @orders.CloseWhenDone.handler
+    def _close_when_done(self, order: orders.CloseWhenDone) -> None:
+        self._closes_when_done = True
+        self._close_if_done()
+
+    def _close_if_done(self) -> None:
+        if self._closes_when_done and not (self.is_stopping or self.has_failed):
+            for group in self.groups.values():
+                group.release(everywhere=True)
+            if not any(group.is_needed for group in self.groups.values()):
+                self.end()
 
     @orders.CallPiece.handler
     def _take_piece(self, order: orders.CallPiece) -> None:
@@ -297,6 +309,7 @@ class Run:
             self._children[message.name][0](message.pid)
         else:
             self._children.pop(message.name)[1](message.code)
+            self._close_if_done()
 
     def _keeper_gone(self) -> None:
         if not self._is_closing:

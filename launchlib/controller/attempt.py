@@ -141,6 +141,12 @@ class Attempt:
                     orders.PassCall(run=self.run, ranks=ranks), payload, on_progress
                 )
 
+    def dismiss_ranks(self) -> None:
+        """All have returned from the job's function."""
+        self.call(b"")
+        for step in self.course.let_hosts_close():
+            self._tell(step)
+
     def withdraw_call(self) -> None:
         for link in self.links.values():
             link.courier.withdraw(self.run)

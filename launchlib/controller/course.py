@@ -149,7 +149,7 @@ class Course:
         self._done: set[tuple[str, int]] = set()  # Ranks that exited with code 0.
         self._spared: dict[str, reports.LinkLost] = {}  # Hosts whose loss is no failure by itself.
         self._unheard: set[str] = set()  # Those of them that had not said how their ranks ended.
-        self.has_roll = self._was_stopping = False
+        self.has_roll = self._was_stopping = self._may_close = False
         self.roll_warning = ""
         self._roll_renewed = math.inf  # No lease was renewed by the roll after this.
         self._roll_broken = math.inf  # When we learnt that.
@@ -237,6 +237,14 @@ class Course:
         """A host that cannot join the roll keeps its lease. One that cannot stop its ranks is given up."""
         if self._asked.get(host) is order and not isinstance(order, orders.RunOrder):
             del self._asked[host]
+
+    def let_hosts_close(self) -> list[Tell]:
+        """All ranks have exited, or returned from their function. Anything else may still need its peers."""
+        if self._may_close or self.evidence.has_failure or self._spared:
+            return []
+        self._may_close = not any(p.service or p.shell or p.via == "mpirun" for p in self.processes)
+        hosts = [host for host, contact in self._contacts.items() if not contact.outlasts_silence]
+        return [Tell(host, orders.CloseWhenDone(run=self._run)) for host in hosts if self._may_close]
 
     def recall(self, done: Iterable[tuple[str, int]], was_stopping: bool) -> None:
         """What an earlier controller saw: the ranks that exited with code 0, and whether it began to stop."""
@@ -435,9 +443,9 @@ class Course:
     def _release(self, role: str) -> list[Tell]:
         if self.running[role] or self.evidence.has_failure:
             return []
-        return [
-            Tell(p.host, orders.Release(run=self._run, role=role)) for p in self.processes if p.role == role
-        ]
+        own = [process.host for process in self.processes if process.role == role]
+        releases = [Tell(host, orders.Release(run=self._run, role=role)) for host in own]
+        return releases if any(self.running.values()) else [*releases, *self.let_hosts_close()]
 
     def _must_end(self) -> bool:
         return self.is_over or self.is_job_stopped or self.now >= self._deadline

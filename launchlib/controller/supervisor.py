@@ -256,7 +256,7 @@ class Supervisor:
             return
         self._replies += 1
         if self._payload and self._replies == attempt.rank_count:
-            attempt.call(b"")  # Only now may the ranks exit: one that left early could break its peers.
+            attempt.dismiss_ranks()  # Only now may the ranks exit: one that left early could break its peers.
 
     def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
         self.reporter.set_attempt(number, run, plan)

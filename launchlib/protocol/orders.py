@@ -258,6 +258,13 @@ class Release(RunOrder[None], op="release"):
     role: str
 
 
+class CloseWhenDone(RunOrder[None]):
+    """No other host needs this one's ranks any more. Once they have succeeded, release them and close.
+
+    That saves the round trips of ``Release`` and ``CloseRun``, which still follow.
+    """
+
+
 class CallPiece(RunOrder[None]):
     """The blob is the next piece of a call of ``size`` bytes. A ``PassCall`` follows the last."""
 

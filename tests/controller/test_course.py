@@ -71,7 +71,8 @@ def test_a_stop_or_the_timeout_ends_the_wait_for_a_service():
 def test_engines_are_released_when_the_last_rank_has_succeeded():
     attempt = Attempt()
     assert attempt.hear("a", exited(0)) == []
-    assert told(attempt.hear("b", exited(1))) == [("a", orders.Release), ("b", orders.Release)]
+    due = [(host, order) for order in (orders.Release, orders.CloseWhenDone) for host in "ab"]
+    assert told(attempt.hear("b", exited(1))) == due
     assert not attempt.course.is_over
     for host in "ab":
         attempt.hear(host, reports.Finished(run="run", role="worker", at=0))

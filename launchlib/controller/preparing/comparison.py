@@ -6,7 +6,8 @@ import collections
 import contextlib
 import os
 import posixpath
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from typing import Any
 
 from launchlib.controller.preparing.member import Member
 from launchlib.controller.waiting import on_all
@@ -23,12 +24,17 @@ async def compare(request: Request, members: Sequence[Member]) -> dict[str, list
     """Warnings, each with the hosts that it is about."""
     if len(members) < 2:
         return {}
+    scripts = on_all(fingerprints(request, member) for member in members)
+    work: list[Awaitable[Any]] = [scripts, _apart(request, members)]
+    found, apart = await on_all(work)
+    return differences(dict(zip((member.host.name for member in members), found, strict=True)), apart)
+
+
+async def _apart(request: Request, members: Sequence[Member]) -> list[str]:
     first, *others = members
     async with marked(request, first) as mark:
         sees_it = await on_all(sees(request, member, mark) for member in others)
-    apart = [member.host.name for member, does in zip(others, sees_it, strict=True) if not does]
-    found = await on_all(fingerprints(request, member) for member in members)
-    return differences(dict(zip((member.host.name for member in members), found, strict=True)), apart)
+    return [member.host.name for member, does in zip(others, sees_it, strict=True) if not does]
 
 
 def differences(scripts: Mapping[str, Mapping[str, str]], apart: list[str]) -> dict[str, list[str]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -33,9 +33,10 @@ from launchlib.spec.slots import visible_gpus
 if TYPE_CHECKING:
     from launchlib.controller.files.sync import Shipper
     from launchlib.controller.preparing.uv import Built, UvBuilder
-    from launchlib.protocol.shapes import MpiSetup, WarmWish
+    from launchlib.protocol.shapes import MpiSetup, WarmCall, WarmWish
 
 _IMPORT_SECONDS = 700.0
+_UNRESERVED = 29500
 
 
 @attrs.frozen
@@ -164,16 +165,26 @@ class Preparer:
         members = await self.examine_all([hosts[share.node_rank]] if share else hosts)
         links = {member.host.name: member.link for member in members}
         try:
-            sites = await (
-                self._shared_sites(hosts, share, members[0]) if share else self._sites(run, members)
-            )
-            differences = await comparison.compare(self._request, members)
-            plan = planner.make_plan(self._request, sites, attempt)
-            by_name = {member.host.name: member for member in members}
-            ours = [process for process in plan.processes if process.host in by_name]
-            launches = [self._launch(run, process, by_name[process.host], bool(share)) for process in ours]
-            first = {p.host: (p, launch) for p, launch in reversed([*zip(ours, launches, strict=True)])}
-            await on_all(self._open(member, *first[member.host.name]) for member in members)
+            sites = await (self._shared_sites(hosts, share, members[0]) if share else self._sites(members))
+            # Opening a run needs a role's ports but not the store's, so one round trip serves for both.
+            is_later = not share and not any(role.ports for role in self._request.roles)
+            if not (share or is_later):
+                sites = await self._with_ports(run, members, sites)
+            plan, launches = self._plan(run, attempt, members, sites, bool(share))
+            processes = [process for process in plan.processes if process.host in links]
+            first = {p.host: (p, launch) for p, launch in reversed([*zip(processes, launches, strict=True)])}
+            work: list[Awaitable[Any]] = [
+                comparison.compare(self._request, members),
+                on_all(self._open(member, *first[member.host.name]) for member in members),
+                *([self._with_ports(run, members, sites)] if is_later else []),
+            ]
+            differences, warm_calls, *reserved = await on_all(work)
+            if reserved:
+                plan, launches = self._plan(run, attempt, members, reserved[0], False)
+            by_host = dict(zip(links, warm_calls, strict=True))
+            for launch in launches:
+                if call := by_host.pop(launch.process["host"], None):
+                    launch.warm_call = call
         except BaseException:
             for link in links.values():
                 link.send(orders.CloseRun(run=run))
@@ -235,7 +246,16 @@ class Preparer:
         ]
         return [Notice(choices.summary(self._request, plan, seen)), *map(Notice, asked.notes), *warnings]
 
-    async def _sites(self, run: str, members: Sequence[Member]) -> list[Site]:
+    def _plan(
+        self, run: str, attempt: int, members: Sequence[Member], sites: Sequence[Site], is_alone: bool
+    ) -> tuple[Plan, list[orders.Launch]]:
+        plan = planner.make_plan(self._request, sites, attempt)
+        by_name = {member.host.name: member for member in members}
+        ours = [process for process in plan.processes if process.host in by_name]
+        return plan, [self._launch(run, process, by_name[process.host], is_alone) for process in ours]
+
+    async def _sites(self, members: Sequence[Member]) -> list[Site]:
+        """Their ports are still to be reserved."""
         request = self._request
         try:
             found = await self.find_routes(members)
@@ -248,10 +268,12 @@ class Preparer:
             addresses = {m.host.name: route.address for m, route in zip(members, found, strict=True)}
             if reasons := network.unfit_for_mpirun(addresses):
                 raise HostError(reasons)
+        ports = {role.name: [_UNRESERVED] for role in request.roles}
+        return [Site(m.host, m.facts, route, ports) for m, route in zip(members, found, strict=True)]
+
+    async def _with_ports(self, run: str, members: Sequence[Member], sites: Sequence[Site]) -> list[Site]:
         ports = await on_all(self._reserve(run, member, member is members[0]) for member in members)
-        return [
-            Site(m.host, m.facts, route, own) for m, route, own in zip(members, found, ports, strict=True)
-        ]
+        return [attrs.evolve(site, ports=own) for site, own in zip(sites, ports, strict=True)]
 
     async def _reserve(self, run: str, member: Member, is_first: bool) -> dict[str, list[int]]:
         """Only a store's port stays held: a role's own program may bind without SO_REUSEADDR."""
@@ -298,7 +320,8 @@ class Preparer:
             alone=is_alone,
         )
 
-    async def _open(self, member: Member, process: Process, launch: orders.Launch) -> None:
+    async def _open(self, member: Member, process: Process, launch: orders.Launch) -> WarmCall | None:
+        """Gives what the host can fork in place of the process."""
         request, link, grace = self._request, member.link, self._request.policy.grace
         warm = warmth.decide(request, process, "torch" in member.facts[process.role].modules)
         wish: WarmWish | None = None
@@ -320,7 +343,8 @@ class Preparer:
             else:
                 self._tell_once(f"starting cold: {why_cold}")
         elif wish and (call := python_call(process.program)):
-            launch.warm_call = {"kind": call.kind, "target": call.target, "args": call.args, "store": None}
+            return {"kind": call.kind, "target": call.target, "args": call.args, "store": None}
+        return None
 
     def _tell_once(self, text: str) -> None:
         if text not in self._told:

@@ -181,6 +181,8 @@ class Agent:
                 self._stop(order.run, self.world.policy.grace, order)
             case orders.StopRanks() | orders.CloseRun():
                 self._answer(order)
+            case orders.CloseWhenDone() if order.run in self._runs and not self._runs[order.run]:
+                self._stop(order.run, 0)
             case orders.Detach():
                 lease.is_detached = self.keeps_journal = True
                 self._answer(order, self._roles if self._runs else None)
