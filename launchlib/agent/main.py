@@ -170,10 +170,12 @@ class Agent:
 
     @orders.OpenHatch.handler
     def _open_hatch(self, order: orders.OpenHatch) -> None:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.setblocking(False)
-            is_open = line.connect_ex(order.address) == 0 and boot.is_own_user(line)
-            self.uplink.hatch = Hatch(line.dup()) if is_open else None
+        line = socket.socket(socket.AF_UNIX)
+        hatch = Hatch(line)
+        if is_open := line.connect_ex(order.address) == 0 and boot.is_own_user(line):
+            self.uplink.hatch = hatch
+        else:
+            hatch.close()
         self.uplink.answer(order, is_open)
 
     @orders.PlaceMark.handler

@@ -54,6 +54,7 @@ class _Worker:
         self._decoder = Decoder(marshal.loads)
         self._arrived: list[tuple[Any, bytes]] = []
         self._parcels: list[Parcel] = []
+        self._payload: bytes | memoryview = b""
         self._poller = select.poll()  # Unlike recv(), it lets a debugger's signal in.
         self._poller.register(self._agent, select.POLLIN)
         self._is_interruptible = self._is_interrupted = self._is_near = False
@@ -92,6 +93,7 @@ class _Worker:
         else:
             if not self._reply(value, None):
                 self._reply([_pickle_exception(interrupt := KeyboardInterrupt())], interrupt)
+        self._payload = b""
         return True
 
     def _parcel_of(self, call: MakeCall) -> Parcel | None:
@@ -103,7 +105,8 @@ class _Worker:
             raise KeyboardInterrupt
         if call.trouble or (call.fds and not parcel):
             raise OSError(f"the call did not reach this rank: {call.trouble or 'too many open files'}")
-        function, args, kwargs = shipment.load_call(packing.mapped(parcel) if parcel else call.blob)
+        self._payload = packing.mapped(parcel) if parcel else call.blob  # Freeing it can wait for the reply.
+        function, args, kwargs = shipment.load_call(self._payload)
         is_ours = str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
         self._runs_user_code = function is cells.execute or not is_ours
         if self._runs_user_code:  # Its frames may hold the memory that it ran out of.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import resource
@@ -61,6 +62,7 @@ def test_arrays_that_are_kept_hold_no_descriptor_and_others_are_freed():
 
     with PLAIN.session() as session:
         session.push(first=DATA)
+        gc.collect()  # Of the arrays of earlier tests.
         pids = [os.getpid(), faults.controller_pid(), faults.helpers(None)["agent"], *session.call(os.getpid)]
         before, kept = [files_of(pid) for pid in pids], []
         for number in range(5):
@@ -72,7 +74,7 @@ def test_arrays_that_are_kept_hold_no_descriptor_and_others_are_freed():
             return all(a <= c and b <= d + mappings for (a, b), (c, d) in zip(now, before, strict=True))
 
         wait_until(lambda: has_grown_by(10))
-        assert not has_grown_by(0)
+        assert files_of(os.getpid())[1] >= before[0][1] + 10  # So they have come through the hatch.
         kept.clear()
         session.execute("del kept0, kept1, kept2, kept3, kept4")
         wait_until(lambda: has_grown_by(0))

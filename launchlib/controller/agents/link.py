@@ -122,8 +122,13 @@ class Link:
         if not self._has_rank_files:
             self._has_rank_files = True
             self.send(orders.InstallRankFiles(blob=rank_files()))
-            if self.is_local and not self.keeps_journal:  # A journal has to hold the values themselves.
-                self._opening_hatch = asyncio.ensure_future(self.courier.open_hatch(self.ask))
+
+    async def open_hatch(self) -> None:
+        if self.is_local and not self.keeps_journal:  # A journal has to hold the values themselves.
+            self._opening_hatch = self._opening_hatch or asyncio.ensure_future(
+                self.courier.open_hatch(self.ask)
+            )
+            await asyncio.shield(self._opening_hatch)
 
     async def close(self) -> None:
         """Have the agent clean up and exit."""

@@ -334,6 +334,8 @@ class Preparer:
         has_setup = any(backend.setup for role in request.roles for backend in request.backends_of(role))
         if wish or has_setup or request.mode != "command":
             link.install_rank_files()
+        if request.mode != "command":
+            await link.open_hatch()
         may_move = bool(request.elastic or request.policy.restarts)
         order = orders.OpenRun(run=launch.run, warm=wish, grace=grace, orphan_grace=0 if may_move else grace)
         refusal = await link.ask(order, _IMPORT_SECONDS)
