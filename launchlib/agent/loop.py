@@ -34,6 +34,7 @@ _SPARE_DESCRIPTORS = 32
 class Loop:
     def __init__(self) -> None:
         self._on_error: OnError | None = None
+        self.scratch = memoryview(bytearray(1 << 18))  # To read into: new memory costs more than a read.
         self._poller = select.poll()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -229,23 +230,24 @@ class Peer:
         self._loop.on_writable(self._socket.fileno(), self._flush if self._queue else None)
 
     def _read(self) -> bool:
+        scratch = self._loop.scratch
         try:
-            data, rights, flags, _ = self._socket.recvmsg(1 << 18, 1024, socket.MSG_CMSG_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
+            size, rights, flags, _ = self._socket.recvmsg_into([scratch], 1024, socket.MSG_CMSG_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
         except BlockingIOError:
             return False
         except OSError:
-            data, rights, flags = b"", [], 0
+            size, rights, flags = 0, [], 0
         for _, _, packed in rights:
             self._arrived.extend(array.array("i", packed))
-        if not data or flags & socket.MSG_CTRUNC:
+        if not size or flags & socket.MSG_CTRUNC:
             self.close()
             self.on_close()
         if flags & socket.MSG_CTRUNC:
             raise _out_of_descriptors()
-        for fields, blob in self._decoder.feed(data):
+        for fields, blob in self._decoder.feed(scratch[:size]):
             fields["fds"] = {number: self._arrived.pop(0) for number in fields["fds"]}
             self.on_message(self._conversation.from_parts(fields, blob))
-        return bool(data)
+        return bool(size)
 
 
 def require_spare_descriptors(*newest: int) -> None:

@@ -130,13 +130,13 @@ class Uplink:
 
     def _read(self) -> None:
         try:
-            data = os.read(self._descriptors[0], 1 << 20)
-            messages = self.channel.feed(data)
+            size = os.readv(self._descriptors[0], [self.loop.scratch])
+            messages = self.channel.feed(self.loop.scratch[:size])
         except BlockingIOError:
             return
         except (OSError, WireError):
-            data, messages = b"", []
-        if not data:
+            size, messages = 0, []
+        if not size:
             self.disconnect()
             self._on_hangup()
             return

@@ -185,11 +185,12 @@ class Connection:
 
     def _read(self) -> None:
         decoder, poller, ticked = Decoder(bytes), select.poll(), 0.0
+        scratch = memoryview(bytearray(1 << 18))
         poller.register(self._line, select.POLLIN)
         try:
             while not self._mismatch:
                 if poller.poll(TICK_SECONDS * 1000):
-                    if not (data := self._line.recv(1 << 18)):
+                    if not (data := scratch[: self._line.recv_into(scratch)]):
                         break
                     for head, blob in decoder.feed(data):
                         (self._dispatch if self._is_greeted.is_set() else self._take_greeting)(head, blob)

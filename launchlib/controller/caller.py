@@ -29,7 +29,7 @@ class CallerEnd:
         self._incoming, self._outgoing = incoming, outgoing
         self._on_message, self._on_refusal, self._on_close = on_message, on_refusal, on_close
         self._loop = asyncio.get_running_loop()
-        self._decoder = Decoder(bytes)
+        self._decoder, self._scratch = Decoder(bytes), memoryview(bytearray(1 << 18))
         self._is_understood: bool | None = None
         self._spool, self._sent = Spool(limit=UNSHOWN_BYTES), 0
         self._is_waiting = self._is_gathering = False
@@ -100,11 +100,11 @@ class CallerEnd:
 
     def _read(self) -> None:
         try:
-            data = os.read(self._incoming, 1 << 18)
+            data = self._scratch[: os.readv(self._incoming, [self._scratch])]
         except BlockingIOError:
             return
         except OSError:
-            data = b""
+            data = self._scratch[:0]
         if not data:
             self.close()
         for head, blob in self._decoder.feed(data):

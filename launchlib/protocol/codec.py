@@ -6,7 +6,6 @@ name. Bytes lie in the blob. Objects of other classes are the user's own, and li
 
 from __future__ import annotations
 
-import functools
 import pickle
 import signal
 from collections.abc import Callable
@@ -37,12 +36,15 @@ class Codec:
 
     def __init__(self, *classes: type) -> None:
         self.classes: dict[str, type] = {}
+        self._of_attrs: set[type] = set()
         for cls in (*_PLAIN, *classes):
             self.add(cls)
 
     def add(self, cls: type) -> None:
         if self.classes.setdefault(cls.__name__, cls) is not cls:
             raise TypeError(f"two classes would travel under the name {cls.__name__}")
+        if attrs.has(cls):
+            self._of_attrs.add(cls)
 
     def knows(self, cls: type) -> bool:
         return self.classes.get(cls.__name__) is cls
@@ -55,28 +57,32 @@ class Codec:
         return data, b"".join(pieces)
 
     def load(self, data: Any, blob: bytes) -> Any:
+        """``data`` is used up."""
         body, pickled = data
         return self._build(body, blob, _unpickle(blob[slice(*pickled)]) if pickled else [])
 
     # Methods, because a closure that calls itself would hold the bytes until the garbage collector runs.
     def _plain(self, value: Any, pieces: list[bytes], foreign: list[object]) -> Any:
         cls = type(value)
-        is_ours = cls.__module__.startswith("launchlib.")
-        if cls in _SCALARS or (is_ours and isinstance(value, str)):  # Such as a Lack.
+        if cls in _SCALARS:
             return value
-        plain = functools.partial(self._plain, pieces=pieces, foreign=foreign)
         if cls is list:
-            return [plain(item) for item in value]
+            return [item if type(item) in _SCALARS else self._plain(item, pieces, foreign) for item in value]
         if cls is bytes:
             return {"bytes": _place(value, pieces)}
         if cls in _PLAIN:
-            return {cls.__name__: plain(_PLAIN[cls](value))}
-        if is_ours and isinstance(value, LaunchError):
+            return {cls.__name__: self._plain(_PLAIN[cls](value), pieces, foreign)}
+        if isinstance(value, (str, LaunchError)) and cls.__module__.startswith("launchlib."):
+            if isinstance(value, str):  # Such as a Lack.
+                return value
             argument = value.hosts if isinstance(value, HostError) else str(value)
-            return {next(filter(self.knows, cls.__mro__)).__name__: plain(argument)}
+            return {next(filter(self.knows, cls.__mro__)).__name__: self._plain(argument, pieces, foreign)}
         if self.knows(cls):
-            fields = attrs.asdict(value, recurse=False) if attrs.has(cls) else vars(value)
-            return {cls.__name__: {name: plain(field) for name, field in fields.items()}}
+            fields = attrs.asdict(value, recurse=False) if cls in self._of_attrs else dict(vars(value))
+            for name, field in fields.items():
+                if type(field) not in _SCALARS:
+                    fields[name] = self._plain(field, pieces, foreign)
+            return {cls.__name__: fields}
         foreign.append(value)
         return {"foreign": len(foreign) - 1}
 
@@ -97,8 +103,10 @@ class Codec:
         if cls in _PLAIN or issubclass(cls, LaunchError):
             return cls(self._build(body, blob, foreign))
         value = object.__new__(cls)
-        fields = {name: self._build(field, blob, foreign) for name, field in body.items()}
-        restore(value, fields) if attrs.has(cls) else vars(value).update(fields)
+        for name, field in body.items():
+            if type(field) not in _SCALARS:
+                body[name] = self._build(field, blob, foreign)
+        restore(value, body) if cls in self._of_attrs else vars(value).update(body)
         return value
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _SIZES = struct.Struct("!IQ")
 _MAGIC = b"\xf7LL1"
 _HEADER = struct.Struct("!4sQQdI")  # magic, offset, acknowledged, the agent's clock, length
@@ -48,7 +49,7 @@ class WireError(Exception):
 
 def to_json(message: Head) -> bytes:
     """For the network: reading JSON runs no code."""
-    return json.dumps(message, separators=(",", ":")).encode()
+    return _JSON.encode(message).encode()
 
 
 def _checksum(header: bytes, payload: bytes) -> bytes:
@@ -67,7 +68,7 @@ class Decoder:
         """How many bytes it has of a message that is not whole yet."""
         return len(self._buffer)
 
-    def feed(self, data: bytes) -> list[tuple[Any, bytes]]:
+    def feed(self, data: bytes | memoryview) -> list[tuple[Any, bytes]]:
         buffer = self._buffer
         buffer += data
         messages, start = [], 0
@@ -136,7 +137,7 @@ class Channel:
         self._reported = accepted
         return b"".join((header, payload, _checksum(header, payload)))
 
-    def feed(self, data: bytes) -> Received:
+    def feed(self, data: bytes | memoryview) -> Received:
         """After a WireError the channel is sound, and needs a new connection."""
         self._incoming += data
         while (payload := self._next_payload()) is not None:

@@ -59,6 +59,10 @@ class ProcessStream:
                 with contextlib.suppress(BlockingIOError):
                     rest = rest[os.write(self._input.fileno(), rest) :]
 
+    def descriptors(self) -> tuple[int, int]:
+        """Copies of its two ends, to read and to write without a thread. Close them before the stream."""
+        return os.dup(self._output.fileno()), os.dup(self._input.fileno())
+
     def close(self) -> None:
         with self._closing:
             if self._closed:

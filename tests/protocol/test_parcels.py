@@ -68,7 +68,7 @@ def test_a_hatch_gives_each_ticket_its_parcel_and_says_when_it_is_full():
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     with contextlib.closing(Hatch(ours)) as near, contextlib.closing(Hatch(theirs)) as far:
         tickets = []
-        while ticket := near.put(Parcel.of([b"%d" % len(tickets)], 9)):
+        while ticket := near.put(Parcel.of([b"%9d" % len(tickets)], 9)):
             tickets.append(ticket)
         assert [int(far.take(ticket).read(0, 9)) for ticket in tickets[::-1]] == [*range(len(tickets))][::-1]
         assert len(tickets) > 1
@@ -110,6 +110,7 @@ def test_a_fast_line_gets_the_whole_window_and_one_that_slows_down_is_seen_to_be
 
 def test_an_upload_that_was_held_up_renews_the_lease_only_from_when_it_was_sent():
     sender, lease, loop = Channel(Spool()), mock.Mock(**{"hearing.return_value": None}), mock.Mock()
+    loop.scratch = memoryview(bytearray(1 << 16))
     sender.send({}, bytes(1 << 20))
     sender.packet_bytes = 40_000
     uplink, (ours, theirs) = Uplink(loop, lease, None, print, print), socket.socketpair()

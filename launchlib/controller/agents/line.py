@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import os
 import queue
 import sys
 import threading
@@ -21,6 +23,7 @@ from launchlib.errors import HostError
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
 from launchlib.spec.policy import Policy
+from launchlib.transport.process import ProcessStream
 from launchlib.transport.reach import Reach
 from launchlib.transport.stream import Stream
 
@@ -48,7 +51,7 @@ class LinkSettings:
 
 
 class Line:
-    """One stream to the host. Streams block, so it has a thread to read and one to write."""
+    """One stream to the host. A child's pipes are left to the loop; any other has two threads."""
 
     def __init__(
         self,
@@ -65,15 +68,25 @@ class Line:
         self._stream: Stream | None = None
         self._outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._may_read = threading.Event()
+        self._pipes: _Pipes | None = None
+        self._first_bytes = b""
         self._is_closed = False
         _start_thread(lambda: self._read(options, dial))
 
     def begin_reading(self) -> None:
+        if isinstance(self._stream, ProcessStream) and not self._is_closed:
+            with contextlib.suppress(OSError):  # The threads need no further descriptors.
+                self._pipes = _Pipes(*self._stream.descriptors(), self._hear)
         self._may_read.set()
-        _start_thread(self._write)
+        if self._first_bytes and self._pipes:
+            self._loop.call_soon(self._hear, self._first_bytes)
+        if not self._pipes:
+            _start_thread(self._write)
+        while self._pipes and not self._outgoing.empty():
+            self._pipes.write(self._outgoing.get())
 
     def write(self, data: bytes) -> None:
-        self._outgoing.put(data)
+        (self._pipes.write if self._pipes else self._outgoing.put)(data)
 
     def errors(self) -> str:
         return self._stream.errors() if self._stream else ""
@@ -81,9 +94,14 @@ class Line:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
+            if self._pipes:
+                self._pipes.close()
             self._outgoing.put(b"")
             self._may_read.set()
             _start_thread(self._close_stream)
+
+    def _hear(self, data: bytes) -> None:
+        self._receive(self, data, time.monotonic())
 
     def _close_stream(self) -> None:
         if self._stream:
@@ -97,8 +115,11 @@ class Line:
             is_plain = isinstance(error, BootFailed | OSError)
             self._post(self._settle, HostError({self._host.name: str(error)}) if is_plain else error)
             return
+        self._first_bytes = data
         self._post(self._settle, booted)
         self._may_read.wait()
+        if self._pipes:
+            return
         while data := data or stream.read():
             self._post(self._receive, self, data, time.monotonic())
             data = b""
@@ -139,6 +160,52 @@ class Line:
     def _post(self, function: Callable[..., object], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # The controller is exiting.
             self._loop.call_soon_threadsafe(function, *arguments)
+
+
+class _Pipes:
+    """``hear`` gets what arrives, and no bytes at the end. ``outgoing`` does not block."""
+
+    def __init__(self, incoming: int, outgoing: int, hear: Callable[[bytes], None]) -> None:
+        self._incoming, self._outgoing, self._hear = incoming, outgoing, hear
+        self._loop = asyncio.get_running_loop()
+        self._unwritten: collections.deque[memoryview] = collections.deque()
+        self._is_waiting = self._is_closed = False
+        self._loop.add_reader(incoming, self._read)
+
+    def write(self, data: bytes) -> None:
+        if not self._is_closed:
+            self._unwritten.append(memoryview(data))
+            if not self._is_waiting:
+                self._flush()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._loop.remove_reader(self._incoming)
+        self._loop.remove_writer(self._outgoing)
+        os.close(self._incoming)
+        os.close(self._outgoing)
+
+    def _read(self) -> None:
+        if not (data := os.read(self._incoming, 1 << 16)):
+            self._loop.remove_reader(self._incoming)
+        self._hear(data)
+
+    def _flush(self) -> None:
+        unwritten = self._unwritten
+        try:
+            while unwritten:
+                unwritten[0] = unwritten[0][os.write(self._outgoing, unwritten[0]) :]
+                if not unwritten[0]:
+                    unwritten.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:
+            unwritten.clear()  # The reading side reports the end.
+        was_waiting, self._is_waiting = self._is_waiting, bool(unwritten)
+        if self._is_waiting and not was_waiting:
+            self._loop.add_writer(self._outgoing, self._flush)
+        elif was_waiting and not self._is_waiting:
+            self._loop.remove_writer(self._outgoing)
 
 
 def _start_thread(work: Callable[[], object]) -> None:
