@@ -100,6 +100,8 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[s
     """``files`` are for the folder, where other processes need them. The agent's ``own`` stay in memory."""
     if os.uname().sysname != "Linux":
         sys.exit(f"ranks run only on Linux, and this is {os.uname().sysname}")
+    if options["machine"] not in ("", os.uname().nodename):  # That this one has no agent would prove nothing.
+        sys.exit(f"the login led to {os.uname().nodename}, and the agent is on {options['machine']}")
     gc.disable()  # Imports make many objects and no garbage.
     if is_ours(options["discard"]) and not _find_agent(options["discard"])[0]:
         _remove(options["discard"])

@@ -14,7 +14,7 @@ import time
 from ..protocol import orders
 from ..protocol.reports import RelayEnded, RelayOutput
 from ..protocol.wire import WINDOW_BYTES
-from .environment import ask_python, probe_script, quote_all, shell_argv, which
+from .environment import HostProblem, ask_python, probe_script, quote_all, shell_argv, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,10 +37,11 @@ class LoginDuty:
         self._owned: list[tuple[str, dict[str, str]]] = []
         self._submitting: list[threading.Event] = []
 
-    @orders.ReadLoginVariables.handler
-    def _read_variables(self, order: orders.ReadLoginVariables) -> None:
+    @orders.DescribeLogin.handler
+    def _describe(self, order: orders.DescribeLogin) -> None:
         self._context.loop.in_thread(
-            lambda: _variables(order.is_local), lambda found: self._context.uplink.answer(order, found)
+            lambda: (os.uname().nodename, _variables(order.is_local)),
+            lambda found: self._context.uplink.answer(order, found),
         )
 
     @orders.RunCommand.handler
@@ -183,12 +184,12 @@ class Relay:
 def _variables(is_local: bool) -> dict[str, str]:
     """Many sites put Slurm on the PATH in /etc/profile.d, which `ssh HOST COMMAND` does not read."""
     variables = dict(os.environ)
-    if is_local or which("sbatch", variables):
-        return variables
-    shell = shell_argv("")[0]
-    report = quote_all([sys.executable, "-I", "-S", probe_script()])
-    found: dict[str, str] = ask_python([shell, "-lc", report], variables, _home(), "a login shell")["env"]
-    return found
+    if not (is_local or which("sbatch", variables)):
+        argv = [shell_argv("")[0], "-lc", quote_all([sys.executable, "-I", "-S", probe_script()])]
+        variables = ask_python(argv, variables, _home(), "a login shell")["env"]
+    if not which("sbatch", variables):
+        raise HostProblem("there is no sbatch on PATH. Name a host that has it: Slurm(login='me@cluster')")
+    return variables
 
 
 def _home() -> str:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     Subparsers: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
 _PASSWORD_VARIABLE = "LAUNCHLIB_ETCD_PASSWORD"
-_FOR_SBATCH = ("gpus_per_node", "cpus_per_node", "memory", "time", "partition", "account")
+_OF_SLURM = "nodes login gpus_per_node cpus_per_node memory time partition account options job_id"
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -54,16 +54,16 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--srun-options", metavar="TEXT", help="in a Slurm job, as in --srun-options='--network=job_vni'")
 
     add = group("nodes from Slurm's queue, in place of hosts (the values are as sbatch takes them)")
-    add("--slurm", type=int, metavar="NODES", help="queue for so many nodes, and give them back at the end")
-    add("--slurm-job-id", metavar="ID", help="use the nodes of this job, and leave it running")
+    add("--slurm-nodes", type=int, metavar="N", help="queue for so many, and give them back at the end")
     add("--slurm-login", metavar="HOST", help="reach Slurm over SSH (default: its commands are here)")
-    add("--gpus-per-node", metavar="N", help="such as 8 or a100:8")
-    add("--cpus-per-node", type=int, metavar="N", help="for all of a node's ranks together")
-    add("--memory", metavar="SIZE", help="on each node, such as 64G")
-    add("--time", metavar="LIMIT", help="such as 4:00:00; a plain number is minutes")
-    add("--partition", metavar="NAME", help="the queue to wait in")
-    add("--account", metavar="NAME", help="who pays")
-    add("--sbatch-options", metavar="TEXT", help="as in --sbatch-options='--qos=high --exclusive'")
+    add("--slurm-gpus-per-node", metavar="N", help="such as 8 or a100:8")
+    add("--slurm-cpus-per-node", type=int, metavar="N", help="for all of a node's ranks together")
+    add("--slurm-memory", metavar="SIZE", help="on each node, such as 64G")
+    add("--slurm-time", metavar="LIMIT", help="such as 4:00:00; a plain number is minutes")
+    add("--slurm-partition", metavar="NAME", help="the queue to wait in")
+    add("--slurm-account", metavar="NAME", help="who pays")
+    add("--slurm-options", metavar="TEXT", help="for sbatch, as in --slurm-options='--qos=high --exclusive'")
+    add("--slurm-job-id", metavar="ID", help="use the nodes of this job, and leave it running")
 
     add = group("engine and backend")
     add("--via", choices=["torchrun", "mpirun", "direct"], help="what starts the ranks (default: torchrun)")
@@ -163,10 +163,11 @@ def _require(args: argparse.Namespace, needed: str, *dependents: str) -> None:
 
 def _hosts(args: argparse.Namespace) -> HostSet:
     _require(args, "hostfile", "hostfile_format")
-    _require(args, "slurm", *_FOR_SBATCH, "sbatch_options")
-    if given_flags(args, "slurm", "slurm_job_id"):
-        return HostSet.parse(_slurm(args))
-    _require(args, "slurm", "slurm_login")
+    if asked := given_flags(args, *(f"slurm_{name}" for name in _OF_SLURM.split())):
+        if args.hosts or args.hostfile is not None:
+            raise SpecError("Slurm chooses the nodes, so leave out --hosts; the login host is --slurm-login")
+        asked = {name.removeprefix("slurm_"): value for name, value in asked.items()}
+        return HostSet.parse(Slurm(**asked, **given_flags(args, "slots", "srun_options")))
     if args.hostfile is not None and args.hosts:
         raise SpecError("give --hosts or --hostfile, not both")
     if args.hostfile is not None:
@@ -184,19 +185,6 @@ def _transport(args: argparse.Namespace) -> Exec | None:
     _require(args, "exec", "exec_timeout")
     limit = {} if args.exec_timeout is None else {"connect_timeout": args.exec_timeout}
     return None if args.exec is None else Exec(args.exec, **limit)
-
-
-def _slurm(args: argparse.Namespace) -> Slurm:
-    if args.hosts or args.hostfile is not None:
-        raise SpecError("Slurm chooses the nodes, so leave out --hosts; the login host is --slurm-login")
-    return Slurm(
-        1 if args.slurm is None else args.slurm,
-        **given_flags(args, "slots", *_FOR_SBATCH),
-        options=args.sbatch_options or (),
-        srun_options=args.srun_options or (),
-        login=args.slurm_login,
-        job_id=args.slurm_job_id,
-    )
 
 
 def _env(args: argparse.Namespace) -> EnvSpec:

@@ -136,7 +136,7 @@ def pairwise(
         ranks = range(session.world_size)
         if len(ranks) < 2:
             raise SpecError("pairwise needs two hosts, or two ranks on one, as in 'localhost:2'")
-        names = hosts.names if len(hosts) > 1 else [f"rank {rank}" for rank in ranks]
+        names = session.plan.hosts if len(session.plan.hosts) > 1 else [f"rank {rank}" for rank in ranks]
         timer = _Timer(session, target.api, names, count, iterations)
         rounds = list(rounds_among(len(ranks)))
         bar.total = len(rounds)

@@ -123,9 +123,9 @@ def verify(
             bar.show(f"starting a world of {size}")
             column: list[Outcome] = []
             try:
-                with cluster.replace(hosts=hosts).session() as session:
+                with (part := cluster.replace(hosts=hosts)).session() as session:
                     target.confirm(session)
-                    proven.update(hosts.names)
+                    proven.update(part.hosts.names)
                     for outcome in _run_checks(session, target.api, names, bar):
                         column.append(outcome)
                         bar.done += 1

@@ -347,8 +347,8 @@ class LoginOrder(Order[T]):
     """For the agent on Slurm's login host."""
 
 
-class ReadLoginVariables(LoginOrder["dict[str, str]"]):
-    """Where the agent ``is_local``, they are the caller's own."""
+class DescribeLogin(LoginOrder["tuple[str, dict[str, str]]"]):
+    """Answered with the machine's name and the variables, which are the caller's where it ``is_local``."""
 
     is_local: bool
 

@@ -11,6 +11,7 @@ class BootOptions(TypedDict):
     version: int
     folder: str
     discard: str  # The folder of an agent that was given up.
+    machine: str  # If it is known, the name of the one that has the agent.
     purpose: str
     journal: bool
     delivered: int

@@ -12,7 +12,7 @@ from launchlib.errors import SpecError
 from launchlib.spec.brackets import MAX_HOSTS
 from launchlib.spec.host import Host, check_number
 from launchlib.spec.hostfiles import parse_hosts
-from launchlib.spec.schedulers.slurm import STEP_NAME, to_srun_options
+from launchlib.spec.schedulers.slurm import to_srun_options
 from launchlib.spec.state import restorable
 from launchlib.spec.via import _to_options
 
@@ -35,16 +35,19 @@ _FORMS = {
     "job_id": (r"[1-9][0-9]{0,17}", "a number, as in SLURM_JOB_ID"),
 }
 # The owner of the nodes cancels the job. Should it die with its machine, the job has to end by itself.
-# Slurm sends `sbatch --signal` here too. An squeue that fails says nothing, and must end no training.
+# Slurm sends `sbatch --signal` here too. An answer that lacks even this script's own step says nothing, and
+# must end no training.
 _HOLDING = """\
 #!/bin/sh
-# Holds the nodes for as long as launchlib has a step on any of them.
+# Holds the nodes for as long as there is a step on any of them.
 trap '' USR1 USR2
 idle=0
 while [ "$idle" -lt {looks} ]; do
   sleep {pause}
-  steps=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%j) || continue
-  case $steps in *{step}*) idle=0 ;; *) idle=$((idle + 1)) ;; esac
+  case $(scontrol --all show step "$SLURM_JOB_ID") in
+    *"StepId=$SLURM_JOB_ID."[0-9]*) idle=0 ;;
+    *"StepId=$SLURM_JOB_ID.batch"*) idle=$((idle + 1)) ;;
+  esac
 done
 """
 
@@ -149,7 +152,7 @@ class Slurm:
         """The command, and the script for its input, of a job that only holds the nodes."""
         pause = seconds_between_looks(lease)
         # The first step may come a look at the queue, a network fault and a login after the job's start.
-        script = _HOLDING.format(pause=pause, looks=math.ceil(lease / pause) + 2, step=STEP_NAME)
+        script = _HOLDING.format(pause=pause, looks=math.ceil(lease / pause) + 2)
         return self._sbatch("--no-requeue", "--output=/dev/null"), script
 
     def __repr__(self) -> str:

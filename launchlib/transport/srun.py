@@ -10,7 +10,7 @@ from launchlib.errors import HostError
 from launchlib.spec.env import matches
 from launchlib.spec.hostfiles import parse_hosts
 from launchlib.spec.hosts import HostSet
-from launchlib.spec.schedulers.slurm import IN_OUR_STEP, STEP_NAME, job_id
+from launchlib.spec.schedulers.slurm import IN_OUR_STEP, job_id
 from launchlib.transport import slurm_job
 from launchlib.transport.slurm_job import AllocatedNode, SlurmJob
 
@@ -34,8 +34,8 @@ _OF_THE_JOB = (
 _OF_NO_JOB = ("SLURM_CONF*", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_NETWORK", "SLURM_SPANK_*")
 # The rest of what a job leaves in a shell, and what would change the next one.
 _OF_SOME_JOB = (
-    "SLURM*", "SBATCH_*", "SALLOC_*", IN_OUR_STEP, "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
+    "SLURM*", "SBATCH_*", "SALLOC_*", "SCANCEL_*", IN_OUR_STEP,
+    "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
 )
 # Sites tell people to put these in their start-up files. Inside a job, all but the first may be that job's.
 _OF_THE_USER = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY")
@@ -96,7 +96,7 @@ class Steps:
         # Scripts read some of them, such as SLURM_CPUS_PER_TASK and SLURM_NNODES, so the node gets them back.
         restored = {**withheld, **self._variables_of(job), IN_OUR_STEP: self._id}
         command = [
-            *("srun", f"--jobid={self._id}", f"--job-name={STEP_NAME}", "--overlap"),
+            *("srun", f"--jobid={self._id}", "--job-name=launchlib", "--overlap"),
             *("--nodes=1", "--ntasks=1", f"--nodelist={node}"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered"),
             *([] if place.group is None else [f"--het-group={place.group}"]),

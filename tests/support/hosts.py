@@ -162,10 +162,19 @@ class Machine:
         self.sshd.wait()
 
     def remove_sshd(self):
-        """For good, as on a cluster's compute nodes."""
+        """As on a cluster's compute nodes."""
         self._has_sshd = False
         self.sshd.kill()
         self.sshd.wait()
+
+    @contextlib.contextmanager
+    def sshd_back(self):
+        self._has_sshd = True
+        self.revive()
+        try:
+            yield
+        finally:
+            self.remove_sshd()
 
     def revive(self):
         if self._has_sshd and self.sshd.poll() is not None:

@@ -80,9 +80,7 @@ class SlurmCluster:
             self.run("scancel", *jobs, check=False, on=self.controller, as_root=True)
         wait_until(lambda: not self.jobs(), KILL_WAIT + 30, "Slurm's jobs to end")
 
-    def start_munge(self, host):
-        """Again, for a login node that was killed."""
-        host.disk(_FOLDER / "munge.socket").unlink(missing_ok=True)
+    def _start_munge(self, host):
         names = ("socket", "key-file", "pid-file", "seed-file")
         self._serve(host, "munged", "--foreground", "--force", *(f"--{n}={_FOLDER}/munge.{n}" for n in names))
         wait_until(host.disk(_FOLDER / "munge.socket").exists, what=f"munged on {host.name}")
@@ -91,7 +89,7 @@ class SlurmCluster:
         key = os.urandom(128)
         for host in self.network.hosts:
             self._write_files(host, key)
-            self.start_munge(host)
+            self._start_munge(host)
         self._serve(self.controller, "slurmctld", "-D", "-i")
         for node in self.nodes:
             fake_gpus(node.disk(_FOLDER / "bin"), 2)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import attrs
 
-from launchlib import Exec, HostSet, Launcher, Policy
+from launchlib import Exec, HostSet, Launcher, Policy, Slurm
 
 from . import outages
 from .namespaces import find
@@ -80,3 +80,9 @@ def srun(request):
         (folder / program).chmod(0o755)
     request.getfixturevalue("monkeypatch").setenv("PATH", str(folder), prepend=":")
     return _way(slurm.nodes, HostSet(["n1:1", "n2:1"], srun=True, slurm_job=job))
+
+
+def slurm_login(request):
+    """srun's streams, relayed by the login host."""
+    lab = request.getfixturevalue("lab")
+    return _way(lab.nodes, Slurm(2, login=lab.login.name), ssh=lab.ssh)

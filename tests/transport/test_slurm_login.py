@@ -17,7 +17,7 @@ from support.commandline import DIRECT, LAUNCHLIB, launchlib
 from support.hosts import make_key
 from support.slurm import VARIABLES
 
-from launchlib import EnvSpec, HostError, JobInfo, Launcher, Mpirun, Policy, Slurm, SpecError
+from launchlib import EnvSpec, Exec, HostError, JobInfo, Launcher, Mpirun, Policy, Slurm, SpecError
 
 LATER = "--begin=now+2hours"
 WHERE = ["sh", "-c", "echo $RANK of $WORLD_SIZE on $SLURMD_NODENAME with $CUDA_VISIBLE_DEVICES"]
@@ -49,8 +49,8 @@ def flags(lab):
 @contextlib.contextmanager
 def caller(lab, state, *more):
     """`launchlib run`, once its job is "pending" or its ranks are "running"."""
-    later = [f"--sbatch-options={LATER}"] if state == "pending" else []
-    argv = [*LAUNCHLIB, "run", "--slurm", "2", *flags(lab), *later, *more, *SLEEP]
+    later = [f"--slurm-options={LATER}"] if state == "pending" else []
+    argv = [*LAUNCHLIB, "run", "--slurm-nodes", "2", *flags(lab), *later, *more, *SLEEP]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             process.said = ""
@@ -153,12 +153,13 @@ def test_on_the_login_node_an_outer_job_does_no_harm(lab):
     }
     harmful |= {
         "SLURM_LABELIO": "1",
+        "SCANCEL_PARTITION": "none",
         "CUDA_VISIBLE_DEVICES": "7",
         "SLURM_MEM_PER_CPU": "99999",
         "OWN": "mine",
     }
     text = "echo $SLURM_JOB_ID $SLURM_JOB_NODELIST $WORLD_SIZE gpus=$CUDA_VISIBLE_DEVICES $OWN $SEEN"
-    argv = ["launchlib", "run", "--slurm", "2", *DIRECT, f"--srun-options=--task-prolog={prolog}"]
+    argv = ["launchlib", "run", "--slurm-nodes", "2", *DIRECT, f"--srun-options=--task-prolog={prolog}"]
     argv = ["env", *(f"{name}={value}" for name, value in harmful.items()), *argv, "sh", "-c", text]
     before = logins(lab)
     output = lab.run("salloc", "-N1", "-n1", "--mem=1", *argv).stdout
@@ -174,11 +175,13 @@ def test_a_refusal_is_in_slurms_words(lab):
         HostError, match=r"(?s)^login: Slurm refused the job.*invalid partition specified: none"
     ):
         lab.launcher(partition="none").connect()
-    said = launchlib("run", "--slurm", 1, "--gpus-per-node", 3, *flags(lab), "true", code=125).stderr
+    said = launchlib(
+        "run", "--slurm-nodes", 1, "--slurm-gpus-per-node", 3, *flags(lab), "true", code=125
+    ).stderr
     assert "Requested node configuration is not available" in said
     with pytest.raises(HostError, match="unrecognized option '--no-such'"):
         lab.launcher(srun_options="--no-such").run("true")
-    with pytest.raises(HostError, match=r"cannot run sbatch.*Slurm\(login="):
+    with pytest.raises(HostError, match=r"no sbatch on PATH.*Slurm\(login="):
         Launcher(Slurm()).run("true")
     with pytest.raises(SpecError, match="no folder"):
         lab.launcher(options=LATER, env=EnvSpec(sync="absent")).run("true")
@@ -205,7 +208,7 @@ def test_a_job_waits_its_turn_and_one_that_is_cancelled_meanwhile_says_so(lab):
         [job] = set(lab.jobs()) - {other}
         lab.run("scancel", job)
         assert f"Slurm job {job} is cancelled" in process.stdout.read()
-    argv = [*LAUNCHLIB, "run", "--slurm", "2", *flags(lab), *WHERE]
+    argv = [*LAUNCHLIB, "run", "--slurm-nodes", "2", *flags(lab), *WHERE]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert any("pending (Resources)" in line for line in process.stderr)
         lab.run("scancel", other)
@@ -258,6 +261,21 @@ def test_a_network_fault_costs_no_step_and_no_output(lab):
             node.write("done", "")
         lines = job.wait().stdout(1).split()
     assert lines == [str(number + 1) for number in range(counted())]
+    assert_given_back(lab)
+    outages.dismiss_sshd(lab.login)
+
+
+def test_a_new_login_that_leads_to_another_login_node_tries_again(lab, tmp_path):
+    """Many sites put several behind one name. Here the other is the machine that runs slurmctld."""
+    other, target = lab.controller, tmp_path / "target"
+    target.write_text("login")
+    way = Exec(["sh", "-c", f'exec ssh -F {lab.ssh.config_file} $(cat {target}) "$@"', "{host}"])
+    with other.sshd_back(), lab.launcher(1).replace(transport=way).connect() as cluster:
+        target.write_text(other.name)
+        outages.reset(lab.login, "controller")
+        wait_until(lambda: other.sshd_log.read_text().count("Accepted ") >= 2)
+        target.write_text("login")
+        assert cluster.call(socket.gethostname) == ["n1"]
     assert_given_back(lab)
     outages.dismiss_sshd(lab.login)
 

@@ -18,6 +18,7 @@ from launchlib.transport.reach import Reach
 OVER_SSH = ["fabric", "ssh_program", "exec_ssh"]
 REDIALLED = [*OVER_SSH, "exec_nsenter"]
 ALL = ["local", "srun", *REDIALLED]
+ATTACHED = [*ALL, "slurm_login"]  # A detached job on Slurm's queue has its controller on a node.
 WAITER = """
 import os, signal, time
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"got it\\n"))
@@ -108,13 +109,13 @@ def test_close_delivers_what_was_written_then_ends_the_input(way, tmp_path):
             stream.write(b"more")
 
 
-@over(ALL)
+@over(ATTACHED)
 def test_functions_files_mpirun_and_a_failure(way, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "project").mkdir()
     (tmp_path / "project/job.sh").write_text("hostname >out-$OMPI_COMM_WORLD_RANK")
-    data, second = bytes(range(256)) * 4096, way.launcher.hosts[-1].name
     with way.launcher.connect() as cluster:
+        data, second = bytes(range(256)) * 4096, cluster.hosts[-1].name
         assert cluster.call(bytes.swapcase, data) == [data.swapcase()] * 2
         shipping = cluster.replace(via=engine("openmpi4"), env=EnvSpec(sync=tmp_path / "project"))
         fetched = shipping.run(["sh", "job.sh"]).download("out-*", tmp_path / "fetched")
@@ -140,7 +141,7 @@ def test_a_detached_job_outlives_its_controller_and_is_signalled_and_stopped(way
     wait_until_clean(way)
 
 
-@over(ALL)
+@over(ATTACHED)
 @pytest.mark.filterwarnings("ignore:launchlib")
 def test_a_killed_controller_leaves_nothing_long_before_the_lease_ends(way):
     way = ways.Way(way.launcher.replace(policy=Policy(grace=0.5, lease=3600)), way.machines)

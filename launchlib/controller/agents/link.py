@@ -41,6 +41,7 @@ class Link:
 
     def __init__(self, host: Host, settings: LinkSettings, folder: str = "", discard: str = "") -> None:
         self.host, self.folder, self.discard = host, folder, discard
+        self.machine = ""  # Its own name, for a host whose address may lead to any of several.
         self.is_local = settings.reach.is_local(host)
         self.contact = Contact(
             settings.policy, settings.reach.is_redialled(host), time.monotonic(), bool(settings.reach.relay)
@@ -179,6 +180,7 @@ class Link:
             "version": orders.VERSION,
             "folder": self.folder,
             "discard": "" if self.folder else self.discard,
+            "machine": self.machine,
             "purpose": "resume" if self._was_reached else "adopt",
             "journal": settings.journal,
             "delivered": self._channel.outbox.end - self._channel.backlog,

@@ -48,11 +48,14 @@ class LoginHost:
     async def link(self) -> Link:
         """Connected anew if it was lost."""
         async with self._connecting:
+            if self._is_closed:
+                raise self.error("the connection was closed")
             link = await self.link_set.link(self.host)
             if link is not self._link:
-                if not self.environ:
-                    found = await link.ask(orders.ReadLoginVariables(is_local=link.is_local), self._patience)
-                    self.environ = srun.outside_any_job(found)
+                link.machine, found = await link.ask(
+                    orders.DescribeLogin(is_local=link.is_local), self._patience
+                )
+                self.environ = self.environ or srun.outside_any_job(found)
                 self._link, link.listeners["login"] = link, self._hear
             return link
 
@@ -69,7 +72,7 @@ class LoginHost:
         order = orders.Submit(argv=[*argv], env=self.environ, script=script, is_owned=owned)
         job, cluster, said = await link.ask(order, self._patience)
         if not job:
-            raise self.error(said if said.startswith("cannot run") else f"Slurm refused the job:\n{said}")
+            raise self.error(f"Slurm refused the job:\n{said}")
         if cluster:
             self.environ["SLURM_CLUSTERS"] = cluster
         self._owned = job if owned else self._owned
@@ -83,8 +86,6 @@ class LoginHost:
         return slurm_job.parse(job, output)
 
     def error(self, why: str) -> HostError:
-        if why.startswith("cannot run"):
-            why += ". Name a host that has Slurm's commands, as in Slurm(login='me@cluster')"
         return HostError({self.host.name: why})
 
     def open(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Stream:
@@ -95,9 +96,9 @@ class LoginHost:
         return stream
 
     async def close(self) -> None:
-        self._is_closed = True
         if self._cancelling:
             await self._cancelling
+        self._is_closed = True
         await self.link_set.close()
 
     def _hear(self, link: Link, news: HostNews) -> None:

@@ -25,7 +25,6 @@ from launchlib.spec.via import _to_options
 
 #: Holds the job's id in the steps that launchlib makes. A job that is submitted from there has another.
 IN_OUR_STEP = "LAUNCHLIB_SLURM_JOB"
-STEP_NAME = "launchlib"
 # Slurm numbers the batch script, salloc's shell and adopted SSH logins as steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 # fmt: off
