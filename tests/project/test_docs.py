@@ -13,13 +13,15 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (not run|file): ([^\n]+) -->\n)?```python\n(.*?)^```$", re.M | re.S)
+ON_A_CLUSTER = [ROOT / "README.md", DOCS / "tutorial.md"]  # display/test_tutorial.py runs these.
+PROGRAMS = [page for page in PAGES if BLOCK.search(page.read_text()) and page not in ON_A_CLUSTER]
 
 
 def page_id(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=page_id)
+@pytest.mark.parametrize("page", PROGRAMS, ids=page_id)
 def test_examples_run(page, tmp_path):
     """A page's blocks are one program. One that names a file is saved there, and run if it is a test."""
     shutil.copy(ROOT / "examples" / "train.py", tmp_path)
