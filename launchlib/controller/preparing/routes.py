@@ -30,9 +30,11 @@ async def find_routes(
         is_chosen = hosts[0].address or hosts[0].interface
         return [network.route_for(hosts[0], facts[0], "127.0.0.1") if is_chosen else network.LOOPBACK]
     async with beacons_on(links) as beacons:
-        return await _Search(hosts, links, facts, beacons).run(
-            network.candidates(hosts[0], facts[0], facts, named)
-        )
+        candidates = network.candidates(hosts[0], facts[0], facts, named)
+        # The best address mostly works, and then nobody need wait for those that drop packets.
+        with contextlib.suppress(HostError):
+            return await _Search(hosts, links, facts, beacons, _PATIENCE).run(candidates[:1])
+        return await _Search(hosts, links, facts, beacons, _SECONDS).run(candidates)
 
 
 @contextlib.asynccontextmanager
@@ -64,7 +66,9 @@ class _Search:
         links: Sequence[Link],
         facts: Sequence[HostFacts],
         beacons: Sequence[tuple[int, str]],
+        seconds: float,
     ) -> None:
+        self._seconds = seconds
         self._hosts, self._links, self._facts, self._beacons = hosts, links, facts, beacons
 
     async def run(self, candidates: list[str]) -> list[Route]:
@@ -100,5 +104,7 @@ class _Search:
 
     async def _reach(self, origin: int, target: int, addresses: list[str]) -> dict[str, str]:
         port, token = self._beacons[target]
-        order = ReachBeacon(addresses=addresses, port=port, token=token, timeout=_SECONDS, patience=_PATIENCE)
+        order = ReachBeacon(
+            addresses=addresses, port=port, token=token, timeout=self._seconds, patience=_PATIENCE
+        )
         return await self._links[origin].ask(order, 60)
