@@ -7,6 +7,7 @@ import gc
 import marshal
 import os
 import sys
+import zlib
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
 TYPE_CHECKING = False
@@ -38,7 +39,7 @@ class _FromMemory(SourceFileLoader):
     def get_data(self, path: str) -> bytes:
         if path not in self._files:  # Such as the bytecode for another Python.
             raise FileNotFoundError(path)
-        return self._files[path]
+        return zlib.decompress(self._files[path])
 
     def path_stats(self, path: str) -> dict[str, int]:
         return {"mtime": 0, "size": 0}
@@ -51,11 +52,20 @@ class _FromMemory(SourceFileLoader):
 
 
 def unpack(folder: str, files: dict[str, bytes]) -> None:
+    """Each file's content is compressed. None is left half written."""
     for parent in sorted({name.rpartition("/")[0] for name in files}):
         os.makedirs(f"{folder}/{parent}", exist_ok=True)
     for name, content in files.items():
-        with open(f"{folder}/{name}", "wb") as file:
-            file.write(content)
+        descriptor = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            rest = zlib.decompress(content)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        except OSError:
+            os.unlink(f"{folder}/{name}")
+            raise
+        finally:
+            os.close(descriptor)
 
 
 def back_door(folder: str) -> str:
@@ -96,8 +106,8 @@ def _why_folder_must_last(options: BootOptions) -> str | None:
     return None
 
 
-def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[str, bytes]) -> None:
-    """``files`` are for the folder, where other processes need them. The agent's ``own`` stay in memory."""
+def boot(options: BootOptions, marker: str, shared: dict[str, bytes], own: dict[str, bytes]) -> None:
+    """The ``shared`` files go in the folder, for other processes. The agent's ``own`` stay in memory."""
     if os.uname().sysname != "Linux":
         sys.exit(f"ranks run only on Linux, and this is {os.uname().sysname}")
     if options["machine"] not in ("", os.uname().nodename):  # That this one has no agent would prove nothing.
@@ -106,7 +116,7 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[s
     if is_ours(options["discard"]) and not _find_agent(options["discard"])[0]:
         _remove(options["discard"])
     folder, version, agent = options["folder"], options["version"], None
-    files[f"version-{version}"] = b""
+    shared[f"version-{version}"] = zlib.compress(b"")
     if folder:
         agent, found = _find_agent(folder)
         if found > version:
@@ -116,11 +126,11 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[s
         elif options["journal"] and is_ours(folder) and os.path.exists(os.path.join(folder, "journal")):
             for part in ("agent", "protocol"):  # Whatever is left of them, and of whichever version.
                 _remove(os.path.join(folder, "_launchlib", part))
-            unpack(folder, files)
+            unpack(folder, shared)
         else:
             folder = ""
     else:
-        folder = _new_folder(files, _why_folder_must_last(options))
+        folder = _new_folder(shared, _why_folder_must_last(options))
     try:
         os.write(1, os.fsencode(f"{marker}{version} {folder}\n"))
     except OSError:  # The controller has died meanwhile.
@@ -130,12 +140,12 @@ def boot(options: BootOptions, marker: str, files: dict[str, bytes], own: dict[s
     if agent:
         _hand_over(agent, version, options["purpose"])
     if folder:
-        sys.meta_path.insert(0, _FromMemory(folder, {**files, **own}))
+        sys.meta_path.insert(0, _FromMemory(folder, {**shared, **own}))
         link = __import__("_launchlib.agent.guard", fromlist=["split"]).split(folder, options)
         main = __import__("_launchlib.agent.main", fromlist=["Agent"])
         gc.freeze()
         gc.enable()
-        main.Agent(folder, options, files, own).serve(*link)
+        main.Agent(folder, options, shared, own).serve(*link)
 
 
 def _find_agent(folder: str) -> tuple[_socket.socket | None, int]:

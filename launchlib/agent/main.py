@@ -6,7 +6,6 @@ import contextlib
 import marshal
 import os
 import time
-import zlib
 
 from ..protocol import orders
 from ..protocol.files import FileQuery, PruneEnvironments
@@ -99,13 +98,8 @@ class Agent:
         if not boot.is_ours(self.folder):
             os.mkdir(self.folder, 0o700)
             guard.lock(self.folder)
-        lacking = {
-            name: content
-            for name, content in self._files.items()
-            if not os.path.exists(path := os.path.join(self.folder, name))
-            or os.path.getsize(path) != len(content)
-        }
-        boot.unpack(self.folder, lacking)
+        lacking = [name for name in self._files if not os.access(f"{self.folder}/{name}", os.F_OK)]
+        boot.unpack(self.folder, {name: self._files[name] for name in lacking})
         for run in self._runs.values():
             os.makedirs(run.folder, exist_ok=True)
         if not os.path.exists(self.context.address):
@@ -165,7 +159,7 @@ class Agent:
 
     @orders.InstallRankFiles.handler
     def _install(self, order: orders.InstallRankFiles) -> None:
-        self._files.update({**self._own_files, **marshal.loads(zlib.decompress(order.blob))})
+        self._files.update({**self._own_files, **marshal.loads(order.blob)})
         self._restore()
 
     @orders.OpenHatch.handler

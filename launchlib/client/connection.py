@@ -36,9 +36,11 @@ T = TypeVar("T")
 TICK_SECONDS = 0.1
 # The standard library stays in front, so that a stray types.py beside the user's script breaks nothing.
 # Imports make many objects and no garbage: collecting less often takes a fifth off them.
+# asyncio does without ssl if that is missing, and none of its connections here has TLS.
 _ENTRY = (
     "import gc, json, sys; gc.set_threshold(50_000); "
     "sys.path[:] = [p for p in sys.path if '-packages' not in p] + json.loads(sys.argv[1]); "
+    "sys.modules['ssl'] = None; import asyncio; del sys.modules['ssl']; "
     "from launchlib.controller.main import main; main()"
 )
 # The user's program may have restored SIGPIPE's default. A Mac turns it off for a socket, not for a call.

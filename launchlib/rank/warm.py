@@ -22,6 +22,7 @@ from ..agent.place import PROJECT_HOOKS
 from ..protocol.keeper import CannotFork, Spawn
 from ..protocol.message import local_frame
 from . import absent, forking, hook
+from . import watcher as watcher  # Or each rank would import it.
 from .ending import Ending
 from .store import hasten_rendezvous, wait_for_store
 

@@ -77,7 +77,7 @@ def test_a_host_loads_starts_and_writes_little_for_a_plain_command(network, monk
     spy = (
         "import posix, sys\n"
         "def note(event, details):\n"
-        "    is_new = event == 'open' and details[1] == 'w'\n"
+        "    is_new = event == 'open' and details[2] & posix.O_TRUNC\n"
         "    if is_new or event in ('import', 'os.fork', 'subprocess.Popen'):\n"
         "        log = posix.open('/tmp/noted', posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT)\n"
         "        posix.write(log, f'{event} {details and details[0]}\\n'.encode())\n"
@@ -85,8 +85,9 @@ def test_a_host_loads_starts_and_writes_little_for_a_plain_command(network, monk
         "sys.addaudithook(note)\n"
     )
     patch = (
-        "from launchlib.controller.agents import bootstrap; source = bootstrap._boot_source(); "
-        f"bootstrap._boot_source = lambda: source.replace('import _socket', {spy!r} + 'import _socket', 1); "
+        "from launchlib.controller.agents import bootstrap; source = bootstrap._boot()[0].decode(); "
+        f"source = source.replace('import _socket', {spy!r} + 'import _socket', 1); "
+        "bootstrap._boot = lambda: (source, None, None); "
     )
     monkeypatch.setattr(
         connection, "_ENTRY", connection._ENTRY.replace("from launchlib", patch + "from launchlib")

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import marshal
 import os
 import shlex
 import sys
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -109,8 +110,9 @@ class Bootstrap:
             self._enter(stream, interpreters.container)
         marker = f"agent-{self._token}:"
         with _packing:  # Or each login's thread would find the cache empty, and fill it.
-            files = _agent_files() if options["journal"] or not options["folder"] else b""
-        payload = marshal.dumps((_boot_source(), dict(options), marker, files), 4)
+            boot = _boot()
+            files = _agent_files() if options["journal"] or not options["folder"] else ({}, {})
+        payload = marshal.dumps((*boot, dict(options), marker, *files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
         rest = self._skip_to(stream, marker.encode())
@@ -161,8 +163,9 @@ class Bootstrap:
 
 def _shell_line(interpreters: Interpreters, size: int) -> str:
     code = (
-        f"import marshal, zlib; s, o, m, f = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
-        "g = {}; exec(s, g); g['boot'](o, m, *(marshal.loads(zlib.decompress(f)) if f else ({}, {})))"
+        "import marshal, _frozen_importlib_external as i; "
+        f"s, n, c, *a = marshal.loads(open(0, 'rb', closefd=False).read({size})); "
+        "g = {}; exec(marshal.loads(c) if n == i.MAGIC_NUMBER else s, g); g['boot'](*a)"
     )
     named = interpreters.named or "python3"
     others = [
@@ -190,15 +193,19 @@ def _one_line(text: str) -> str:
 
 
 @functools.cache
-def _boot_source() -> str:
-    return (_PACKAGE / "agent" / "boot.py").read_text()
+def _boot() -> tuple[bytes, bytes, bytes]:
+    """Its source, and for a Python with this magic number its code."""
+    path = _PACKAGE / "agent" / "boot.py"
+    return path.read_bytes(), importlib.util.MAGIC_NUMBER, _code_of(path)
 
 
 @functools.cache
-def _agent_files() -> bytes:
-    files = _with_bytecode(_PACKAGE, FOLDER_PATHS, "_launchlib")
+def _agent_files() -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """For the folder, and the agent's own. Each is compressed by itself, since a host needs only some."""
+    extra = {"_launchlib/__init__.py": b"", "launchlib.py": _STAND_IN}
+    files = itertools.chain(extra.items(), _with_bytecode(_PACKAGE, FOLDER_PATHS, "_launchlib"))
     own = _with_bytecode(_PACKAGE, AGENT_PATHS - FOLDER_PATHS, "_launchlib")
-    return _pack(({"_launchlib/__init__.py": b"", "launchlib.py": _STAND_IN, **files}, own))
+    return _compressed(files), _compressed(own)
 
 
 @functools.cache
@@ -208,21 +215,23 @@ def rank_files() -> bytes:
 
     theirs = Path(cloudpickle.__file__).parent
     ours = set(_PACKAGE.glob("rank/**/*.py")) - AGENT_PATHS
-    files = _with_bytecode(_PACKAGE, ours, "_launchlib")
-    return _pack({**files, **_with_bytecode(theirs, theirs.glob("*.py"), "_launchlib/cloudpickle")})
+    files = _compressed(_with_bytecode(_PACKAGE, ours, "_launchlib"))
+    files |= _compressed(_with_bytecode(theirs, theirs.glob("*.py"), "_launchlib/cloudpickle"))
+    return marshal.dumps(files, 4)
 
 
-def _with_bytecode(root: Path, paths: Iterable[Path], prefix: str) -> dict[str, bytes]:
+def _with_bytecode(root: Path, paths: Iterable[Path], prefix: str) -> Iterator[tuple[str, bytes]]:
     """Compiling would take a host with our Python longer than all the rest of the agent's start."""
-    files = {}
     for path in paths:
-        name = Path(prefix, path.relative_to(root))
-        code = importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem)
-        cached = name.parent / "__pycache__" / f"{name.stem}.{sys.implementation.cache_tag}.pyc"
-        files[str(name)] = path.read_bytes()
-        files[str(cached)] = _UNCHECKED_BYTECODE + marshal.dumps(code)
-    return files
+        name = prefix + str(path).removeprefix(str(root))
+        yield name, path.read_bytes()
+        cached = f"{os.path.dirname(name)}/__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"
+        yield cached, _UNCHECKED_BYTECODE + _code_of(path)
 
 
-def _pack(files: dict[str, bytes] | tuple[dict[str, bytes], ...]) -> bytes:
-    return zlib.compress(marshal.dumps(files, 4), 1)
+def _code_of(path: Path) -> bytes:
+    return marshal.dumps(importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem))
+
+
+def _compressed(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
+    return {name: zlib.compress(content, 1) for name, content in files}
