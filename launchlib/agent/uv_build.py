@@ -94,7 +94,10 @@ class UvBuild:
             return
         make_private("envs")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        arguments = [str(Path(__file__).parents[2]), self._key, *order.options]
+        folder = str(Path(__file__).parents[2])
+        if "TMPDIR" not in order.environment["vars"]:
+            env["TMPDIR"] = folder  # What uv or a killed compiler leaves there then goes with the agent.
+        arguments = [folder, self._key, *order.options]
         with self._lock:
             if not self._is_closed:
                 self._process = subprocess.Popen(

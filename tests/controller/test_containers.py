@@ -10,7 +10,7 @@ from support.images import apptainer
 from support.launching import engine
 from support.uv_projects import Index, install_uv
 
-from launchlib import EnvSpec, HostError, Job, JobFailed, Launcher, SpecError
+from launchlib import EnvSpec, HostError, Job, JobFailed, Launcher, Policy, SpecError
 
 # Each entry gets a /tmp, a home, a process table and variables of its own.
 CONTAINED = "--containall --scratch $HOME"
@@ -45,7 +45,9 @@ def hosts(network, image, tmp_path):
 def inside(network, options="", count=2, **fields):
     env = EnvSpec(container=apptainer(f"--bind /srv/signs {options}"), **fields)
     hosts = network.hostset(1, count=count)
-    return Launcher(hosts, ssh=network.ssh, env=env, via="direct", backend=None, echo=False)
+    return Launcher(
+        hosts, ssh=network.ssh, env=env, via="direct", backend=None, echo=False, policy=Policy(lease=120)
+    )
 
 
 def wait_for_ranks(job):

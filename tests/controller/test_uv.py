@@ -231,7 +231,12 @@ def test_hosts_with_one_home_build_once(network, index, shared, tmp_path):
     for host in hosts:
         host.disk.mount(shared, host.home, writable=True)
         host.mount(UV.parent, "/srv/tools")
-    env = EnvSpec(sync=index.project(tmp_path / "project"), uv="--extra more", prepend={"PATH": "/srv/tools"})
+    env = EnvSpec(
+        {"UV_HTTP_TIMEOUT": 600},
+        sync=index.project(tmp_path / "project"),
+        uv="--extra more",
+        prepend={"PATH": "/srv/tools"},
+    )
     launcher = Launcher("node[0,2,3]", ssh=network.ssh, env=env, via="direct", backend=None, echo=False)
     index.asked.clear()
     index.flows.clear()

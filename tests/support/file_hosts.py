@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from launchlib.agent import files_in, files_out  # noqa: F401 - they answer the orders
+from launchlib.agent import files_in, files_out, uv_store  # noqa: F401 - they answer the orders
 from launchlib.errors import HostError
 from launchlib.protocol.orders import Order
 from launchlib.protocol.reports import Answered

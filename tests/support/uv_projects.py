@@ -15,12 +15,11 @@ import threading
 import zipfile
 from pathlib import Path
 
-import uv
-
+from . import require
 from .file_hosts import write
 from .software import PACKAGES, PACKAGES_ON_HOSTS
 
-UV = Path(uv.find_uv_bin())
+UV = Path(sysconfig.get_path("scripts"), "uv")
 MINOR = "{}.{}".format(*sys.version_info)
 _PYPROJECT = """\
 [project]
@@ -52,6 +51,7 @@ class Index:
     """
 
     def __init__(self, folder, address):
+        require(UV.exists(), "needs uv, from the dev extra")
         self.folder, self.asked, self.flows = Path(folder), [], threading.Event()
         self.flows.set()
         index = self

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import attrs
 import pytest
-from support import faults, outages, require_mpirun, wait_until
+from support import faults, images, outages, require_mpirun, wait_until
 from support.commandline import DIRECT, LAUNCHLIB, launchlib
 from support.hosts import make_key
 from support.slurm import VARIABLES
+from support.uv_projects import Index
 
-from launchlib import EnvSpec, Exec, HostError, JobInfo, Launcher, Mpirun, Policy, Slurm, SpecError
+from launchlib import EnvSpec, Exec, HostError, JobInfo, Launcher, Mpirun, Output, Policy, Slurm, SpecError
 
 LATER = "--begin=now+2hours"
 WHERE = ["sh", "-c", "echo $RANK of $WORLD_SIZE on $SLURMD_NODENAME with $CUDA_VISIBLE_DEVICES"]
@@ -340,4 +341,43 @@ def test_files_come_from_the_nodes_and_later_from_a_shared_home(lab, tmp_path):
     assert [path.read_text() for path in result.download("rank*", tmp_path / "late")] == ["0\n", "1\n"]
     JobInfo.find(result.log_dir).remove_copies()
     assert list(home.rglob("rank0")) == []
+    assert_given_back(lab)
+
+
+def test_a_session_in_a_uv_project_with_nothing_installed_on_the_cluster(lab, tmp_path):
+    def total():
+        import study
+        import tool
+        import torch
+
+        value = torch.ones(1)
+        torch.distributed.all_reduce(value)
+        return value.item(), study.WORD, tool.VERSION
+
+    home = lab.share_home()
+    with Index(tmp_path / "index", lab.network.controller_address) as index:
+        index.add_uv()
+        project = index.project(tmp_path / "project", ["tool==1.0", "installed-torch"])
+        env = EnvSpec({"PIP_INDEX_URL": f"{index.url}/simple"}, sync=project, uv=True)
+        with lab.launcher(env=env, via="torchrun", backend="gloo").session() as session:
+            assert session.call(total) == [(2, "first", "1.0")] * 2
+    assert len([*home.glob(".cache/launchlib/envs/*.*")]) == 1
+    assert_given_back(lab)
+
+
+def test_ranks_in_a_container_get_slurm_s_gpus_and_its_signal(lab, tmp_path):
+    code = (
+        "import os, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])\n"
+        "os.write(1, b'%(FROM_THE_IMAGE)s %(CUDA_VISIBLE_DEVICES)s\\n' % os.environb)\n"
+        "signal.sigwait([signal.SIGUSR1])"
+    )
+    image = images.build_image(tmp_path / "image")
+    for node in lab.nodes:
+        images.provide(node, image)
+    launcher = lab.launcher(gpus_per_node=1, env=EnvSpec(container=images.apptainer()), echo=False)
+    with launcher.start(["python", "-c", code]) as job:
+        lines = (event for event in job.events(follow=True) if isinstance(event, Output))
+        assert [next(lines).text for _ in range(2)] == ["yes 0\n"] * 2
+        lab.run("scancel", "--signal=USR1", *lab.jobs())
+        assert job.wait(60).ok
     assert_given_back(lab)

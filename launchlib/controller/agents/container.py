@@ -6,8 +6,8 @@ from launchlib.agent.place import OUTSIDE
 from launchlib.agent.shell_tools import DEFINE_TOOLS
 
 PULL_SECONDS = 900.0  # A first entry may fetch and unpack many gigabytes.
-#: What the shell inside runs first.
-ARRIVAL = f'export {OUTSIDE}="$1"'
+#: What the shell inside runs first. A scheduler's warnings are for the ranks, and a runtime forgets that.
+ARRIVAL = f'export {OUTSIDE}="$1"; trap "" USR1 USR2'
 _DESCRIBE_HOST = """"$(readlink /proc/self/ns/net; cut -d ' ' -f 3 /proc/self/mountinfo | sort -u)\""""
 
 

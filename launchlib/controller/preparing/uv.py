@@ -19,10 +19,12 @@ from launchlib.spec.ranges import fold_names
 
 _QUIET_SECONDS = 20.0
 _LAST_LINES = 30
-_ONE_PACKAGE = re.compile(r" [-+~] |\s*$")
+_DETAIL = re.compile(r" [-+~] |\s*($|Creating virtual|Resolved|Built|Prepared)")
 _REMEDIES = {
     r"needs to be updated": "Run `uv lock` in the project, or take the lock as it is with uv='--frozen'",
-    r"incompatible with the project's Python": "Launch from a Python that it allows, as with `uv run`",
+    r"incompatible with the project's Python": (
+        "Launch from a Python that it allows, as with `uv run`; for a script, EnvSpec(python=...) will do"
+    ),
     r"dns error|tcp connect error|error sending request": (
         "If the host has no internet, set HTTPS_PROXY in EnvSpec, or launch once on a host that has it and "
         "shares this one's home"
@@ -43,14 +45,14 @@ class UvBuilder:
 
     def __init__(self, request: Request, notice: Callable[[str], None]) -> None:
         self._request, self._notice = request, notice
-        self._building: dict[str, float] = {}  # Since when.
-        self._done: list[str] = []
+        self._pending: set[str] = set()
+        self._builders: set[str] = set()  # Those that had no such environment, since ``_began``.
         self._said: set[str] = set()
-        self._spoke = 0.0
+        self._began = self._spoke = 0.0
 
     async def build(self, link: Link, shipped: str) -> Built:
         """Raises HostError, in uv's words. To cancel this is to stop the build."""
-        request, name, began = self._request, link.host.name, time.monotonic()
+        request, name = self._request, link.host.name
         host = next((host for host in request.hosts if host.name == name), link.host)
         order = BuildWithUv(
             token=os.urandom(8).hex(),
@@ -63,39 +65,41 @@ class UvBuilder:
             container=request.env.container,
         )
         lines: list[str] = []
+        if not self._pending:
+            self._began, self._builders = time.monotonic(), set()
+        self._pending.add(name)
         try:
             while True:
                 progress = await link.ask(order)
                 lines += progress["lines"]
                 if progress["code"]:
+                    self._builders.discard(name)
                     raise HostError({name: request.mask(_failure(lines, progress["code"]))})
                 if lines or not progress["built"]:
-                    self._advance(name, began, progress["lines"])
+                    self._advance(name, progress["lines"])
                 if built := progress["built"]:
                     break
         finally:
             link.send(LetGo(token=order.token))
-            was_building = self._building.pop(name, None)
-        if was_building:
-            self._done.append(name)
-            if not self._building:
-                seconds = time.monotonic() - began
-                self._tell(f"the environment is ready on {fold_names(sorted(self._done))} ({seconds:.0f} s)")
-                self._done.clear()
+            self._pending.discard(name)
+        if self._builders and not self._pending:
+            self._tell_how_long("the environment is ready", self._builders)
         return Built(f"{built[0]}/bin/python", {"VIRTUAL_ENV": built[0], PROJECT_HOOKS: built[1]})
 
-    def _advance(self, host: str, began: float, lines: list[str]) -> None:
-        if not self._building:
+    def _advance(self, host: str, lines: list[str]) -> None:
+        if not self._builders:
             self._tell("building the project's environment with uv")
-        self._building[host] = began
+        self._builders.add(host)
         for line in lines:
-            gist = re.sub(r"/\S+| in [\d.]+m?s$", "", line)  # Paths and times differ from host to host.
-            if gist not in self._said and not _ONE_PACKAGE.match(line):
+            gist = re.sub(r" @ file://.*| in [\d.]+m?s$", "", line.strip())  # The same on every host.
+            if gist not in self._said and not _DETAIL.match(line):
                 self._said.add(gist)
-                self._tell(f"{host}: {line.strip()}")
+                self._tell(f"{host}: {gist}")
         if time.monotonic() - self._spoke > _QUIET_SECONDS:
-            seconds = time.monotonic() - min(self._building.values())
-            self._tell(f"uv is still at work on {fold_names(sorted(self._building))} ({seconds:.0f} s)")
+            self._tell_how_long("uv is still at work", self._pending)
+
+    def _tell_how_long(self, state: str, hosts: set[str]) -> None:
+        self._tell(f"{state} on {fold_names(sorted(hosts))} ({time.monotonic() - self._began:.0f} s)")
 
     def _tell(self, text: str) -> None:
         self._spoke = time.monotonic()
