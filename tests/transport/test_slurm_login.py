@@ -18,7 +18,19 @@ from support.hosts import make_key
 from support.slurm import VARIABLES
 from support.uv_projects import Index
 
-from launchlib import EnvSpec, Exec, HostError, JobInfo, Launcher, Mpirun, Output, Policy, Slurm, SpecError
+from launchlib import (
+    Elastic,
+    EnvSpec,
+    Exec,
+    HostError,
+    JobInfo,
+    Launcher,
+    Mpirun,
+    Output,
+    Policy,
+    Slurm,
+    SpecError,
+)
 
 LATER = "--begin=now+2hours"
 WHERE = ["sh", "-c", "echo $RANK of $WORLD_SIZE on $SLURMD_NODENAME with $CUDA_VISIBLE_DEVICES"]
@@ -88,6 +100,7 @@ def test_a_cluster_queues_once_for_all_that_it_runs(lab, capfd):
         assert cluster.pool(2).map(abs, [-1, -2]) == [[1, 1], [2, 2]]
         for part in (launcher.hosts[1:].with_slots(1), "n2:1"):
             assert cluster.replace(hosts=part).run(WHERE).stdout() == "0 of 1 on n2 with 0,1\n"
+        assert cluster.replace(elastic=Elastic("1:2")).run("true").plan.hosts == ("n1", "n2")
         with pytest.raises(SpecError, match="connect anew"):
             cluster.replace(hosts=Slurm(2))
         assert (lab.jobs(), sorted(steps(lab))) == ([job], ["batch", "launchlib", "launchlib"])

@@ -19,7 +19,7 @@ from launchlib.elastic.rules import Decision, GiveUp, Rules, Start, State, Stop,
 from launchlib.errors import HostError, SpecError
 from launchlib.failure import Failure
 from launchlib.planning.request import Request
-from launchlib.spec.hosts import Host, HostSet
+from launchlib.spec.hosts import Host
 
 _LOGIN_SECONDS = 5.0
 
@@ -143,7 +143,7 @@ class ChangingHosts:
         self._candidates.hold(hosts, retry)
         # Secrets are masked, and outputs fetched, by the list of hosts.
         self._ever_known.update({host.name: host for host in hosts})
-        known = HostSet(self._ever_known.values(), srun=self._request.hosts.srun)
+        known = self._request.hosts._holding(self._ever_known.values())
         reporter = self._supervisor.reporter
         reporter.mask = attrs.evolve(self._request, hosts=known).mask
         reporter.set_hosts(known)
