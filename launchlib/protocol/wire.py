@@ -174,3 +174,8 @@ class Channel:
         self.acknowledged = max(self.acknowledged, offset)
         self.sent = max(self.sent, offset)
         self.outbox.release(self.acknowledged)
+
+
+def greeting(token: str, visitor_port: int) -> bytes:
+    """What a process tells one that watches for its end. Behind a proxy, the two disagree on the port."""
+    return token.encode() + visitor_port.to_bytes(2, "big")

@@ -8,6 +8,7 @@ import pytest
 
 from launchlib.elastic import lookout
 from launchlib.elastic.lookout import Post, see_end
+from launchlib.protocol.wire import greeting
 
 
 def test_a_post_that_closes_is_seen_to_end_and_one_that_was_never_met_is_not():
@@ -34,6 +35,9 @@ def test_a_post_that_closes_is_seen_to_end_and_one_that_was_never_met_is_not():
         (["close", "reset"], False),  # A proxy ended the first, and the node answered again.
         (["reset", "close"], True),
         (["close", "hang up at once"], False),  # A proxy that cannot reach the node.
+        (["close", *["reset at once"] * 3], False),  # Another.
+        (["close", "reset at once"], True),  # The listener outlived the connection by a moment.
+        (["greet from behind a proxy"], False),  # And the proxy ends.
     ],
 )
 def test_only_an_orderly_close_and_then_a_refusal_is_an_end(endings, is_seen, monkeypatch):
@@ -53,12 +57,12 @@ def test_only_an_orderly_close_and_then_a_refusal_is_an_end(endings, is_seen, mo
             watching = asyncio.ensure_future(see_end("a#1", *listener.getsockname()))
             for number, ending in enumerate(endings, 1):
                 with (await loop.sock_accept(listener))[0] as visitor:
-                    if ending != "hang up at once":
-                        visitor.send(b"a#1")
+                    if not ending.endswith("at once"):
+                        visitor.send(greeting("a#1", visitor.getpeername()[1] ^ ("proxy" in ending)))
                         await met.get()
                     if number == len(endings):
                         listener.close()
-                    if ending == "reset":
+                    if ending.startswith("reset"):
                         visitor.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         assert await watching is is_seen
 
