@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import socket
+import statistics
 import subprocess
 import tempfile
 import threading
@@ -69,7 +70,8 @@ def crew(name, env, **place):
 
 def compare(title, crews, task, repeats):
     contestants = {label: lambda ask=ask: ask(*task) for label, ask in crews.items()}
-    in_turn(contestants, 1)
+    for ask in crews.values():
+        ask(*task[:2], 1)
     show(title, in_turn(contestants, repeats), "ms")
 
 
@@ -100,8 +102,9 @@ def plain_ssh(network, options):
         ]
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ssh:
             ssh.stdout.read(1)
-            data, began = memoryview(bytearray(10**6)), time.perf_counter()
+            data, seconds = memoryview(bytearray(10**6)), []
             for _ in range(times):
+                began = time.perf_counter()
                 ssh.stdin.write(b"\n")
                 for _ in range(megabytes if task == "array" else 0):
                     ssh.stdin.write(data)
@@ -109,7 +112,8 @@ def plain_ssh(network, options):
                 for _ in range(4 * megabytes if task == "back" else 0):
                     ssh.stdout.readinto(data)
                 assert ssh.stdout.read(1) == b"\n"
-            return (time.perf_counter() - began) / times
+                seconds.append(time.perf_counter() - began)
+            return statistics.median(seconds)
 
     return ask
 
@@ -153,8 +157,8 @@ def remote(repeats):
             "Ray": stack.enter_context(crew("ray", env, address=f"{here}:6379")),
         }
         compare("Empty call on 4 live ranks of another host", crews, ("empty", 0, 100), repeats)
-        compare("A 100 MB array to 4 live ranks of another host", crews, ("array", 100, 2), repeats)
-        compare("25 MB back from each", crews, ("back", 25, 2), repeats)
+        compare("A 100 MB array to 4 live ranks of another host", crews, ("array", 100, 3), repeats)
+        compare("25 MB back from each", crews, ("back", 25, 3), repeats)
 
 
 def _peak_megabytes(pid):

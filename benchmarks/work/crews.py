@@ -1,11 +1,13 @@
 """Four live ranks of launchlib or of a peer. Each line of input names a task, and is answered with seconds.
 
 Usage: crews.py NAME [PLACE], where the place is JSON that says how to reach another host.
+A task is done several times, and the median counts.
 Whoever gets an array reads all of it, so that nobody gains by putting the work off.
 """
 
 import contextlib
 import json
+import statistics
 import sys
 import time
 
@@ -94,9 +96,12 @@ def main(name, place="{}"):
     with globals()[name](**json.loads(place)) as call:
         for line in sys.stdin:
             task, megabytes, times = line.split()
-            action, began = prepare(call, task, int(megabytes)), time.perf_counter()
-            assert all(action() for _ in range(int(times)))
-            print("seconds", (time.perf_counter() - began) / int(times), flush=True)
+            action, seconds = prepare(call, task, int(megabytes)), []
+            for _ in range(int(times)):
+                began = time.perf_counter()
+                assert action()
+                seconds.append(time.perf_counter() - began)
+            print("seconds", statistics.median(seconds), flush=True)
 
 
 if __name__ == "__main__":
