@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from measure import PYTHON, WORK, in_turn, one_thread, processes, run, show
-from support import wait_until
+from support import namespaces, wait_until
 from support.hosts import Network
 from support.software import PACKAGES_ON_HOSTS
 
@@ -22,11 +22,14 @@ from launchlib import SSH, Launcher
 
 PEERS = {"launchlib": "launchlib", "Monarch": "monarch", "Ray": "ray"}
 RAY_VARIABLES = {
-    "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
     "RAY_AUTH_MODE": "disabled",
+    # The rest keeps Ray from turning to any address but loopback. Check that again for a new version.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # A head may report that its statistics are off.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Else it learns its address from the route to a public one.
+    "TPU_VISIBLE_CHIPS": "",  # It would ask Google's metadata service about a TPU.
 }
-ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Ray then keeps to loopback.
 CIPHERS = {"ssh": [], "ssh, with AES-GCM as launchlib": ["-c", "aes128-gcm@openssh.com"]}
 LATENCY = 0.05
 
@@ -34,12 +37,13 @@ LATENCY = 0.05
 @contextlib.contextmanager
 def tidy():
     """Gives the variables for the peers, and ends the processes that they leave."""
+    assert namespaces.is_isolated(), "the peers open ports, so they run only in a network namespace"
     before = processes()
     with tempfile.TemporaryDirectory() as folder:
         # Without this file Ray asks the clouds' metadata services where it runs, even with no statistics.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         try:
-            yield {**one_thread(), **RAY_VARIABLES, **ONE_MACHINE, "TMPDIR": folder, "HOME": folder}
+            yield {**one_thread(), **RAY_VARIABLES, "TMPDIR": folder, "HOME": folder}
         finally:
             for pid in processes() - before:
                 with contextlib.suppress(ProcessLookupError):
@@ -124,37 +128,24 @@ def _is_listening(address, port):
 
 
 def remote(repeats):
-    """Monarch and Ray have their own servers on the host, and do not encrypt."""
+    """Monarch has its own server on the host, and does not encrypt.
+
+    Ray is left out: no setting keeps a node that joins it from looking up the route to a public address.
+    """
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with Network(1) as network, tidy() as env, contextlib.ExitStack() as stack:
         host, here = network.hosts[0], network.controller_address
-        env = {name: value for name, value in env.items() if name not in ONE_MACHINE}
         packages = f"PYTHONPATH={PACKAGES_ON_HOSTS}"  # Monarch needs cloudpickle, which the hosts lack.
-        there = ["env", *map("=".join, RAY_VARIABLES.items()), "OMP_NUM_THREADS=1", packages, host.python]
+        there = ["env", "OMP_NUM_THREADS=1", packages, host.python]
         address = {"own": f"tcp://{here}:0", "worker": f"tcp://{host.ssh_address}:26600"}
         serve = f"run_worker_loop_forever(address={address['worker']!r}, ca='trust_all_connections')"
         host.popen([*there, "-c", f"from monarch.actor import *; {serve}"], **quiet)
-        ray = [
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--disable-usage-stats",
-            "--object-store-memory=1000000000",
-        ]
-        run(PYTHON, *ray, "--head", f"--node-ip-address={here}", "--include-dashboard=false", env=env)
-        joining = [
-            f"--address={here}:6379",
-            f"--node-ip-address={host.ssh_address}",
-            '--resources={"host":4}',
-        ]
-        host.popen([*there, *ray, *joining, "--block"], **quiet)
         wait_until(lambda: _is_listening(host.ssh_address, 26600), 60, "Monarch's worker")
         ours = {"config": str(network.ssh.config_file), "host": "node0", "backend": None}
         crews = {
             "launchlib": stack.enter_context(crew("launchlib", env, **ours)),
             **{label: plain_ssh(network, options) for label, options in CIPHERS.items()},
             "Monarch": stack.enter_context(crew("monarch", env, address=address)),
-            "Ray": stack.enter_context(crew("ray", env, address=f"{here}:6379")),
         }
         compare("Empty call on 4 live ranks of another host", crews, ("empty", 0, 100), repeats)
         compare("A 100 MB array to 4 live ranks of another host", crews, ("array", 100, 3), repeats)

@@ -60,10 +60,10 @@ def monarch(address=None):
 
 
 @contextlib.contextmanager
-def ray(address=None):
+def ray():
     import ray
 
-    @ray.remote(num_cpus=0, resources={"host": 1} if address else None)
+    @ray.remote(num_cpus=0)
     class Worker:
         def call(self, name, *arguments):
             return functions[name](*arguments)
@@ -73,8 +73,7 @@ def ray(address=None):
         return ray.get([worker.call.remote(function.__name__, *shared) for worker in workers])
 
     functions = {function.__name__: function for function in (nothing, add_up, kept)}
-    own = {"_node_ip_address": address.partition(":")[0]} if address else {"include_dashboard": False}
-    with ray.init(address, log_to_driver=False, **own):
+    with ray.init("local", include_dashboard=False, log_to_driver=False):
         workers = [Worker.remote() for _ in range(RANKS)]
         yield call
 

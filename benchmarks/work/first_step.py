@@ -61,7 +61,10 @@ def ray():
 
     # With more CPUs than the machine has, Ray would start so many idle workers.
     scaling = train.ScalingConfig(num_workers=RANKS, resources_per_worker={"CPU": 0.1})
-    with tempfile.TemporaryDirectory() as folder, ray.init(include_dashboard=False, log_to_driver=False):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ray.init("local", include_dashboard=False, log_to_driver=False),
+    ):
         for _ in range(2):
             storage = train.RunConfig(storage_path=folder)
             TorchTrainer(note_the_step, scaling_config=scaling, run_config=storage).fit()
