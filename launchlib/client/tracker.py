@@ -144,8 +144,11 @@ def _room_for(first: control.RankReply) -> control.RankReply:
 
 def _log(job: str, event: Event) -> None:
     """Only to handlers that the user has set up: logging's last resort would repeat each warning."""
-    logging = sys.modules.get("logging")
-    if logging and not isinstance(event, Output) and (logger := logging.getLogger("launchlib")).hasHandlers():
+    if isinstance(event, Output) or "logging" not in sys.modules:
+        return
+    import logging  # Waits, if another thread is in the middle of importing it.
+
+    if (logger := logging.getLogger("launchlib")).hasHandlers():
         extra = {"job": job, "event": event}
         if isinstance(event, Notice):
             (logger.warning if event.warning else logger.info)("job %s: %s", job, event.text, extra=extra)

@@ -8,6 +8,7 @@ import math
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -325,6 +326,27 @@ def test_a_jobs_steps_go_to_the_logger(caplog):
     assert [record.levelname for record in caplog.records if record.job == result.id].count("DEBUG") == 2
     assert caplog.messages[-1] == f"job {result.id}, attempt 0: succeeded"
     assert "not logged" not in caplog.text
+
+
+def test_an_event_waits_for_a_thread_that_is_importing_logging():
+    program = """if True:
+        import sys, threading
+        from launchlib.client.tracker import _log
+        from launchlib.jobstore.events import Notice
+
+        def in_mid_import(event, arguments):
+            if event == "exec" and "logging" in sys.modules and not listener.ident:
+                listener.start()
+                listener.join(0.2)  # Enough to fail in, if it does not wait.
+
+        listener = threading.Thread(target=_log, args=["job", Notice("text")])
+        assert "logging" not in sys.modules
+        sys.addaudithook(in_mid_import)
+        import logging
+        listener.join()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_request_waits_for_a_host_that_is_cut_off(network):
