@@ -24,11 +24,11 @@ class AllocatedNode:
     """``group`` is its component of a heterogeneous job.
 
     A step inherits the job's request for GPUs, which fits one task on one node only if it is per node. For
-    any other request, ``gpus`` is the number that the step has to ask for.
+    any other request, ``gpu_option`` is what the step has to ask for.
     """
 
     group: int | None = None
-    gpus: int | None = None
+    gpu_option: str | None = None
 
 
 @attrs.frozen
@@ -90,8 +90,12 @@ def parse(job: str, details: str) -> SlurmJob:
         state = _field(record, "JobState")
         if must_ask and state == "RUNNING" and not any(gpus.values()):
             raise Unanswered("it lists no GPUs on any node, though the job asked for some")
+        # Where a job's total is spread unevenly, 22.05 refuses --gres on the larger node, and 24.11 waits for
+        # ever with --gpus on the smaller. The former spells it gres:gpu.
+        form = "--gres=gpu:" if re.search(r"\bTresPerJob=\S*gres/gpu", record) else "--gpus="
         for name, count in gpus.items():
-            nodes[name] = AllocatedNode(int(group) if group else None, count if must_ask else None)
+            option = f"{form}{count}" if count else "--gres=none"
+            nodes[name] = AllocatedNode(int(group) if group else None, option if must_ask else None)
     name = own[0].partition("\n")[0].partition(" JobName=")[2]
     state, reason, start = (_field(own[0], field) for field in ("JobState", "Reason", "StartTime"))
     reason = "" if reason == "None" else reason.replace("_", " ")

@@ -100,7 +100,7 @@ class Steps:
             *("--nodes=1", "--ntasks=1", f"--nodelist={node}"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered"),
             *([] if place.group is None else [f"--het-group={place.group}"]),
-            *([] if place.gpus is None else [f"--gpus={place.gpus}" if place.gpus else "--gres=none"]),
+            *([place.gpu_option] if place.gpu_option else []),
             *self._options,
             *("/usr/bin/env", *(f"{name}={value}" for name, value in restored.items())),
             *("/bin/sh", "-c", _ON_THE_NODE, "launchlib", *argv),
