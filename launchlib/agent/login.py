@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .context import AgentContext
 
 _COMMAND_SECONDS = 240  # sbatch keeps trying for minutes while slurmctld is busy.
-_CANCEL_PAUSES = (1, 3, 10, 0)
+_CANCEL_PAUSES = (1, 3, 10, 30, *[60] * 14, 0)  # slurmctld can take minutes to start again.
 _MANY_RELAYS = 200  # Each takes three descriptors, and the usual limit is 1,024.
 _PIECE_BYTES = 1 << 16
 _FOR_EVER = float("inf")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from launchlib.display import jupyter, markup
-from launchlib.display.echo import Echo
+from launchlib.display.echo import Echo, Silence
 from launchlib.jobstore.events import Notice
 from launchlib.spec.ranges import fold_names
 from launchlib.spec.slurm import Standing
@@ -17,9 +17,12 @@ class QueueView:
     def __init__(self, is_wanted: bool) -> None:
         self._display = jupyter.Display(self._render) if is_wanted and jupyter.is_live() else None
         self._echo = Echo() if is_wanted and not self._display else None
+        self._warnings = self._echo or Silence()
         self._shown: Standing | None = None
 
     def show(self, standing: Standing) -> None:
+        if standing.remarks:
+            self._warnings.show(Notice(markup.inert(standing.remarks), warning=True))
         if self._shown and not _is_news(standing, self._shown):
             return
         self._shown = standing

@@ -124,6 +124,8 @@ class Slurm:
             )
             if value is not None and not fits:
                 raise SpecError(f"{name} must be {form}, not {value!r}")
+        if self.cpus_per_node and re.search(r"--n?tasks-per-node[= ](?!1\b)", " ".join(self.options)):
+            raise SpecError("each task would get all of cpus_per_node; for --ntasks-per-node, use slots")
 
     @property
     def _gpus(self) -> int:
@@ -167,9 +169,13 @@ def seconds_between_looks(lease: float) -> int:
 
 @attrs.frozen
 class Standing:
-    """A job in the queue has ``nodes`` once it runs. ``start`` is Slurm's estimate, as a Unix time."""
+    """A job in the queue has ``nodes`` once it runs. ``start`` is Slurm's estimate, as a Unix time.
+
+    ``remarks`` are sbatch's, such as that the site has changed the request, and come only once.
+    """
 
     job: str
     reason: str = ""
     start: float | None = None
     nodes: tuple[str, ...] = ()
+    remarks: str = ""

@@ -52,8 +52,10 @@ class Reach:
         return not self.is_local(host) and bool(self._exec or not self._uses_srun)
 
     def program(self, host: Host) -> str | None:
-        """The name of Exec's, if that is how the host is reached."""
-        return os.path.basename(self._exec.command[0]) if self._exec and not self.is_local(host) else None
+        """The name of Exec's, or srun, if that is how the host is reached."""
+        if self.is_local(host):
+            return None
+        return os.path.basename(self._exec.command[0]) if self._exec else "srun" if self._uses_srun else None
 
     def open(self, host: Host, command: str, timeout: float | None = None, is_urgent: bool = False) -> Stream:
         """Have a shell on the host run ``command``. Blocks; raises HostError."""

@@ -21,6 +21,12 @@ def test_a_terminal_gets_a_line_only_for_news(capsys):
     ]
 
 
+def test_what_sbatch_remarks_is_shown(capsys):
+    with QueueView(True) as view:
+        view.show(Standing("7", remarks="sbatch: your time limit was cut\x1b[2J"))
+    assert capsys.readouterr().err.startswith("[launchlib] sbatch: your time limit was cut\n")
+
+
 def test_an_estimate_that_has_passed_is_left_out():
     assert in_words(Standing("7", "Resources", 100), now=200) == "Slurm job 7 is pending (Resources)"
 

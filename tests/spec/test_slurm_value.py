@@ -62,6 +62,8 @@ def test_a_job_that_is_joined_is_not_submitted():
         ({"options": ["--array=1-4"]}, "use a pool"),
         ({"options": "-N4"}, r"use Slurm\(nodes"),
         ({"srun_options": "--pty"}, "launchlib decides"),
+        ({"srun_options": "--exclusive"}, "launchlib decides"),
+        ({"cpus_per_node": 64, "options": "--ntasks-per-node 16"}, "use slots"),
         ({"login": "login[1-2]"}, "one host"),
         ({"login": "cluster:22"}, "for a port"),
     ],

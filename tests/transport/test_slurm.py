@@ -162,7 +162,8 @@ for job in {jobs}:
 def test_srun_options_reach_each_step(slurm):
     for node in slurm.nodes:
         prolog = node.write("prolog", f"#!/bin/sh\necho export SEEN=by-{node.name}\n", 0o755)
-    argv = [*PLAIN, f"--srun-options=--task-prolog {prolog}", "printenv", "SEEN"]
+    argv = [*PLAIN, "--ssh-timeout=0.001"]  # A prolog may take far longer than a login.
+    argv += [f"--srun-options=--task-prolog {prolog}", "printenv", "SEEN"]
     output = slurm.run("salloc", "-N2", *argv).stdout
     assert sorted(re.findall(r"by-n\d", output)) == ["by-n1", "by-n2"], output
     ended = slurm.run("salloc", "-N2", *PLAIN, "--srun-options=--no-such", "true", check=False)

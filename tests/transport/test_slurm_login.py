@@ -194,7 +194,9 @@ def test_a_refusal_is_in_slurms_words(lab):
     ).stderr
     assert "Requested node configuration is not available" in said
     with pytest.raises(HostError, match="unrecognized option '--no-such'"):
-        lab.launcher(srun_options="--no-such").run("true")
+        lab.launcher(options=LATER, srun_options="--mpi none --no-such").run("true")
+    with pytest.warns(RuntimeWarning, match="can't run 1 processes on 2 nodes"), pytest.raises(HostError):
+        lab.launcher(options="--ntasks=1", echo=False).connect()
     with pytest.raises(HostError, match=r"no sbatch on PATH.*Slurm\(login="):
         Launcher(Slurm()).run("true")
     with pytest.raises(SpecError, match="no folder"):

@@ -1,10 +1,15 @@
 """What releases and sites other than the tests' Slurm say. A script answers in scontrol's place."""
 
 import os
+import types
 
 import pytest
 
-from launchlib import HostError, HostSet
+from launchlib import SSH, HostError, HostSet, Policy
+from launchlib.agent import login
+from launchlib.controller.agents.bootstrap import Bootstrap
+from launchlib.spec.access import Access
+from launchlib.transport.reach import Reach
 from launchlib.transport.slurm_job import gpus_by_node
 from launchlib.transport.srun import Steps
 
@@ -44,6 +49,11 @@ def test_the_last_task_of_an_array_has_its_own_nodes_and_gpus(step):
     assert "--gpus=2" in options and restored["SLURM_JOB_NODELIST"] == "n[1-2]"
 
 
+@pytest.mark.parametrize(("total", "option"), [("gres:gpu:4", "--gpus=2"), ("gres/gpu:4", "--gres=gpu:2")])
+def test_a_share_of_the_jobs_gpus_is_asked_for_as_the_release_needs_it(step, total, option):
+    assert option in step(JOB, DETAILS.replace("TresPerTask=cpu=4,gres/gpu=1", f"TresPerJob={total}"))[0]
+
+
 def test_sruns_input_variables_reach_the_node_and_not_srun(step):
     inputs = dict.fromkeys(
         ["SRUN_OUTPUT", "SRUN_INPUT", "SLURM_TRES_PER_TASK", "SLURM_GPUS_HET_GROUP_1"], "x"
@@ -81,3 +91,25 @@ def test_scontrols_other_ways_to_list_gpus():
      Nodes=d CPU_IDs=0 Mem=0 GRES=gpu:(null):4(IDX:0-3)
 """
     assert gpus_by_node(details) == {"a1": 3, "a3": 3, "b": 3, "c": 0, "d": 4}
+
+
+def test_a_step_that_is_late_is_explained_in_sruns_words():
+    hosts = HostSet("n1", srun=True)
+    program = Reach(Access(hosts, SSH(), Policy())).program(hosts[0])
+    why = Bootstrap(program).why_late(330, "srun: Job 5 step creation temporarily disabled, retrying")
+    assert why.startswith("Slurm did not start") and why.endswith("temporarily disabled, retrying")
+
+
+def test_a_job_is_cancelled_though_slurmctld_is_down_for_ten_minutes(monkeypatch):
+    slept, codes = [], []
+
+    def scancel(argv, env):
+        codes.append(int(sum(slept) < 600))
+        return codes[-1], "", ""
+
+    monkeypatch.setattr(login, "time", types.SimpleNamespace(monotonic=lambda: 0, sleep=slept.append))
+    monkeypatch.setattr(login, "_run", scancel)
+    duty = login.LoginDuty(None, grace=0)
+    duty._owned.append(("5", {}))
+    duty.close()
+    assert codes[-1] == 0 and codes.count(0) == 1 and len(codes) < 20

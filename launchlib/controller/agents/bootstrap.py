@@ -83,7 +83,7 @@ class Booted:
 
 
 class Bootstrap:
-    """``program`` is the name of Exec's. It gives no sign of a login, so it speaks until the shell has."""
+    """``program`` is Exec's, or srun. It gives no sign of a login, so it speaks until the shell has."""
 
     def __init__(self, program: str | None = None) -> None:
         self._token = os.urandom(8).hex()
@@ -133,6 +133,8 @@ class Bootstrap:
     def why_late(self, seconds: float, errors: str) -> str:
         if self._is_entering:
             return f"the agent did not start in the container within {seconds:g} s. {self._said(errors)}"
+        if self._program == "srun":
+            return f"Slurm did not start the agent's step within {seconds:g} s. {self._said(errors)}"
         if self._program:
             return (
                 f"the agent did not start within {seconds:g} s. {self._said(errors)}\n"

@@ -30,6 +30,8 @@ from launchlib.transport.stream import Stream
 if TYPE_CHECKING:
     from launchlib.protocol.shapes import BootOptions
 
+# A node's prolog runs ahead of the job's first step there, and a busy slurmctld keeps srun waiting.
+_STEP_SECONDS = 300
 _logins = threading.BoundedSemaphore(64)
 
 
@@ -46,7 +48,8 @@ class LinkSettings:
     def of(cls, access: Access, journal: bool) -> LinkSettings:
         interpreters = Interpreters(sys.executable, access.python, access.activate, access.container)
         may_pull = access.container or any(w.startswith("--container") for w in access.hosts.srun_options)
-        seconds = (access.transport or access.ssh).connect_timeout + (PULL_SECONDS if may_pull else 0)
+        more = PULL_SECONDS if may_pull else _STEP_SECONDS if access.hosts.srun else 0
+        seconds = (access.transport or access.ssh).connect_timeout + more
         return cls(Reach(access), interpreters, access.policy, seconds, journal)
 
 

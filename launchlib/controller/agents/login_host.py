@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
@@ -36,7 +37,9 @@ class LoginHost:
             attrs.evolve(access, hosts=HostSet([self.host]), container=None), journal=False
         )
         self.environ: dict[str, str] = {}
+        self.remarks = ""  # sbatch's, on the job that it took.
         self._on_lost, self._patience = on_lost, access.policy.lease + _COMMAND_SECONDS
+        self._srun_options = access.hosts.srun_options
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
         self._relays: dict[str, _Relayed] = {}
@@ -68,11 +71,13 @@ class LoginHost:
 
     async def submit(self, argv: Sequence[str], script: str, owned: bool = True) -> str:
         """Gives the job's id. One that is ``owned`` is cancelled when the link ends."""
+        await self._require_known_srun_options()
         link = await self.link()
         order = orders.Submit(argv=[*argv], env=self.environ, script=script, is_owned=owned)
         job, cluster, said = await link.ask(order, self._patience)
         if not job:
             raise self.error(f"Slurm refused the job:\n{said}")
+        self.remarks = said
         if cluster:
             self.environ["SLURM_CLUSTERS"] = cluster
         self._owned = job if owned else self._owned
@@ -100,6 +105,13 @@ class LoginHost:
             await self._cancelling
         self._is_closed = True
         await self.link_set.close()
+
+    async def _require_known_srun_options(self) -> None:
+        """Before hours in the queue. srun reads its options up to --version, and asks slurmctld nothing."""
+        if self._srun_options:
+            code, _, errors = await self.run(["srun", "--test-only", *self._srun_options, "--version"])
+            if code and re.search("(unrecognized|invalid) option|is ambiguous", errors):
+                raise self.error(f"Slurm refused srun_options:\n{errors.strip()}")
 
     def _hear(self, link: Link, news: HostNews) -> None:
         if isinstance(news, RelayOutput | RelayEnded) and (stream := self._relays.get(news.relay)):

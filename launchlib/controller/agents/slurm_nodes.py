@@ -45,7 +45,7 @@ class SlurmNodes(LinkSet):
         if self.job_id is None:
             self.job_id, self._is_ours = await self.login.submit(*self._slurm._holding(lease)), True
             self._pause, self._has_waited = _FIRST_PAUSE, True
-            return Standing(self.job_id)
+            return Standing(self.job_id, remarks=self.login.remarks)
         await asyncio.sleep(self._pause)
         self._pause = min(max(_FIRST_PAUSE, self._pause * _GROWTH), seconds_between_looks(lease) / 2)
         self._require_the_job()

@@ -30,7 +30,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 # fmt: off
 _OWN_SRUN_OPTIONS = (
     "jobid", "het-group", "nodes", "nodelist", "nodefile", "ntasks", "ntasks-per-node", "ntasks-per-gpu",
-    "output", "input", "label", "pty", "multi-prog",
+    "output", "input", "label", "pty", "multi-prog", "exclusive",
 )
 # fmt: on
 
