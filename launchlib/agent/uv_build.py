@@ -83,9 +83,9 @@ class UvBuild:
 
     def _begin(self) -> None:
         order, env = self._order, compose(self._order.environment, self._order.copy)
-        pin = read_text(f"{self._copy}/.python-version")
+        pins, lock = (read_text(f"{self._copy}/{name}") for name in (".python-version", "uv.lock"))
         env["UV_PYTHON"] = os.path.expanduser(
-            order.python or python_for(pin, order.caller, order.is_function)
+            order.python or python_for(pins, lock, order.caller, order.is_function)
         )
         chosen = sorted(item for item in env.items() if item[0].startswith(_CHOOSES_PACKAGES))
         choices = [env["UV_PYTHON"], order.options, chosen, order.environment["activate"], order.container]
@@ -97,7 +97,7 @@ class UvBuild:
         folder = str(Path(__file__).parents[2])
         if "TMPDIR" not in order.environment["vars"]:
             env["TMPDIR"] = folder  # What uv or a killed compiler leaves there then goes with the agent.
-        arguments = [folder, self._key, *order.options]
+        arguments = [folder, str(cache_folder().parent), self._key, *order.options]
         with self._lock:
             if not self._is_closed:
                 self._process = subprocess.Popen(
@@ -110,19 +110,38 @@ class UvBuild:
                 )
 
 
-def python_for(pins: str, caller: str, is_function: bool) -> str:
-    """What to ask uv for, given the text of ``.python-version`` and the caller's minor version."""
-    pin = next(iter(re.findall(r"^\s*([^#\s]\S*)", pins.lstrip("\ufeff"), re.M)), caller)
-    return caller if is_function and not re.search(rf"(?<![\d.]){re.escape(caller)}(?!\d)", pin) else pin
+def python_for(pins: str, lock: str, caller: str, is_function: bool) -> str:
+    """What to ask uv for, given the texts of ``.python-version`` and ``uv.lock``, and the caller's minor."""
+    pin: str = next(iter(re.findall(r"^\s*([^#\s]\S*)", pins.lstrip("\ufeff"), re.M)), "")
+    if pin and (not is_function or re.search(rf"(?<![\d.]){re.escape(caller)}(?!\d)", pin)):
+        return pin
+    allowed = "".join(re.findall(r'^requires-python = "(.*)"', lock, re.M)[:1])
+    nearest = _nearest_minor(caller, allowed)
+    if is_function and nearest != caller:
+        return caller  # For uv to refuse.
+    # Asked for 3.11, uv takes a host's 3.11.2 and then finds that the project needs 3.11.5.
+    return f"=={nearest}.*, {allowed}" if re.search(rf"{re.escape(nearest)}\.\d", allowed) else nearest
 
 
-def main(key: str, *options: str) -> None:
+def _nearest_minor(version: str, allowed: str) -> str:
+    minor = int(version.partition(".")[2])
+    for relation, bound, patch in re.findall(r"(>=?|==|<=?)3\.(\d+)(\.[1-9])?", allowed):
+        if relation[0] != "<":
+            minor = max(minor, int(bound))
+        if relation[0] != ">":
+            minor = min(minor, int(bound) - (relation == "<" and not patch))
+    return f"3.{minor}"
+
+
+def main(cache: str, key: str, *options: str) -> None:
+    variables = dict(os.environ)
+    os.environ["XDG_CACHE_HOME"] = cache  # The agent's. If the job has moved its own, that is for uv.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("the build was stopped"))
     try:
         with open(uv_store.shelf() / f"{key}-lock", "w") as lock:
             _take(lock)
             if not uv_store.find(key):
-                _build(key, options)
+                _build(key, options, variables)
     except (HostProblem, OSError) as error:
         sys.exit(in_words(error))
 
@@ -137,10 +156,10 @@ def _take(lock: IO[str]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
 
 
-def _build(key: str, options: tuple[str, ...]) -> None:
+def _build(key: str, options: tuple[str, ...], variables: dict[str, str]) -> None:
     copy, uv = Path.cwd(), _uv()
     environment = uv_store.shelf() / f"{key}.{uuid.uuid4().hex[:8]}"
-    env = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "UV_NO_EDITABLE")}
+    env = {name: value for name, value in variables.items() if name not in ("VIRTUAL_ENV", "UV_NO_EDITABLE")}
     env["UV_PROJECT_ENVIRONMENT"] = str(environment)
     # uv looks past a virtual environment, which may be all the Python that an image shows.
     env["PATH"] += ":" + os.path.dirname(os.path.realpath(sys.executable))

@@ -155,6 +155,11 @@ def problem(
     if "torch" not in facts.modules:
         if is_opaque(command):
             return None  # The shell text may bring an environment of which the probe has seen nothing.
+        if request.env.uv and isinstance(via, Torchrun):
+            return Lack(
+                "the project's environment has no torch, which torchrun is a part of. Run `uv add torch`, "
+                "name its extra as in uv='--extra NAME', or use via='direct'"
+            )
         if isinstance(via, Torchrun):
             return Lack(
                 f"{facts.python} has no torch, which torchrun is a part of. Install it, "

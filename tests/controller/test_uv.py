@@ -16,7 +16,7 @@ from support.launching import engine
 from support.pythons import other_pythons
 from support.uv_projects import MINOR, UV, Index, install_uv, source
 
-from launchlib import EnvSpec, HostError, Launcher, Role, SpecError
+from launchlib import EnvSpec, HostError, Launcher, Role, SpecError, Unavailable
 from launchlib.agent.uv_build import newest_wheel, python_for
 
 ENVS = ".cache/launchlib/envs"
@@ -64,10 +64,27 @@ def has_built(result):
     ],
 )
 def test_a_pin_holds_unless_a_function_could_not_travel(pins, for_a_command, for_a_function):
-    assert (python_for(pins, "3.11", False), python_for(pins, "3.11", True)) == (
-        for_a_command,
-        for_a_function,
-    )
+    assert python_for(pins, "", "3.11", False) == for_a_command
+    assert python_for(pins, "", "3.11", True) == for_a_function
+
+
+@pytest.mark.parametrize(
+    ("allowed", "for_a_command", "for_a_function"),
+    [
+        (">=3.8", "3.11", "3.11"),
+        (">=3.9.2, <4", "3.11", "3.11"),
+        (">=3.12", "3.12", "3.11"),
+        ("==3.10.*", "3.10", "3.11"),
+        (">=3.8, <3.11", "3.10", "3.11"),
+        (">=3.8, <3.11.0", "3.10", "3.11"),
+        (">=3.12.3", "==3.12.*, >=3.12.3", "3.11"),
+        (">=3.8, <3.11.4", *["==3.11.*, >=3.8, <3.11.4"] * 2),
+    ],
+)
+def test_without_a_pin_the_python_is_the_nearest_to_the_caller_s(allowed, for_a_command, for_a_function):
+    lock = f'version = 1\r\nrequires-python = "{allowed}"\r\n'
+    assert python_for("", lock, "3.11", False) == for_a_command
+    assert python_for("", lock, "3.11", True) == for_a_function
 
 
 def test_the_wheel_is_the_newest_that_stands_and_runs_anywhere():
@@ -194,6 +211,30 @@ def test_a_new_lock_gets_a_new_environment_and_a_stale_one_an_error(network, ind
     assert host.ok and ENVS in host.python
     result = launcher.run(command)
     assert result.stdout(0) == "2.0\n" and not has_built(result)
+
+
+def test_a_project_that_rules_out_the_caller_s_python_and_a_job_that_moves_its_cache(network, tmp_path):
+    host, other = network.hosts[0], Path(os.path.realpath(next(iter(other_pythons().values()))))
+    host.mount(other.parents[1])
+    version = subprocess.check_output([other, "-V"], text=True).split()[1]
+    settings = f"[project]\nname='study'\nversion='1'\nrequires-python='=={version}'\n"
+    write(tmp_path, {"pyproject.toml": settings + "[tool.uv]\npython-downloads='never'"})
+    subprocess.run([UV, "lock", "-q", "--no-cache", "--python", other], cwd=tmp_path, env={}, check=True)
+    activate = f"export XDG_CACHE_HOME=$HOME/scratch PATH=$PATH:{other.parent}"
+    with on(network, tmp_path, activate=activate).connect() as cluster:
+        assert cluster.run("python -V").stdout(0) == f"Python {version}\n"
+        with pytest.raises(HostError, match="A function runs on the caller's Python"):
+            cluster.call(int)
+        with pytest.raises(Unavailable, match="uv add torch"):
+            cluster.replace(via="torchrun").run("python -m train")
+    assert host.run("ls scratch").stdout == "uv\n" and len(environments(host)[0]) == 1
+
+
+def test_a_dependency_that_does_not_travel(network, index, tmp_path):
+    wheel = next(index.folder.glob("simple/tool/*.whl"))
+    project = index.project(tmp_path, [f"tool @ {wheel.as_uri()}"])
+    with pytest.raises(HostError, match="keep it inside the sync folder"):
+        on(network, project).run("true")
 
 
 def test_setuptools_with_a_compiled_part_and_a_copied_library(network, index, tmp_path):

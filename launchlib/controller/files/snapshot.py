@@ -88,7 +88,10 @@ def _uv_files(root: Path) -> set[Path]:
         if not (root / "pyproject.toml").is_file():
             remedy = "It has no pyproject.toml either: sync the project's own folder, or run `uv init`"
         elif above := next((folder for folder in root.parents if (folder / "uv.lock").is_file()), None):
-            remedy = f"Run `uv lock` there; or if it is part of the workspace {above}, sync that and set cwd"
+            remedy = (
+                f"Run `uv lock` there; or if it is part of the workspace {above}, sync that, "
+                "and set cwd and uv='--package NAME'"
+            )
         else:
             remedy = "Run `uv lock` there"
         raise SpecError(f"uv needs a uv.lock in {root}. {remedy}.")

@@ -23,7 +23,11 @@ _DETAIL = re.compile(r" [-+~] |\s*($|Creating virtual|Resolved|Built|Prepared)")
 _REMEDIES = {
     r"needs to be updated": "Run `uv lock` in the project, or take the lock as it is with uv='--frozen'",
     r"incompatible with the project's Python": (
-        "Launch from a Python that it allows, as with `uv run`; for a script, EnvSpec(python=...) will do"
+        "A function runs on the caller's Python, so launch from one that the project allows, as with "
+        "`uv run`. For a script, see .python-version and EnvSpec(python=...)"
+    ),
+    r"Distribution not found at: file:|@ path\+.*\n.*failed to open file": (
+        "A local dependency must travel too: keep it inside the sync folder, and out of the ignore files"
     ),
     r"dns error|tcp connect error|error sending request": (
         "If the host has no internet, set HTTPS_PROXY in EnvSpec, or launch once on a host that has it and "
