@@ -132,7 +132,7 @@ class Agent:
         elif isinstance(order, PruneEnvironments):
             from . import uv_store  # noqa: F401
         elif isinstance(order, FileQuery):
-            from . import files_in, files_out  # noqa: F401 - they answer these, and most jobs need neither
+            from . import files_in, files_out, job_folder  # noqa: F401 - they answer these; few jobs ask
 
         if isinstance(order, orders.LoginOrder):
             from .login import LoginDuty

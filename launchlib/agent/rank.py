@@ -267,6 +267,9 @@ class Rank:
             traceback=(self._crash() or self._exception_behind(code)) if code else None,
             out_of_memory=self.group.run.context.memory.recent_kill() if is_foreign_kill else None,
         )
+        if os.path.exists(path := self._stop_paths[False]):
+            with contextlib.suppress(OSError), contextlib.closing(StopMark(path)) as mark:
+                news.was_told_to_stop = mark.has_turned_true
         self._emit(news)
         self.group.rank_exited(self)
 

@@ -73,7 +73,15 @@ def add_commands(subparsers: Subparsers) -> None:
     add("-n", "--dry-run", action="store_true", help="only say what would be removed")
 
 
+def _refresh() -> None:
+    try:
+        JobInfo.refresh()
+    except LaunchError as error:
+        say(error)
+
+
 def _ls(args: argparse.Namespace) -> int:
+    _refresh()
     jobs = [job for job in JobInfo.all() if not (args.active and job.has_ended)]
     if args.json:
         print(json.dumps([attrs.asdict(job) for job in jobs], indent=2, default=str))
@@ -250,6 +258,7 @@ def _download(args: argparse.Namespace) -> int:
 def _clean(args: argparse.Namespace) -> int:
     if bool(args.jobs) == (args.all or args.older_than is not None):
         raise SpecError("say which jobs to clean: either by id, or with --all or --older-than")
+    _refresh()
     jobs = [JobInfo.find(name) for name in args.jobs]
     if not jobs:
         latest = time.time() - (args.older_than or 0)

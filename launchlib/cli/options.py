@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     Subparsers: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
 _PASSWORD_VARIABLE = "LAUNCHLIB_ETCD_PASSWORD"
-_OF_SLURM = "nodes login gpus_per_node cpus_per_node memory time partition account options job_id"
+_OF_SLURM = "nodes login gpus_per_node cpus_per_node memory time partition account options job_id requeues"
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -62,6 +62,7 @@ def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     add("--slurm-time", metavar="LIMIT", help="such as 4:00:00; a plain number is minutes")
     add("--slurm-partition", metavar="NAME", help="the queue to wait in")
     add("--slurm-account", metavar="NAME", help="who pays")
+    add("--slurm-requeues", type=int, metavar="N", help="of a detached job, at its time limit (default: 3)")
     add("--slurm-options", metavar="TEXT", help="for sbatch, as in --slurm-options='--qos=high --exclusive'")
     add("--slurm-job-id", metavar="ID", help="use the nodes of this job, and leave it running")
 

@@ -14,6 +14,7 @@ from launchlib.client.result import Result
 from launchlib.errors import LaunchError, SpecError
 from launchlib.jobstore import presence, records
 from launchlib.jobstore.events import ENDED, State
+from launchlib.jobstore.receipts import Receipt
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control
 from launchlib.spec import machine
@@ -74,6 +75,28 @@ class JobInfo:
                 found.append(_describe(folder))
         return sorted(found, key=lambda job: job.created)
 
+    @classmethod
+    def refresh(cls) -> None:
+        """Ask how the detached jobs stand that were last seen in Slurm's queue or running there.
+
+        It takes one login for each cluster. If some cannot be reached, LaunchError is raised in the end.
+        """
+        clusters: dict[object, tuple[Access, list[Path]]] = {}
+        troubles = []
+        for folder in filter(records.is_submitted, records.all_folders()):
+            with contextlib.suppress(LaunchError):
+                if Record.read(folder).state not in ENDED and (receipt := Receipt.read(folder)):
+                    access = Access.from_dict(receipt.access)
+                    way = repr((receipt.access["slurm"]["login"], access.ssh, access.transport))
+                    clusters.setdefault(way, (access, []))[1].append(folder)
+        for access, folders in clusters.values():
+            try:
+                _ask_once(access, control.RefreshSubmitted(folders=folders))
+            except LaunchError as error:
+                troubles.append(str(error))
+        if troubles:
+            raise LaunchError("\n".join(["Some of Slurm's jobs are only known as last seen.", *troubles]))
+
     def remove_copies(self) -> None:
         """Remove an ended job's shipped folder from the hosts, with all that the job wrote in it."""
         record = self._ended_record()
@@ -82,14 +105,15 @@ class JobInfo:
         access = Access.from_dict(record.access)
         share = access.hosts.share
         names = [access.hosts.names[share.node_rank]] if share else [*access.hosts.names, *record.agents]
-        with contextlib.closing(Connection.to_new_controller(access)) as connection:
-            connection.ask(control.DiscardCopies(job=record.id, names=list(dict.fromkeys(names))))
+        _ask_once(access, control.DiscardCopies(job=record.id, names=list(dict.fromkeys(names))))
         records.mark_copies_as_removed(record, self.log_dir)
 
     def remove_logs(self) -> None:
         """Remove an ended job's logs and record. Only the record knows where the job's copies are."""
         if self._ended_record().id != self.log_dir.name:
             raise SpecError(f"{self.log_dir} is not the folder that launchlib made; remove it yourself")
+        if (receipt := Receipt.read(self.log_dir)) and receipt.origin:
+            _ask_once(Access.from_dict(receipt.access), control.RemoveSubmitted(folder=self.log_dir))
         records.remove_folder(self.log_dir)
         if self.log_dir.exists():
             raise LaunchError(f"could not remove all of {self.log_dir}; check its permissions")
@@ -98,21 +122,32 @@ class JobInfo:
         record = Record.read(self.log_dir)
         if record.state not in ENDED:
             raise SpecError(f"job {record.id} has not ended; stop it first, with `launchlib stop`")
-        return record
+        receipt = Receipt.read(self.log_dir)
+        return receipt.completed(record) if receipt else record
+
+
+def _ask_once(access: Access, question: control.Question[None]) -> None:
+    with contextlib.closing(Connection.to_new_controller(access)) as connection:
+        connection.ask(question)
 
 
 def _describe(folder: Path) -> JobInfo:
     record, is_orphan = Record.read(folder), False
     is_run_here = record.state not in ENDED and record.controller_host == machine.lasting_name()
-    if is_run_here and not presence.has_controller(folder):
+    if receipt := Receipt.read(folder):
+        record = receipt.completed(record)
+    elif is_run_here and not presence.has_controller(folder):
         record = Record.read(folder)  # It may have ended just now.
         is_orphan = record.state not in ENDED
     result = Result(record, folder)
+    hosts = fold_names(result.plan.hosts or [host["name"] for host in record.access["hosts"]])
+    if receipt and record.state == "waiting":
+        hosts = f"({receipt.reason or 'queued'})"  # As squeue has it.
     return JobInfo(
         id=record.id,
         state="unknown" if is_orphan else record.state,
         command=record.command,
-        hosts=fold_names(result.plan.hosts or [host["name"] for host in record.access["hosts"]]),
+        hosts=hosts,
         created=record.created,
         ended=record.ended,
         returncode=result.returncode if record.state in ENDED else None,

@@ -131,7 +131,11 @@ class Job:
 
     def stop(self) -> Result:
         """Send the ranks SIGTERM, and SIGKILL after ``Policy.grace``. Return the ``Result`` after that."""
-        self._send_stop()
+        if records.is_submitted(self.log_dir):  # Raises if the cluster cannot be reached.
+            self._ask(control.StopJob(job=self.id))
+            self._was_stopped_here = True
+        else:
+            self._send_stop()
         return self.wait(check=False)
 
     def _send_stop(self) -> None:

@@ -189,8 +189,10 @@ class Starter:
         """With no ``on_reply``, what a function returns is stored with the job."""
         if self._hold:
             self._hold.require_open()
-        if request.detach and request.hosts.slurm:
-            raise SpecError("Slurm's nodes are held by this process, so a job on them cannot be detached")
+        if is_submitted := bool(request.detach and request.hosts.slurm):
+            from launchlib.client.queueing import require_that_it_can_be_left
+
+            require_that_it_can_be_left(request)
         request = fitted(request, os.uname().nodename)
         launcher, access = self._launcher, access_for(request)
         discover = request.elastic and request.elastic.discover
@@ -212,7 +214,9 @@ class Starter:
         is_sole = self._serves_one_job or request.detach
         connection = self._connection
         if connection is None or request.detach:
-            connection = Connection.to_new_controller(access, serves_one_job=True, journal=request.detach)
+            connection = Connection.to_new_controller(
+                access, serves_one_job=True, journal=request.detach and not is_submitted
+            )
         watcher = watcher or watcher_for(launcher.echo, record)
         tracker = Tracker(record, folder, connection, is_sole, watcher)
         tracker.replied = on_reply or tracker.replied
@@ -232,7 +236,7 @@ class Starter:
         except LaunchError as error:
             tracker.is_abandoned = True
             connection.close() if is_sole else tracker.finish()
-            if records.is_left_running(folder):
+            if records.is_left_running(folder) or records.is_submitted(folder):
                 sequel = f"The ranks may run on; Job.attach({record.id!r}) takes the job up again"
                 raise LaunchError(f"{error}\n{sequel}") from None
             records.remove_folder(folder)  # No user code ran, so there is nothing in it to keep.

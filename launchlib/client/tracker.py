@@ -160,6 +160,8 @@ def _log(job: str, event: Event) -> None:
 
 def track(folder: Path) -> Tracker:
     record = Record.read(folder)
+    if records.is_submitted(folder):
+        return _follow_submitted(record, folder)
     connection = None if record.state in ENDED else Connection.to_running_job(folder)
     if connection:
         tracker = Tracker(record, folder, connection, False, Silence())
@@ -172,7 +174,7 @@ def track(folder: Path) -> Tracker:
     if record.state not in ENDED and record.controller_host != machine.lasting_name():
         raise LaunchError(f"job {record.id} is run from {record.controller_host}; attach to it there")
     if record.outlives_controller:
-        return _adopt(record, folder)
+        return _take_up(record, folder, Access.from_dict(record.access), control.AdoptJob(folder=folder))
     if record.state not in ENDED:
         last_seen = max(record.created, records.last_written(folder))
         record = records.mark_as_orphaned(
@@ -181,13 +183,23 @@ def track(folder: Path) -> Tracker:
     return Tracker(record, folder, None, False, Silence())
 
 
-def _adopt(record: Record, folder: Path) -> Tracker:
-    connection = Connection.to_new_controller(
-        Access.from_dict(record.access), serves_one_job=True, journal=True
-    )
+def _follow_submitted(record: Record, folder: Path) -> Tracker:
+    from launchlib.jobstore.receipts import Receipt
+
+    receipt = Receipt.read(folder)
+    assert receipt
+    if record.state in ENDED and (receipt.is_whole or not receipt.origin):
+        return Tracker(receipt.completed(record), folder, None, False, Silence())
+    return _take_up(record, folder, Access.from_dict(receipt.access), control.FollowSubmitted(folder=folder))
+
+
+def _take_up(record: Record, folder: Path, access: Access, question: control.Question[None]) -> Tracker:
+    """Through a new controller."""
+    is_adopted = isinstance(question, control.AdoptJob)
+    connection = Connection.to_new_controller(access, serves_one_job=True, journal=is_adopted)
     tracker = Tracker(record, folder, connection, True, Silence())
     try:
-        connection.ask(control.AdoptJob(folder=folder))
+        connection.ask(question)
     except BaseException:
         tracker.is_abandoned = True
         connection.abandon()

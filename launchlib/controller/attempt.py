@@ -66,7 +66,7 @@ class Attempt:
         self._last_stacks: dict[str, list[StackRow]] = {}  # From hosts that stopped their ranks unasked.
         self._changed = asyncio.Event()
         self._errands: dict[object, asyncio.Task[None]] = {}
-        self._has_told_of_cleanup = False
+        self._has_told_of_cleanup = self._was_told_to_stop = False
         self._remarks: set[str] = set()
         self.pauses = Pauses(number, run, self._processes, links, audience.reporter)
         self._vigil = Vigil(policy)
@@ -192,7 +192,8 @@ class Attempt:
         if self._last_look and not course.hang and (course.timed_out or not seen):
             is_wanted = course.timed_out or course.evidence.only_timed_out
             seen = self._diagnosis(self._last_look) if is_wanted else None
-        return attrs.evolve(course.outcome(self._audience.reporter.mask), diagnosis=seen)
+        outcome = course.outcome(self._audience.reporter.mask)
+        return attrs.evolve(outcome, diagnosis=seen, was_told_to_stop=self._was_told_to_stop)
 
     async def stacks(self) -> Stacks:
         return still_running(await self._all_ranks())
@@ -305,6 +306,7 @@ class Attempt:
             case reports.Started():
                 publish(RankStarted(self.number, host, news.role, news.rank, news.pid))
             case reports.Exited():
+                self._was_told_to_stop |= news.was_told_to_stop
                 publish(RankExited(self.number, host, news.role, news.rank, *exit_status(news.code)))
             case reports.Skipped():
                 self._audience.reporter.pass_over(news.role, news.rank, host, news.stream, news.size)

@@ -85,6 +85,7 @@ class AttemptEnd:
     remarks: Sequence[str] = ()
     is_inconclusive: bool = False
     diagnosis: Diagnosis | None = None
+    was_told_to_stop: bool = False  # A rank left with its should_stop() true.
 
     @property
     def began_in_a_rank(self) -> bool:

@@ -42,6 +42,7 @@ from launchlib.stacks import Stacks
 
 if TYPE_CHECKING:
     from launchlib.controller.agents.slurm_nodes import SlurmNodes
+    from launchlib.controller.batch.desk import QueueDesk
 
 _PARENT_CHECK_SECONDS = 0.5
 _OPEN_MAX_OF_A_MAC = 10240  # It refuses its own hard limit, which is infinite.
@@ -59,6 +60,7 @@ class Controller:
     def __init__(self) -> None:
         self._link_set: LinkSet
         self._nodes: SlurmNodes
+        self._desk: QueueDesk | None = None
         self._slots: SlotQueue
         self._access: Access
         self._owner: CallerEnd
@@ -85,32 +87,39 @@ class Controller:
                 loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
 
         check_parent()
+        await self._serve_until_released()
+        await asyncio.gather(*(caller.drain() for caller in self._clients))
+        os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
+
+    async def _serve_until_released(self) -> None:
         while self._jobs or self._unanswered_starts or not self._is_released:
             await self._changed.wait()
             self._changed.clear()
+        if self._desk:
+            await self._desk.close()
         for preparer in self._surveyors:
             await _take_back(preparer)
         if hasattr(self, "_link_set"):
             self._slots.close()
             await self._link_set.close()
-        await asyncio.gather(*(caller.drain() for caller in self._clients))
-        os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
 
     @control.Configure.handler
     async def _configure(self, caller: CallerEnd, ask: control.Configure) -> None:
         if ask.hatch is not None:
             caller.hatch = Hatch(socket.socket(fileno=ask.hatch))
-        access = ask.access
+        self._set_up(ask.access, ask.journal, ask.serves_one_job)
+
+    def _set_up(self, access: Access, journal: bool, serves_one_job: bool) -> None:
         if len(access.hosts) > 100 or sys.platform == "darwin":  # A Mac begins with 256.
             _allow_many_files()
         if access.hosts.slurm:
             from launchlib.controller.agents.slurm_nodes import SlurmNodes
 
-            self._link_set = self._nodes = SlurmNodes(access, ask.journal)
+            self._link_set = self._nodes = SlurmNodes(access, journal)
         else:
-            self._link_set = LinkSet(access, ask.journal)
+            self._link_set = LinkSet(access, journal)
         self._slots = SlotQueue(self._link_set)
-        self._access, self._serves_one_job = access, ask.serves_one_job
+        self._access, self._serves_one_job = access, serves_one_job
 
     @control.LookAtQueue.handler
     async def _look_at_queue(self, caller: CallerEnd, ask: control.LookAtQueue) -> Standing:
@@ -129,6 +138,9 @@ class Controller:
     @control.StartJob.handler
     async def _start(self, caller: CallerEnd, ask: control.StartJob) -> None:
         request = ask.request
+        if request.detach and request.hosts.slurm:
+            await self._open_desk().submit(ask)
+            return
         reporter = Reporter(ask.record, ask.folder, self._link_set.settings.scribe, request.mask)
         reporter.followers[caller] = ask.wants_output
         supervisor = Supervisor(self._link_set, reporter, request.policy, caller.call_in(ask))
@@ -165,6 +177,18 @@ class Controller:
             return await supervisor.adopt(self._access.hosts)
 
         await self._supervise(supervisor, run)
+
+    @control.FollowSubmitted.handler
+    async def _follow_submitted(self, caller: CallerEnd, ask: control.FollowSubmitted) -> None:
+        await self._open_desk().attach(ask.folder)
+
+    @control.RefreshSubmitted.handler
+    async def _refresh_submitted(self, caller: CallerEnd, ask: control.RefreshSubmitted) -> None:
+        await self._open_desk().refresh(ask.folders)
+
+    @control.RemoveSubmitted.handler
+    async def _remove_submitted(self, caller: CallerEnd, ask: control.RemoveSubmitted) -> None:
+        await self._open_desk().remove(ask.folder)
 
     @control.FollowJob.handler
     async def _follow(self, caller: CallerEnd, ask: control.FollowJob) -> None:
@@ -287,6 +311,12 @@ class Controller:
     async def _close(self, caller: CallerEnd, ask: control.Close) -> None:
         self._release("because its connection was closed", False)
 
+    def _open_desk(self) -> QueueDesk:
+        from launchlib.controller.batch.desk import QueueDesk
+
+        self._desk = QueueDesk(self._nodes.login, self._owner, lambda: self._release("", False))
+        return self._desk
+
     def _attempt_of(self, job: str) -> Attempt | None:
         return self._jobs[job].current if job in self._jobs else None
 
@@ -354,7 +384,9 @@ class Controller:
         try:
             if isinstance(ask, LaunchError):
                 raise ask
-            answer = control.Answer(value=await control.HANDLERS[type(ask)](self, caller, ask))
+            passed = await self._desk.pass_on(ask) if self._desk else None
+            value = passed[0] if passed else await control.HANDLERS[type(ask)](self, caller, ask)
+            answer = control.Answer(value=value)
         except LaunchError as error:
             answer = control.Answer(error=error)
         except Exception:

@@ -69,6 +69,12 @@ class StopRequests:
             self.insist()
         return _has_listeners(limits)
 
+    async def make_once(self, signal: str) -> None:
+        """For this attempt alone."""
+        attempt, self._why = self._attempt, f" because of {signal}"
+        while attempt and attempt is self._attempt and await self._settle(None) is None:
+            await asyncio.sleep(_RETRY_SECONDS)
+
     async def after_step(self, ranks: Sequence[int]) -> int | None:
         """For a session. Gives the most optimizer steps that a rank has made, or None if a host is silent."""
         limits = Limits() if self._is_out_of_reach else await self._settle(ranks, of_steps=True)

@@ -9,7 +9,7 @@ import os
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import attrs
 
@@ -35,6 +35,9 @@ from launchlib.spec.hosts import Host, Share
 from launchlib.spec.policy import Policy
 from launchlib.stacks import Stacks
 
+if TYPE_CHECKING:
+    from launchlib.failure.slurm_ends import SlurmEnd
+
 T = TypeVar("T")
 
 
@@ -53,6 +56,8 @@ def new_run() -> str:
 
 
 class Supervisor:
+    hears_late_warnings = False  # Whether should_stop() can still turn true while an attempt is being ended.
+
     def __init__(
         self, link_set: LinkSet, reporter: Reporter, policy: Policy, payload: bytes | Parcel = b""
     ) -> None:
@@ -64,6 +69,8 @@ class Supervisor:
         self.exceptions: dict[tuple[str, int], bytes] = {}
         self.stop_requests = StopRequests(reporter.publish)
         self.timed_out = False
+        self.last_attempt = -1  # Of the job's earlier runs, if Slurm has requeued it.
+        self.slurm_end: SlurmEnd | None = None
         self._ended: float | None = None  # If that was before this controller came.
         self._payload = payload
         self._replies = 0
@@ -93,7 +100,7 @@ class Supervisor:
             outcome = AttemptEnd(failures=[Failure(reason=str(error), traceback=bug)])
         finally:
             self.link_set.jobs -= 1
-        self._conclude(outcome)
+        await self._settle(outcome)
 
     def tell(self, line: str) -> None:
         """Say how the job stands, unless that has just been said."""
@@ -261,7 +268,7 @@ class Supervisor:
     def _begin(self, number: int, run: str, plan: Plan, links: dict[str, Link]) -> Attempt:
         self.reporter.set_attempt(number, run, plan)
         self.reporter.set_agents({name: link.folder for name, link in links.items()})
-        self._replies, self._last_failed = 0, AttemptEnd()
+        self._replies, self._last_failed, self.slurm_end = 0, AttemptEnd(), None
         self.current = Attempt(number, run, plan, links, self.policy, self._deadline, self)
         if self.is_stopping.is_set():
             self.current.stop_job()
@@ -274,19 +281,35 @@ class Supervisor:
         self.stop_requests.apply_to(attempt)
         with in_background(attempt.keep_vigil()):
             await attempt.go_through(course.follow())
-        self.stop_requests.apply_to(None)
+        if not self.hears_late_warnings:
+            self.stop_requests.apply_to(None)
         self.timed_out = course.timed_out
         if on_cause and evidence.has_cause and not (course.ends_the_job or evidence.lost_hosts):
             on_cause(evidence.failures(self.reporter.mask)[0])
         if not course.has_succeeded:
             self.reporter.set_state("stopping")
         await attempt.go_through(course.end(has_restart))
+        if self.hears_late_warnings:
+            self.stop_requests.apply_to(None)
         self.note(attempt.outcome())
         await attempt.close()
         self.current, self.exceptions = None, evidence.exceptions
-        if course.ends_the_job or self._last.is_inconclusive:
+        if self._last.lost and not self._last.has_succeeded and self.link_set.slurm_job:
+            self.slurm_end = await self._why_lost(attempt)
+        if course.ends_the_job or self._last.is_inconclusive or (self.slurm_end and self.slurm_end.is_final):
             raise JobOver
         return self._last
+
+    async def _why_lost(self, attempt: Attempt) -> SlurmEnd | None:
+        from launchlib.controller import inquest
+
+        if found := await inquest.why_lost(self.link_set, attempt.links.values(), self._last.lost):
+            self.note(inquest.explained(self._last, found))
+            self.timed_out = False
+        return found
+
+    async def _settle(self, outcome: AttemptEnd) -> None:
+        self._conclude(outcome)
 
     def _conclude(self, outcome: AttemptEnd) -> None:
         reporter, failures = self.reporter, outcome.failures
@@ -311,6 +334,9 @@ class Supervisor:
         if not outcome.failures and (last := self._last_failed).failures:  # It was to start again.
             lines.insert(-1, f"Before that, {failure.explain(last.failures, last.stacks)}")
             failures = [*failures, *last.failures]
+        by_slurm = self.slurm_end.why if self.slurm_end and outcome.failures else None
+        is_stopped |= by_slurm == "cancelled"
+        self.timed_out |= by_slurm == "time limit"
         state: State = "stopped" if is_stopped else "inconclusive" if outcome.is_inconclusive else "failed"
         message = "\n".join(lines)
         reporter.conclude(state, message, failures, outcome.stacks, self.timed_out, self._ended, verdict)

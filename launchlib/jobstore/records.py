@@ -28,7 +28,7 @@ from launchlib.spec.state import restorable
 from launchlib.stacks import Stack
 
 VERSION = 2  # It added fields that have defaults, so version 1 is read as it is.
-_RECORD = "job.json"
+FILE, RECEIPT = "job.json", "slurm.json"
 _LONGEST_NAME = 100
 
 
@@ -71,25 +71,30 @@ class Record:
         is_free = self.has_roll or not self.may_restart
         return self.detach and is_free and self.state in ("running", "stopping")
 
+    def to_bytes(self) -> bytes:
+        return json.dumps({"version": VERSION, **attrs.asdict(self, recurse=False)}).encode()
+
     def write(self, folder: Path) -> None:
-        draft = folder / f"{_RECORD}.new"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(json.dumps({"version": VERSION, **attrs.asdict(self, recurse=False)}))
-        draft.replace(folder / _RECORD)
+        replace(folder / FILE, self.to_bytes())
 
     @classmethod
     def read(cls, folder: Path) -> Record:
-        path = folder / _RECORD
+        path = folder / FILE
         try:
-            fields = json.loads(path.read_bytes())
+            return cls.parse(path.read_bytes(), str(path))
+        except OSError as error:
+            raise LaunchError(f"cannot read the job record {path}: {error.strerror}") from None
+
+    @classmethod
+    def parse(cls, data: bytes, path: str) -> Record:
+        try:
+            fields = json.loads(data)
             version = fields.pop("version")
             if version > VERSION:
                 raise LaunchError(f"{path} has format {version}, which needs a newer launchlib; upgrade it")
             record = cls(**fields)
             record._check()
             return record
-        except OSError as error:
-            raise LaunchError(f"cannot read the job record {path}: {error.strerror}") from None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             why = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise LaunchError(f"the job record {path} is damaged ({why}); the logs lie beside it") from None
@@ -113,9 +118,23 @@ class Record:
             Diagnosis._from_dict(self.diagnosis)
 
 
+def replace(path: Path, data: bytes) -> None:
+    """Atomically, and privately. Several processes may be keeping one copy of a job up to date."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+    draft.replace(path)
+
+
+def as_ended(record: Record, folder: str, state: State, why: str, ended: float, timed_out: bool) -> Record:
+    """With the verdict that no controller was there to give."""
+    record = attrs.evolve(record, state=state, ended=ended, timed_out=timed_out)
+    return attrs.evolve(record, message=f"{why}\nLogs: {folder}", failures=[Failure(reason=why).to_dict()])
+
+
 def mark_as_orphaned(record: Record, folder: Path, why: str, ended: float) -> Record:
     """Give a job whose controller died its verdict. A detached one may run on, so that is not saved."""
-    can_adopt = record.outlives_controller
+    can_adopt = record.outlives_controller or is_submitted(folder)
     sequel = f"Job.attach({record.id!r}) takes the job up again" if can_adopt else "the hosts stop the ranks"
     message, failures = f"{why}\nWithout it, {sequel}.\nLogs: {folder}", [Failure(reason=why).to_dict()]
     record = attrs.evolve(record, state="failed", ended=ended, message=message, failures=failures)
@@ -200,6 +219,11 @@ def last_written(folder: Path) -> float:
     return time.time()
 
 
+def is_submitted(folder: Path) -> bool:
+    """Whether the job was left to Slurm's queue."""
+    return os.path.exists(folder / RECEIPT)
+
+
 def is_left_running(folder: Path) -> bool:
     with contextlib.suppress(LaunchError):
         return Record.read(folder).outlives_controller
@@ -208,14 +232,14 @@ def is_left_running(folder: Path) -> bool:
 
 def all_folders() -> list[Path]:
     """Oldest first."""
-    return [path.parent.resolve() for path in sorted(jobs_folder().glob(f"*/{_RECORD}"))]
+    return [path.parent.resolve() for path in sorted(jobs_folder().glob(f"*/{FILE}"))]
 
 
 def find_folder(job: str | os.PathLike[str]) -> Path:
     """From a job's folder, its id, its name, or the start or end of its id. A name means its newest job."""
     name = os.fspath(job)
     is_id = re.fullmatch(r"[\w-]+", name)
-    if is_id and os.path.exists(jobs_folder() / name / _RECORD):
+    if is_id and os.path.exists(jobs_folder() / name / FILE):
         return (jobs_folder() / name).resolve()
     if isinstance(job, str) and "/" not in job and (named := _newest_called(job)):
         return named
@@ -225,7 +249,7 @@ def find_folder(job: str | os.PathLike[str]) -> Path:
         return found[0]
     if found:
         raise SpecError(f"{name!r} fits {len(found)} jobs; give more of the id")
-    if os.path.exists(Path(name, _RECORD)):
+    if os.path.exists(Path(name, FILE)):
         return Path(name).resolve()
     name = name if len(name) <= 200 else f"{name[:197]}..."
     if not is_id:
@@ -237,7 +261,7 @@ def _newest_called(name: str) -> Path | None:
     found = []
     for folder in all_folders():
         with contextlib.suppress(OSError, LaunchError):
-            if json.dumps(name).encode() in (folder / _RECORD).read_bytes():  # Unpacking all would be slow.
+            if json.dumps(name).encode() in (folder / FILE).read_bytes():  # Unpacking all would be slow.
                 record = Record.read(folder)
                 found += [(record.created, folder)] if record.name == name else []
     return max(found)[1] if found else None

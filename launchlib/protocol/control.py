@@ -121,7 +121,7 @@ class ConnectHosts(Question[None]):
 
 
 class StartJob(Question[None]):
-    """Answered once the job has begun. If the job is a call, that comes as in ``CallRanks``."""
+    """Answered once the job has begun, or is left to Slurm. A call comes as in ``CallRanks``."""
 
     request: Request
     record: Record
@@ -135,6 +135,31 @@ class AdoptJob(Question[None]):
     """Take up a detached job whose controller is gone."""
 
     folder: Path
+
+
+class FollowSubmitted(Question[None]):
+    """Answered once the folder is up to date."""
+
+    folder: Path
+
+
+class RefreshSubmitted(Question[None]):
+    """Bring the records of these jobs up to date, but not their logs."""
+
+    folders: list[Path]
+
+
+class RemoveSubmitted(Question[None]):
+    """Remove the job's folder on the cluster."""
+
+    folder: Path
+
+
+class RunInAllocation(ControlMessage):
+    """Stored with a submitted job, and read by the version that wrote it. ``shipped`` is the project."""
+
+    request: Request
+    shipped: str | None
 
 
 class FollowJob(Question[None]):

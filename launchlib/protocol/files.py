@@ -96,3 +96,24 @@ class DigestFiles(FileQuery["list[str]"]):
 
     folder: str
     ranges: list[FileRange]
+
+
+class MakeJobFolder(FileQuery[str]):
+    """On a login host, for a job that is left to Slurm's queue. It lies where launchlib looks there."""
+
+    job: str
+
+
+class WriteJobFile(FileQuery[None]):
+    """The blob is a piece of a private file, which gets its name with the last."""
+
+    path: str
+    offset: int
+    is_last: bool
+
+
+class RemoveJobFiles(FileQuery[bool]):
+    """Remove a job's folder, or one ``part`` of it. Answers whether it is all gone."""
+
+    folder: str
+    part: str = ""

@@ -216,5 +216,8 @@ class Stuck(RankIncident, op="stuck"):
 
 
 class Exited(RankIncident, op="exited"):
+    """``was_told_to_stop``: its ``should_stop()`` had turned true, so its work may be unfinished."""
+
     code: int
     out_of_memory: str | None
+    was_told_to_stop: bool = False

@@ -11,6 +11,7 @@ import os
 import time
 
 SAFE_POINT = "a safe point"  # Where a session's rank is stopped by the mark that counts optimizer steps.
+TERM_WARNS = "LAUNCHLIB_SIGTERM_WARNS"  # Set where SIGTERM is all the notice that a scheduler gives.
 _COUNT, _LIMIT = 0, 8  # Offsets. A file that is too short holds zeros.
 _HELD = -1
 _POLL_SECONDS = 0.001
@@ -23,6 +24,10 @@ class StopMark:
     @property
     def is_decided(self) -> bool:
         return self._read(_LIMIT) > 0
+
+    @property
+    def has_turned_true(self) -> bool:
+        return 0 < self._read(_LIMIT) <= self._read(_COUNT)
 
     def count_call(self) -> bool:
         """For the rank: whether to stop. Waits while the limit is held."""

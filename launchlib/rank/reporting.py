@@ -14,7 +14,7 @@ import threading
 import time
 
 from ..protocol.rank import LogsMetrics, Remarks, ToAgent, WasWarned
-from ..protocol.stopmark import StopMark
+from ..protocol.stopmark import TERM_WARNS, StopMark
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -127,7 +127,15 @@ class Reporting:
         def warned(number: int, frame: object) -> None:
             self._tell(WasWarned(signal=signal.Signals(number).name))
 
-        for number in (signal.SIGUSR1, signal.SIGUSR2):
+        def be_mortal() -> None:  # multiprocessing ends its workers with SIGTERM, and waits for them.
+            if signal.getsignal(signal.SIGTERM) is warned:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        warnings = [signal.SIGUSR1, signal.SIGUSR2]
+        if os.environ.get(TERM_WARNS):
+            warnings.append(signal.SIGTERM)
+            os.register_at_fork(after_in_child=be_mortal)
+        for number in warnings:
             if signal.getsignal(number) == signal.SIG_DFL:
                 with contextlib.suppress(ValueError):  # Only the main thread may.
                     signal.signal(number, warned)

@@ -16,6 +16,8 @@ from launchlib.spec.schedulers.slurm import to_srun_options
 from launchlib.spec.state import restorable
 from launchlib.spec.via import _to_options
 
+MOST_RUNS = 100  # Of a detached job, however often Slurm itself is to blame.
+_WARNING_SECONDS = 120
 _OWN_SBATCH_OPTIONS = {
     "--nodes -N": "use Slurm(nodes=...)",
     "--array -a": "for many jobs, use a pool",
@@ -97,6 +99,8 @@ class Slurm:
         login: The host to submit from, over SSH, such as ``"me@cluster"``. None means this machine.
         job_id: Joins a job that exists, with all its nodes unless ``nodes`` is above 1. That job is never
             released.
+        requeues: How often a detached job is queued again after its time limit. With 0 it never is, not even
+            after preemption or a failed node.
     """
 
     nodes: int = 1
@@ -111,9 +115,11 @@ class Slurm:
     srun_options: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=to_srun_options)
     login: Host | None = attrs.field(default=None, kw_only=True, converter=_to_login)
     job_id: int | str | None = attrs.field(default=None, kw_only=True)
+    requeues: int = attrs.field(default=3, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         check_number("nodes", self.nodes, 1, MAX_HOSTS)
+        check_number("requeues", self.requeues, 0, MOST_RUNS - 1)
         for name in ("slots", "cpus_per_node"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1)
@@ -156,6 +162,23 @@ class Slurm:
         # The first step may come a look at the queue, a network fault and a login after the job's start.
         script = _HOLDING.format(pause=pause, looks=math.ceil(lease / pause) + 2)
         return self._sbatch("--no-requeue", "--output=/dev/null"), script
+
+    def _running(self, output: str, commands: str) -> tuple[list[str], str]:
+        """The same, of a job that runs its own controller. That reads in ``output`` why Slurm ends it."""
+        lead = min(_WARNING_SECONDS, self._seconds // 4) or _WARNING_SECONDS
+        ours = self._sbatch("--requeue" if self.requeues else "--no-requeue", f"--signal=B:USR1@{lead}")
+        streams = [f"--{name}={output.replace('%', '%%')}" for name in ("output", "error")]
+        return [*ours, *streams, "--open-mode=append"], f"#!/bin/sh\ntrap '' USR1 USR2\n{commands}\n"
+
+    @property
+    def _seconds(self) -> int:
+        """Of the time limit; 0 if it has none, or is a day or more."""
+        days, _, rest = str(self.time).rpartition("-")
+        if not rest[0].isdecimal() or int(days or 0):
+            return 0
+        parts = rest.split(":")
+        units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        return sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
 
     def __repr__(self) -> str:
         fields = [field for field in attrs.fields(Slurm) if getattr(self, field.name) != field.default]

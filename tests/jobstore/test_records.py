@@ -105,6 +105,28 @@ def test_a_record_of_version_2_opens_with_its_name_and_values():
     assert (result.name, result.values) == ("baseline", [{"rank": "0"}, {"rank": "1"}])
 
 
+def test_the_whole_copy_of_a_job_that_was_left_to_slurm_opens_with_no_cluster():
+    result = Job.attach(Path(__file__).with_name("record_v2_slurm")).wait()
+    assert (result.values, len(result.metrics), list(result.plan.hosts)) == ([10, 10], 20, ["n1", "n2"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"version": 2}, "has format 2, which needs a newer launchlib"),
+        ({"slurm_job": "--me"}, "is damaged"),
+        ({"origin": "."}, "is damaged"),
+        ({"access": {}}, "is damaged"),
+    ],
+)
+def test_a_receipt_that_cannot_be_used_is_named(tmp_path, fields, why):
+    folder = Path(shutil.copytree(Path(__file__).with_name("record_v2_slurm"), tmp_path / "job"))
+    receipt = folder / "slurm.json"
+    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | fields))
+    with pytest.raises(LaunchError, match=rf"slurm\.json {why}"):
+        Job.attach(folder)
+
+
 def test_stored_metrics_open_and_a_torn_line_costs_only_itself(tmp_path):
     folder = Path(shutil.copytree(Path(__file__).with_name("record_v2_metrics"), tmp_path / "job"))
 

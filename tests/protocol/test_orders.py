@@ -7,7 +7,7 @@ import pytest
 from support import faults, wait_until
 
 from launchlib import HostError, Job, Launcher
-from launchlib.agent import files_in, files_out, login, main, uv_store  # noqa: F401 - they hold the handlers
+from launchlib.agent import files_in, files_out, job_folder, login, main, uv_store  # noqa: F401 - handlers
 from launchlib.protocol import keeper, orders, rank, reports
 from launchlib.protocol.message import local_frame
 from launchlib.protocol.wire import Decoder

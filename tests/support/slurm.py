@@ -43,8 +43,8 @@ class SlurmCluster:
     That is the login node too, or with ``own_controller`` the second one is.
     """
 
-    def __init__(self, network, own_controller=False):
-        self.network = network
+    def __init__(self, network, own_controller=False, settings=()):
+        self.network, self._settings = network, settings
         self.controller = network.hosts[0]
         self.login, *self.nodes = network.hosts[own_controller:]
         self._env = {**VARIABLES, "PATH": f"{Path(self.login.python).parent}:{VARIABLES['PATH']}"}
@@ -137,6 +137,10 @@ class SlurmCluster:
             "MailProg=/bin/true",
             "MessageTimeout=60",
             f"KillWait={KILL_WAIT}",
+            *self._settings,
+        ]
+        settings = [
+            *{line.partition("=")[0]: line for line in settings}.values(),
             *nodes,
             "PartitionName=all Nodes=ALL Default=YES",
         ]

@@ -18,8 +18,8 @@ _OF_LAUNCHER = ("env", "backend", "via", "ssh", "policy", "elastic", "warm", "lo
 class Lab(SlurmCluster):
     """slurmctld has a host of its own. The user is ``guest``, with tcsh, and the hosts share no folder."""
 
-    def __init__(self, network):
-        super().__init__(network, own_controller=True)
+    def __init__(self, network, settings=()):
+        super().__init__(network, own_controller=True, settings=settings)
         self.ssh = network.ssh
         self.callers_path = f"{Path(sys.executable).parent}:{network.folder / 'bin'}"
 
@@ -57,10 +57,10 @@ class Lab(SlurmCluster):
 
 
 @contextlib.contextmanager
-def make_lab(make_network):
+def make_lab(make_network, settings=()):
     """``make_network`` is the fixture, or Network itself. The caller's PATH should be ``callers_path``."""
     variables = {**VARIABLES, "PATH": f"/srv/envs/train/bin:{VARIABLES['PATH']}"}
     options = ["SetEnv " + " ".join(f"{name}={value}" for name, value in variables.items())]
     layout = {"names": _NAMES, "odd": range(len(_NAMES)), "resolvable": True, "sshd_options": options}
-    with make_network(len(_NAMES), **layout) as network, Lab(network) as lab:
+    with make_network(len(_NAMES), **layout) as network, Lab(network, settings) as lab:
         yield lab

@@ -52,6 +52,7 @@ class Lose:
 
     why: str
     is_certain: bool = False
+    is_for_silence: bool = attrs.field(default=False, eq=False)
 
 
 Move = Dial | Miss | Lose | None
@@ -154,7 +155,7 @@ class Contact:
         """Due twice in a beat."""
         was_missed, self._was_missed = self._was_missed, self.is_missed(now)
         if self._was_missed and not self.outlasts_silence:
-            return Lose(self.silence())
+            return Lose(self.silence(), is_for_silence=True)
         if self._was_missed and not was_missed:
             return Miss()
         # TCP's retries back off so far that a blip of half the lease could outlast it. A new login does not.

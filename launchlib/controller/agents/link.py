@@ -49,6 +49,7 @@ class Link:
         self.keeps_journal = settings.journal
         self.listeners: dict[str, Listener] = {}
         self.cache: dict[str, Any] = {}
+        self.last_words = ""  # Of the stream that has ended.
         self._settings, self._version = settings, orders.VERSION
         self._loop = asyncio.get_running_loop()
         self.courier = Courier()
@@ -244,7 +245,8 @@ class Link:
         if line is not self._line or self.lost:
             return
         if not data:
-            last_words = "\n".join(line.errors().strip().splitlines()[-6:])
+            self.last_words = line.errors()
+            last_words = "\n".join(self.last_words.strip().splitlines()[-6:])
             line.close()
             self._line = None
             self._carry_out(self.contact.hung_up(last_words, arrived))

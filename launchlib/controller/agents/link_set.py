@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from launchlib.controller.agents.line import LinkSettings
@@ -14,9 +15,14 @@ from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError
 from launchlib.spec.access import Access
 from launchlib.spec.hosts import Host
+from launchlib.spec.schedulers.slurm import job_id
+
+RunSlurm = Callable[[Sequence[str]], Awaitable[tuple[int, str, str]]]
 
 
 class LinkSet:
+    run_slurm: RunSlurm | None = None  # If its commands are not on this machine.
+
     def __init__(self, access: Access, journal: bool) -> None:
         self.settings = LinkSettings.of(access, journal)
         self._access = access
@@ -26,6 +32,12 @@ class LinkSet:
         self.note_on_files = ""
         self._leaving: set[asyncio.Task[None]] = set()
         self._links: dict[tuple[object, ...], tuple[Link, asyncio.Task[None]]] = {}
+
+    @property
+    def slurm_job(self) -> str | None:
+        """The one to ask about, when hosts are lost."""
+        hosts = self._access.hosts
+        return (hosts.slurm_job or job_id(os.environ)) if hosts.srun else None
 
     async def link(self, host: Host) -> Link:
         """The host's link, connected anew if it was lost."""

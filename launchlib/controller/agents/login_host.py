@@ -48,6 +48,10 @@ class LoginHost:
         self._cancelling: asyncio.Task[None] | None = None
         self._is_closed = False
 
+    @property
+    def is_in_touch(self) -> bool:
+        return bool(self._link and not (self._link.lost or self._link.is_silent))
+
     async def link(self) -> Link:
         """Connected anew if it was lost."""
         async with self._connecting:

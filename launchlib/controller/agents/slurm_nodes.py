@@ -31,6 +31,7 @@ class SlurmNodes(LinkSet):
         self._slurm = access.hosts.slurm
         self.login = LoginHost(access, self._login_lost)
         self.job_id = access.hosts.slurm_job or (str(self._slurm.job_id) if self._slurm.job_id else None)
+        self.run_slurm = self.login.run
         self.settings.reach.relay = self._open_step
         self._is_ours = self._has_waited = False
         self._pause = 0.0
@@ -38,6 +39,11 @@ class SlurmNodes(LinkSet):
         self._released: str | None = None
         self._looking = asyncio.Lock()
         self._occupying: asyncio.Future[list[Link | BaseException]] | None = None
+
+    @property
+    def slurm_job(self) -> str | None:
+        """None if it is the way to the nodes that has failed."""
+        return self.job_id if self.login.is_in_touch and not self._released else None
 
     async def look(self) -> Standing:
         """Submit the job if that is due, and say how it stands. Each look waits longer than the last."""

@@ -53,7 +53,8 @@ class FixedHosts:
 
     async def run(self) -> AttemptEnd:
         supervisor, hosts = self.supervisor, self.request.hosts
-        rules, state, outcome = Rules.fixed(len(hosts), supervisor.policy.restarts), State(), AttemptEnd()
+        rules, outcome = Rules.fixed(len(hosts), supervisor.policy.restarts), AttemptEnd()
+        state = State(attempt=supervisor.last_attempt)
         while True:
             state, decision = rules.decide(state, hosts.names, time.monotonic())
             if isinstance(decision, GiveUp):
@@ -86,7 +87,8 @@ class ChangingHosts:
     def __init__(self, supervisor: Supervisor, request: Request, preparer: Preparer) -> None:
         assert request.elastic
         self._supervisor, self._request, self._preparer = supervisor, request, preparer
-        self._rules, self._state = Rules.elastic(request.elastic, request.policy.restarts), State()
+        self._rules = Rules.elastic(request.elastic, request.policy.restarts)
+        self._state = State(attempt=supervisor.last_attempt)
         self._candidates = Candidates(supervisor, request, preparer)
         discover = request.elastic.discover
         self._listed: Sequence[Host] = discover() if discover else request.hosts
