@@ -16,6 +16,7 @@ import environments
 import measure
 import metrics
 import overhead
+import queueing
 import recovery
 import scale
 import starts
@@ -37,6 +38,7 @@ CASES = {
     "session": starts.session,
     "tests": starts.tests,
     "pool": sweeps.pool,
+    "slurm": queueing.slurm,
     "recovery": recoveries,
     "metrics": metrics.metrics,
     "environments": environments.environments,
