@@ -157,9 +157,10 @@ def test_uv_builds_inside_once(network, hosts, tmp_path):
         ("nothing exec image.sif", "in the container.*nothing: command not found"),
         (apptainer().replace(images.IMAGE, "/srv/other.sif"), "(?s)in the container.*/srv/other.sif"),
         (f"exec </dev/null; {apptainer()}", "carries no input"),
+        (apptainer().replace("apptainer exec", "apptainer shell"), "opened a shell.*use exec"),
         (apptainer(f"{CONTAINED} --net --network none"), "network of its own.*--network=host"),
     ],
-    ids=["no runtime", "no image", "no input", "no way back"],
+    ids=["no runtime", "no image", "no input", "a shell", "no way back"],
 )
 def test_a_container_that_will_not_do(network, hosts, container, why):
     with pytest.raises(HostError, match=why):

@@ -127,7 +127,7 @@ class Bootstrap:
         self._is_entering = True
         script = _one_line(container.entry(words, self.command))
         with contextlib.suppress(OSError):
-            stream.write(os.fsencode(f"{_NEWLINE}exec bash --norc -c {script}\n"))
+            stream.write(os.fsencode(f"{_NEWLINE}exec bash --norc -c {script}\n{container.WHO_READS}\n"))
         self._skip_to(stream, f"launchlib-{self._token}".encode())
 
     def why_late(self, seconds: float, errors: str) -> str:
