@@ -151,7 +151,9 @@ class Echo:
         if "\r" in text:
             text = text.replace("\r", f"\r{source.label}").replace(f"\r{source.label}\n", "\r\n")
         body, end = (text, "") if source.is_mid_line else (text[:-1], "\n")
-        self._write(source.stream, start + body.replace("\n", f"\n{source.label}") + end)
+        # As bytes, where Python finds the line ends several times faster.
+        labelled = body.encode().replace(b"\n", f"\n{source.label}".encode(errors="replace")).decode()
+        self._write(source.stream, start + labelled + end)
 
     def _end_line(self, place: object) -> None:
         if owner := self._open_lines.pop(place, None):

@@ -109,9 +109,9 @@ class Bootstrap:
         if interpreters.container:
             self._enter(stream, interpreters.container)
         marker = f"agent-{self._token}:"
-        with _packing:  # Or each login's thread would find the cache empty, and fill it.
-            boot = _boot()
-            files = _agent_files() if options["journal"] or not options["folder"] else ({}, {})
+        boot, files = pack_agent()
+        if options["folder"] and not options["journal"]:
+            files = {}, {}
         payload = marshal.dumps((*boot, dict(options), marker, *files), 4)
         with contextlib.suppress(OSError):  # A shell that has ended says why in its output.
             stream.write(os.fsencode(_shell_line(interpreters, len(payload))) + payload)
@@ -161,6 +161,11 @@ class Bootstrap:
         last_lines = "\n".join(filter(None, said.splitlines()[-8:]))
         speaker = self._program if self._program and not self._has_shell else "The host"
         return f"{speaker} said: {last_lines or 'nothing'}"
+
+
+def pack_agent() -> tuple[tuple[bytes, bytes, bytes], tuple[dict[str, bytes], dict[str, bytes]]]:
+    with _packing:  # Or each login's thread would find the cache empty, and fill it.
+        return _boot(), _agent_files()
 
 
 def _shell_line(interpreters: Interpreters, size: int) -> str:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters
+from launchlib.controller.agents.bootstrap import Booted, BootFailed, Bootstrap, Interpreters, pack_agent
 from launchlib.controller.agents.contact import Dial
 from launchlib.controller.agents.container import PULL_SECONDS
 from launchlib.controller.scribe import Scribe
@@ -50,6 +50,7 @@ class LinkSettings:
         may_pull = access.container or any(w.startswith("--container") for w in access.hosts.srun_options)
         more = PULL_SECONDS if may_pull else _STEP_SECONDS if access.hosts.srun else 0
         seconds = (access.transport or access.ssh).connect_timeout + more
+        _start_thread(pack_agent)  # While the first login is under way.
         return cls(Reach(access), interpreters, access.policy, seconds, journal)
 
 

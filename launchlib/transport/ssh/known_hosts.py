@@ -5,16 +5,18 @@ from __future__ import annotations
 import base64
 import contextlib
 import fnmatch
+import functools
 import hmac
 import os
 import shlex
 import threading
-from collections.abc import Iterator
 
 import paramiko
 
 from launchlib.transport.ssh.config import Destination
 from launchlib.transport.ssh.login_try import NeedsOpenSSH, Refused
+
+_Line = tuple[int, str, str, tuple[str, str]]  # Its number, marker, names and key.
 
 _MODES = {"false": "off", "no": "off", "accept-new": "accept-new"}
 _recording = threading.Lock()
@@ -31,7 +33,7 @@ class KnownHost:
         self._known: dict[tuple[str, str], tuple[str, int]] = {}
         self._revoked: dict[tuple[str, str], tuple[str, int]] = {}
         for path in target.files("userknownhostsfile") + target.files("globalknownhostsfile"):
-            for number, marker, names, key in _lines(path):
+            for number, marker, names, key in _lines_about(path, self._name):
                 # A marker counts for every port of its host.
                 if _matches(names, self._name) or (marker and _matches(names, target.hostname)):
                     if marker == "@cert-authority":
@@ -78,12 +80,31 @@ class KnownHost:
                     file.write(f"{gap}{name} {kind} {key}\n".encode())
 
 
-def _lines(path: str) -> Iterator[tuple[int, str, str, tuple[str, str]]]:
-    with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-        for number, words in enumerate(map(str.split, file), 1):
-            marker = words.pop(0) if words and words[0].startswith("@") else ""
-            if len(words) >= 3 and not words[0].startswith("#"):
-                yield number, marker, words[0], (words[1], words[2])
+def _lines_about(path: str, name: str) -> list[_Line]:
+    """Those that may match, in their order. The file is read each time, since it may have changed."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            by_name, others = _parsed(file.read())
+    except OSError:
+        return []
+    return sorted([*by_name.get(name, ()), *others])
+
+
+@functools.lru_cache(4)  # A file has a line for each host, so the work would grow with their square.
+def _parsed(text: str) -> tuple[dict[str, list[_Line]], list[_Line]]:
+    """The lines with nothing but plain names, by name, and all others."""
+    by_name: dict[str, list[_Line]] = {}
+    others: list[_Line] = []
+    for number, words in enumerate(map(str.split, text.split("\n")), 1):
+        marker = words.pop(0) if words and words[0].startswith("@") else ""
+        if len(words) >= 3 and not words[0].startswith("#"):
+            line = number, marker, words[0], (words[1], words[2])
+            if marker or any(character in words[0] for character in "*?!|"):
+                others.append(line)
+            else:
+                for name in words[0].lower().split(","):
+                    by_name.setdefault(name, []).append(line)
+    return by_name, others
 
 
 def _matches(names: str, name: str) -> bool:

@@ -8,10 +8,11 @@ import logging
 import os
 import selectors
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import fabric
 import paramiko
@@ -39,7 +40,7 @@ _fabric_lock = threading.Lock()
 
 
 class _Connection(fabric.Connection):  # type: ignore[misc]
-    inline_ssh_env = None  # Fabric would store an undeclared attribute in the Config, and merge that anew.
+    __setattr__ = object.__setattr__  # Fabric's is slow, and would put a new attribute in the shared Config.
 
 
 class _Transport(paramiko.Transport):
@@ -50,6 +51,13 @@ class _Transport(paramiko.Transport):
         """Paramiko would escape each of sshd's remarks byte by byte, for a log that is usually off."""
         if _log.isEnabledFor(logging.DEBUG):
             super()._parse_debug(m)  # type: ignore[misc]
+
+    def _parse_global_request(self, m: paramiko.Message) -> None:
+        """sshd sends one after the login, and no more until TCP acknowledges it, which would take 40 ms."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                cast("socket.socket", self.sock).setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        super()._parse_global_request(m)  # type: ignore[misc]
 
     def _verify_key(self, host_key: bytes, sig: bytes) -> None:
         super()._verify_key(host_key, sig)  # type: ignore[misc]
