@@ -68,6 +68,8 @@ class Connection:
         self._line = _off_standard_streams(line)
         self._line.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         self._sending = threading.Lock()
+        self._unsent: list[memoryview] = []
+        self._steps: list[int] = []  # The sizes of what has gone of the first.
         self._numbers = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[control.Answer]] = {}
         self._encode, self._decode = control.encode, control.decode
@@ -75,7 +77,7 @@ class Connection:
         self._mismatch: str | None = None
         self._ended: str | None = None
         self._is_abandoned = False
-        self._send_quietly(control.greeting())
+        self._send(control.greeting())
         self._thread = threading.Thread(target=self._read, name="launchlib", daemon=True)
         self._thread.start()
 
@@ -129,9 +131,9 @@ class Connection:
             ticket = self._hatch.put(call) if self._hatch else 0
             return b"" if ticket else b"".join(call.pieces()), ticket
 
-    def send(self, question: control.Question[Any]) -> None:
-        """Without waiting for an answer."""
-        self._send(self._encode(question, None))
+    def send(self, question: control.Question[Any], receipts: list[bool] | None = None) -> None:
+        """Without waiting for an answer. After an interrupt, ``receipts`` has grown if the question goes."""
+        self._send(self._encode(question, None), receipts)
 
     def ask(self, question: control.Question[T]) -> T:
         """The controller bounds every question, and its death answers all."""
@@ -166,24 +168,31 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _send(self, data: bytes) -> None:
-        with self._sending:
-            if threading.current_thread() is not threading.main_thread() or len(data) < 1 << 15:
-                self._send_quietly(data)
-                return
-            # An interrupt must not leave half a message on the line.
-            sender = threading.Thread(
-                target=self._send_quietly, args=[data], name="launchlib-send", daemon=True
-            )
-            sender.start()
-            try:
-                sender.join()
-            finally:
-                sender.join()
+    def _send(self, data: bytes, receipts: list[bool] | None = None) -> None:
+        """An interrupt leaves no half message on the line.
 
-    def _send_quietly(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # The reading side reports the end.
-            self._line.sendall(data, _NO_SIGPIPE)
+        Python raises one only around a call or at a loop's turn. So none comes between two assignments,
+        or between a step and the note of it, if one call into C does both.
+        """
+        receipts, message = [] if receipts is None else receipts, memoryview(data)
+        with self._sending:
+            try:
+                self._unsent += [message]
+                receipts += [True]
+                self._flush()
+            finally:
+                self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            try:
+                if rest := self._unsent[0][sum(self._steps) :]:
+                    self._steps.extend(map(self._line.send, [rest], [_NO_SIGPIPE]))
+                    continue
+            except OSError as error:  # The reading side reports the end.
+                if error.errno is None:  # A signal handler's, such as a TimeoutError.
+                    raise
+            self._unsent, self._steps = self._unsent[1:], []
 
     def _read(self) -> None:
         decoder, poller, ticked = Decoder(bytes), select.poll(), 0.0

@@ -35,11 +35,12 @@ class Inbox:
         self._items: queue.SimpleQueue[Event | _Parked | control.RankReply | None] = queue.SimpleQueue()
         self._spool, self._lock = Spool(limit=UNSHOWN_BYTES), threading.Lock()
         self._has_dropped = False
+        self.held: list[Event | _Parked | control.RankReply | None] = []
         weakref.finalize(self, self._spool.close)
 
     @property
     def waiting(self) -> int:
-        return self._items.qsize()
+        return self._items.qsize() + len(self.held)
 
     def show(self, event: Event) -> None:
         if isinstance(event, RankExited):
@@ -63,10 +64,15 @@ class Inbox:
         self._items.put(reply)
 
     def take(self, seconds: float) -> Event | control.RankReply | None:
+        """A reply stays ``held`` until its taker clears that, so that no interrupt loses it."""
         try:
-            item = self._items.get(timeout=seconds)
+            if not self.held:  # In one call into C, which leaves no gap for an interrupt.
+                self.held.extend(map(self._items.get, [True], [seconds]))
         except queue.Empty:
             return None
+        if isinstance(item := self.held[0], control.RankReply):
+            return item
+        self.held.clear()
         if not isinstance(item, _Parked):
             return item
         with self._lock:

@@ -139,19 +139,22 @@ class SessionRanks:
         payload, ticket = self._connection.hand_over(call.payload(None if is_known else modules))
         # After a call that went wrong, some rank may have been stopped before it took them in.
         delivered, self._delivered = self._delivered, {}
-        self._inbox.is_in_call, self._call = True, call
+        receipts: list[bool] = []
         try:
+            self._inbox.is_in_call, self._call = True, call
             self._busy = set(ranks)
             self._training.begin_call(time.monotonic())
-            self._connection.send(
-                control.CallRanks(job=self.job.id, ranks=ranks, payload=payload, ticket=ticket)
-            )
+            question = control.CallRanks(job=self.job.id, ranks=ranks, payload=payload, ticket=ticket)
+            self._connection.send(question, receipts)
             overdue = self._follow(watch)
             if self._busy or watch.failures:
                 raise self._wind_up(watch, overdue)
         except (JobFailed, SessionBroken):
             raise
         except BaseException as error:  # Ctrl-C, or whatever a signal handler or `on_output` raises.
+            if not receipts:
+                self._busy = set()
+                raise
             self._connection.send(control.WithdrawCall(job=self.job.id))
             watch.on_output = watch.on_output if isinstance(error, KeyboardInterrupt) else None
             if type(error) is KeyboardInterrupt:
@@ -199,7 +202,7 @@ class SessionRanks:
         self._lockstep, self._training = SessionStep(), TrainingWatch()
 
     def why_unusable(self) -> str | None:
-        if self._busy or self._left_behind:  # An interrupted call may have ended since.
+        if self._busy or self._left_behind or self._inbox.held:  # An interrupted call may have ended since.
             self._receive_for(Watch(Silence()), 0)
         if self._has_ended:
             headline = self.tracker.record.message.partition("\n")[0] or "one of them failed"
@@ -324,7 +327,9 @@ class SessionRanks:
         if item is None:
             watch.watcher.tick()
         elif isinstance(item, control.RankReply):
-            self._take_reply(watch, item)
+            if item.rank in self._busy or item.rank in self._left_behind:  # Else it was taken before.
+                self._take_reply(watch, item)
+            self._inbox.held.clear()
         else:
             watch.show(item, self.tracker.is_echoed(item))
 
@@ -338,9 +343,9 @@ class SessionRanks:
         if reply["device_error"]:
             self._lockstep.device_failed(rank, reply["device_error"])
         if rank in self._left_behind:
-            self._left_behind.remove(rank)
             if reply["is_backend_error"]:
                 self._lockstep.collective_failed(rank)
+            self._left_behind.remove(rank)
         elif reply["traceback"] is None:
             if self._call:  # Not one that was given up.
                 self._call.take(whole)

@@ -1,8 +1,11 @@
 """Sessions without torch: state, failures, interrupts and edits."""
 
 import gc
+import itertools
 import os
 import signal
+import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +16,9 @@ from support.launching import engine
 from support.pythons import bare_python
 
 from launchlib import EnvSpec, JobFailed, JobTimeout, Launcher, Policy, SessionBroken, SpecError
+from launchlib.client.connection import Connection
 from launchlib.client.lockstep import SessionStep
+from launchlib.protocol import control
 
 PLAIN = Launcher("localhost:2", via="direct", backend=None, echo=False, policy=Policy(grace=1))
 PRELUDE = "import os, signal, sys, time; rank = int(os.environ['RANK'])"
@@ -113,6 +118,51 @@ def test_all_output_of_a_call_arrives_before_it_returns(session):
         heard = []
         session.execute("print('a' * 99999, end='')", on_output=heard.append)
         assert sum(len(event.data) for event in heard) == 2 * 99999
+
+
+def test_an_interrupt_at_any_step_of_a_quick_call_keeps_the_session(session):
+    """Python raises one as a function begins, or as a call into C returns."""
+    places = set()
+
+    def interrupt_at_a_new_place(frame, event, argument):
+        place = frame.f_code, frame.f_lasti
+        is_ours = frame.f_code.co_filename.endswith(("/session_ranks.py", "/inbox.py", "/connection.py"))
+        if is_ours and event in ("call", "c_return") and place not in places:
+            places.add(place)
+            raise KeyboardInterrupt  # This also ends the profiling.
+
+    for number in itertools.count():
+        try:
+            sys.setprofile(interrupt_at_a_new_place)
+            session.call(int)
+        except KeyboardInterrupt:
+            wait_until(lambda: session.is_usable, 30)
+            assert session.call(abs, -number) == [number] * 2
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+    assert number > 30
+
+
+def test_an_interrupt_leaves_no_half_message_on_the_line():
+    questions = [control.CallRanks(job="job", payload=os.urandom(3 << 20)), control.WithdrawCall(job="job")]
+    expected = control.greeting() + b"".join(control.encode(question, None) for question in questions)
+    ours, theirs = socket.socketpair()
+
+    def read_and_interrupt():
+        with theirs, theirs.makefile("rb") as file:
+            beginning = file.read(1 << 16)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return beginning + file.read(len(expected) - len(beginning))
+
+    with ThreadPoolExecutor(1) as pool:
+        connection, arrived = Connection(ours), pool.submit(read_and_interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            connection.send(questions[0])
+        connection.send(questions[1])
+        connection.abandon()
+    assert arrived.result() == expected
 
 
 def test_an_interrupt_returns_control_and_keeps_the_state(session):
