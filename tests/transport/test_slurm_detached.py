@@ -105,6 +105,70 @@ def slurm_job(job):
     return JobInfo.find(job.id).slurm_job
 
 
+def test_the_guides_example(lab, home, tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs/guides/slurm-detached.md").read_text()
+    [source] = re.findall(r"^```python\n(.*?)^```", guide, re.M | re.S)
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    source = source.replace('"me@cluster")', '"login"), ssh=ssh, via="direct", backend=None, echo=False')
+    exec(source, {"__name__": "__main__", "ssh": lab.ssh})
+    assert len(outcome(JobInfo.find("baseline")).metrics) == 20
+    import shutil
+
+    shutil.copytree(JobInfo.find("baseline").log_dir, "/tmp/queue/sample", dirs_exist_ok=True)
+
+
+def test_what_is_refused_leaves_nothing(lab, home, tmp_path):
+    (tmp_path / "train.py").touch()
+    with pytest.raises(HostError, match=r"(?s)Slurm refused the job.*nowhere"):
+        submit(lab, SLEEP, partition="nowhere", env=EnvSpec(sync=tmp_path))
+    with pytest.raises(SpecError, match="leave out job_id"):
+        submit(lab, SLEEP, job_id=5)
+    assert not JobInfo.all() and not lab.jobs()
+    assert not [*home.glob(".local/state/launchlib/jobs/*"), *home.glob(".cache/launchlib/jobs/*")]
+
+
+def test_what_sbatch_remarks_is_shown_and_a_home_that_is_not_shared_is_named(lab):
+    with pytest.warns(RuntimeWarning, match="can't run 1 processes on 2 nodes"):
+        job = submit(lab, SLEEP, 2, options="--ntasks=1")
+    assert "share with the login host" in str(outcome(job).error())
+
+
+def test_a_job_that_slurm_has_forgotten_takes_no_other_job_with_it(lab, home):
+    forgotten, other = (submit(lab, SLEEP, options=[LATER]) for _ in range(2))
+    receipt = forgotten.log_dir / "slurm.json"
+    stored = json.loads(receipt.read_text())
+    receipt.write_text(json.dumps(stored | {"slurm_job": other.slurm_job}))  # Slurm uses its ids again.
+    with Job.attach(forgotten.id) as job:
+        assert "Slurm has forgotten job" in str(job.stop().error())
+    assert other.slurm_job in lab.jobs()
+
+
+def test_a_time_limit_warns_requeues_and_is_named(lab, home):
+    """Slurm looks at limits twice a minute, so four jobs share that wait, and few tests go before."""
+    listens, sleeps = submit(lab, TRAIN, time=60), submit(lab, SLEEP, time=60, requeues=1)
+    once = submit(lab, SLEEP, time=60, requeues=0)
+    with lab.launcher(1, time=60, echo=False, policy=Policy(restarts=3)).start(SLEEP) as attached:
+        for job in (listens, sleeps, once):
+            wait_for_ranks(on_cluster(home, job))
+        for job, seconds in ((listens, 100), (sleeps, 5), (once, 5), (attached, 5)):
+            admin(lab, "update", f"jobid={slurm_job(job)}", f"EndTime=now+{seconds}")
+        with pytest.raises(JobTimeout, match=r"^Slurm job \d+ reached its time limit") as caught:
+            attached.wait(150)
+    assert caught.value.result.attempts == 1
+    for job in (listens, sleeps):
+        hurry(lab, job)
+    assert re.search(
+        r"reached its time limit.*\nIt was not requeued, since Slurm\(requeues=0\)",
+        str(outcome(once).error()),
+    )
+    result = outcome(listens)
+    [step] = re.findall(r"saved (\d+)", result.stdout(attempt=0))
+    assert result.ok and result.stdout(attempt=1) == f"up from {step}\nsaved {step}\n"
+    assert any(re.search("time limit.*; it was requeued", notice) for notice in result.notices)
+    wait_for_ranks(on_cluster(home, sleeps), attempt=1)
+
+
 def test_a_function_runs_and_restarts_with_no_caller(lab, home, tmp_path, monkeypatch):
     def train(size):
         attempt = int(os.environ["LAUNCHLIB_ATTEMPT"])
@@ -147,31 +211,6 @@ def test_a_function_runs_and_restarts_with_no_caller(lab, home, tmp_path, monkey
     lab.login.heal()
     launchlib("clean", "--logs", job.id)
     assert not (folder.exists() or job.log_dir.exists() or any(home.glob(".cache/launchlib/jobs/*")))
-
-
-def test_a_time_limit_warns_requeues_and_is_named(lab, home):
-    """Slurm looks at limits twice a minute, so four jobs share that wait."""
-    listens, sleeps = submit(lab, TRAIN, time=60), submit(lab, SLEEP, time=60, requeues=1)
-    once = submit(lab, SLEEP, time=60, requeues=0)
-    with lab.launcher(1, time=60, echo=False, policy=Policy(restarts=3)).start(SLEEP) as attached:
-        for job in (listens, sleeps, once):
-            wait_for_ranks(on_cluster(home, job))
-        for job, seconds in ((listens, 100), (sleeps, 5), (once, 5), (attached, 5)):
-            admin(lab, "update", f"jobid={slurm_job(job)}", f"EndTime=now+{seconds}")
-        with pytest.raises(JobTimeout, match=r"^Slurm job \d+ reached its time limit") as caught:
-            attached.wait(150)
-    assert caught.value.result.attempts == 1
-    for job in (listens, sleeps):
-        hurry(lab, job)
-    assert re.search(
-        r"reached its time limit.*\nIt was not requeued, since Slurm\(requeues=0\)",
-        str(outcome(once).error()),
-    )
-    result = outcome(listens)
-    [step] = re.findall(r"saved (\d+)", result.stdout(attempt=0))
-    assert result.ok and result.stdout(attempt=1) == f"up from {step}\nsaved {step}\n"
-    assert any(re.search("time limit.*; it was requeued", notice) for notice in result.notices)
-    wait_for_ranks(on_cluster(home, sleeps), attempt=1)
 
 
 def test_a_preempted_job_saves_goes_on_and_can_be_looked_into(lab, home):
@@ -251,19 +290,6 @@ def test_a_lack_of_memory_is_named_and_so_is_scancel_of_an_attached_job(lab, hom
         assert re.match(r"Slurm job \d+ ran out of memory .* Slurm\(memory=", str(result.error()))
 
 
-def test_the_guides_example(lab, home, tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[2] / "docs/guides/slurm-detached.md").read_text()
-    [source] = re.findall(r"^```python\n(.*?)^```", guide, re.M | re.S)
-    (project := tmp_path / "project").mkdir()
-    monkeypatch.chdir(project)
-    source = source.replace('"me@cluster")', '"login"), ssh=ssh, via="direct", backend=None, echo=False')
-    exec(source, {"__name__": "__main__", "ssh": lab.ssh})
-    assert len(outcome(JobInfo.find("baseline")).metrics) == 20
-    import shutil
-
-    shutil.copytree(JobInfo.find("baseline").log_dir, "/tmp/queue/sample", dirs_exist_ok=True)
-
-
 def test_from_the_login_host_a_job_writes_the_callers_own_folder(lab, home):
     lab.login.install_launchlib()
     job = lab.run(
@@ -300,30 +326,6 @@ def test_uv_builds_on_the_login_host_for_nodes_that_reach_no_index(lab, home, tm
     assert "/launchlib/envs/" in (on_cluster(home, job) / "batch/start").read_text()
     admin(lab, "update", f"jobid={job.slurm_job}", "StartTime=now")
     assert outcome(job).values == [("first", "1.0")] * 2
-
-
-def test_nodes_that_do_not_share_the_home_are_named(lab):
-    assert "share with the login host" in str(outcome(submit(lab, SLEEP)).error())
-
-
-def test_a_job_that_slurm_has_forgotten_takes_no_other_job_with_it(lab, home):
-    forgotten, other = (submit(lab, SLEEP, options=[LATER]) for _ in range(2))
-    receipt = forgotten.log_dir / "slurm.json"
-    stored = json.loads(receipt.read_text())
-    receipt.write_text(json.dumps(stored | {"slurm_job": other.slurm_job}))  # Slurm uses its ids again.
-    with Job.attach(forgotten.id) as job:
-        assert "Slurm has forgotten job" in str(job.stop().error())
-    assert other.slurm_job in lab.jobs()
-
-
-def test_what_is_refused_leaves_nothing(lab, home, tmp_path):
-    (tmp_path / "train.py").touch()
-    with pytest.raises(HostError, match=r"(?s)Slurm refused the job.*nowhere"):
-        submit(lab, SLEEP, partition="nowhere", env=EnvSpec(sync=tmp_path))
-    with pytest.raises(SpecError, match="leave out job_id"):
-        submit(lab, SLEEP, job_id=5)
-    assert not JobInfo.all() and not lab.jobs()
-    assert not [*home.glob(".local/state/launchlib/jobs/*"), *home.glob(".cache/launchlib/jobs/*")]
 
 
 @pytest.mark.allow_leaks("folders")

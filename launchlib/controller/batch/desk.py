@@ -37,8 +37,9 @@ class QueueDesk:
         self._busy = asyncio.Lock()  # With what must not be left half done.
 
     async def submit(self, ask: control.StartJob) -> None:
-        def notice(text: str) -> None:
-            self._caller.send(control.JobEvent(job=ask.record.id, event=Notice(ask.request.mask(text))))
+        def notice(text: str, warning: bool = False) -> None:
+            event = Notice(ask.request.mask(text), warning)
+            self._caller.send(control.JobEvent(job=ask.record.id, event=event))
 
         def is_wanted(event: Event) -> bool:
             return not isinstance(event, Output) or (ask.wants_output and not self._caller.is_behind)
@@ -54,6 +55,8 @@ class QueueDesk:
                 await submission.take_back()
                 raise
             self._liaison = Liaison(self._login, ask.folder, receipt, self._caller.send)
+        if self._login.remarks:
+            notice(self._login.remarks, warning=True)
         self._follow(self._liaison, is_wanted)
 
     async def attach(self, folder: Path) -> None:
