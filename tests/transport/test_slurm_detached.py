@@ -113,9 +113,6 @@ def test_the_guides_example(lab, home, tmp_path, monkeypatch):
     source = source.replace('"me@cluster")', '"login"), ssh=ssh, via="direct", backend=None, echo=False')
     exec(source, {"__name__": "__main__", "ssh": lab.ssh})
     assert len(outcome(JobInfo.find("baseline")).metrics) == 20
-    import shutil
-
-    shutil.copytree(JobInfo.find("baseline").log_dir, "/tmp/queue/sample", dirs_exist_ok=True)
 
 
 def test_what_is_refused_leaves_nothing(lab, home, tmp_path):
