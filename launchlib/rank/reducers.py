@@ -44,23 +44,30 @@ def reduce(value: Any) -> Any:
 
 def _reduce_storage(storage: Any) -> Any:
     """torch would copy it into its pickle, several times over."""
-    import ctypes
-
     untyped = getattr(storage, "_untyped_storage", storage)
     if untyped.device.type != "cpu" or untyped.nbytes() < LARGE_BYTES:
         return None
     if untyped is not storage:
         return storage_as, (untyped, storage.dtype)
+    return storage_from, (pickle.PickleBuffer(_memory_of(storage)),)
+
+
+def _memory_of(storage: Any) -> memoryview:
+    import ctypes
+
     memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     memory.owner = storage
-    return storage_over, (pickle.PickleBuffer(memory),)
+    return memoryview(memory).cast("B")
 
 
 # Stored values name these two.
-def storage_over(memory: memoryview) -> Any:
+def storage_from(memory: memoryview) -> Any:
+    """A copy, since torch resizes only memory of its own, and ``out=`` and sharded training do resize."""
     import torch
 
-    return storage_as(torch.frombuffer(memory, dtype=torch.uint8).untyped_storage(), torch.uint8)
+    storage = torch.empty(len(memory), dtype=torch.uint8, device="cpu").untyped_storage()
+    _memory_of(storage)[:] = memory
+    return storage_as(storage, torch.uint8)
 
 
 def storage_as(storage: Any, dtype: Any) -> Any:

@@ -117,6 +117,13 @@ def test_large_tensors_are_each_ranks_own_and_keep_their_kind(cluster):
         assert same.dtype == torch.uint16 and same.equal(narrow)
 
 
+def test_a_large_tensor_can_be_resized_as_an_argument_and_as_a_value(cluster):
+    import torch
+
+    for grown in cluster.call(lambda ones: ones.resize_(2 << 20), torch.ones(1 << 20)):
+        assert grown.resize_(3 << 20)[: 1 << 20].sum() == 1 << 20
+
+
 def test_storage_that_is_marked_as_cuda_loads_with_no_gpu(cluster):
     def work():
         import torch
