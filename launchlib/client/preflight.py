@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from launchlib.client.job import Job
 from launchlib.client.result import JobFailed, JobTimeout, Result
 from launchlib.client.starter import Describer, Starter, access_for, with_nodes
 from launchlib.display.echo import Silence
-from launchlib.errors import HostError, SpecError
+from launchlib.errors import HostError
 from launchlib.jobstore import records
 from launchlib.planning import hardware
 from launchlib.planning.differences import with_warnings
@@ -22,7 +21,7 @@ from launchlib.planning.request import Request
 from launchlib.protocol import control
 from launchlib.report import Finding, HostReport, Report
 from launchlib.spec.command import Argv
-from launchlib.spec.policy import Policy
+from launchlib.spec.policy import Policy, require_seconds
 from launchlib.spec.ranges import counted, fold_names
 from launchlib.spec.role import Work
 
@@ -53,8 +52,7 @@ _REMEDY = "Ranks connect to each other on any TCP port: check the firewalls, or 
 
 
 def check(launcher: Describer, command: Work | None, timeout: float) -> Report:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 1 <= timeout < math.inf:
-        raise SpecError(f"the timeout of a check must be a number of seconds, at least 1; got {timeout!r}")
+    require_seconds("the timeout of a check", timeout, 1)
     work = ["python", "-c", ""] if command is None else command
     request = launcher._request(work, elastic=None)
     connection = Connection.to_new_controller(access_for(request))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.policy import require_seconds
 from launchlib.spec.state import restorable
 
 _LONGEST_JOB_ID = 1024  # It is a part of every key, and of every request to etcd.
@@ -119,8 +119,8 @@ class Elastic:
             etcd if etcd is None or isinstance(etcd, Etcd) else Etcd(etcd),
             job_id,
             address,
-            _seconds("settle", settle),
-            None if wait is None else _seconds("wait", wait),
+            require_seconds("Elastic: settle", settle, 0),
+            None if wait is None else require_seconds("Elastic: wait", wait, 0),
         )
 
     @property
@@ -157,12 +157,6 @@ def _nodes(value: object) -> str:
     raise SpecError(
         f"Elastic: nodes must be a count such as 2, or 'MIN:MAX' with 1 <= MIN <= MAX; got {value!r}"
     )
-
-
-def _seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise SpecError(f"Elastic: {name} must be a number of seconds, 0 or more; got {value!r}")
-    return float(value)
 
 
 def _path(name: str, value: object) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shlex
@@ -12,6 +11,7 @@ import attrs
 
 from launchlib.errors import SpecError
 from launchlib.spec.host import Host
+from launchlib.spec.policy import require_seconds
 from launchlib.spec.text import require_passable
 
 _EXAMPLE = "'kubectl exec -i {host} --'"
@@ -45,9 +45,7 @@ class Exec:
     connect_timeout: float = attrs.field(default=30.0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        seconds = self.connect_timeout
-        if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
-            raise SpecError(f"Exec connect_timeout must be a positive number of seconds, not {seconds!r}")
+        require_seconds("Exec connect_timeout", self.connect_timeout)
 
     def _require_use(self, hosts: Iterable[Host]) -> None:
         if not [self._words(host) for host in hosts if not host.is_local]:

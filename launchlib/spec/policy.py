@@ -18,6 +18,12 @@ _LEAST_SECONDS = {
 }
 
 
+def require_seconds(what: str, value: object, least: float = 0.001) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
+        raise SpecError(f"{what} must be a number of seconds, at least {least}; got {value!r}")
+    return float(value)
+
+
 @restorable
 @attrs.frozen(kw_only=True)
 class Policy:
@@ -49,10 +55,8 @@ class Policy:
     def __attrs_post_init__(self) -> None:
         for name, least in _LEAST_SECONDS.items():
             value = getattr(self, name)
-            if value is None and name in _OPTIONAL:
-                continue
-            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
-                raise SpecError(f"Policy.{name} must be a number of seconds, at least {least}; got {value!r}")
+            if value is not None or name not in _OPTIONAL:
+                require_seconds(f"Policy.{name}", value, least)
         if (self.group_timeout or 0) > 1e9:  # torch counts it in nanoseconds, in 64 bits.
             raise SpecError(f"Policy.group_timeout can be at most 1e9 seconds; got {self.group_timeout!r}")
         if isinstance(self.restarts, bool) or not isinstance(self.restarts, int) or self.restarts < 0:

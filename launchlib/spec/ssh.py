@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
 
 import attrs
 
 from launchlib.errors import SpecError
+from launchlib.spec.policy import require_seconds
 from launchlib.spec.state import restorable
 from launchlib.spec.text import require_passable
 
@@ -45,11 +45,10 @@ class SSH:
     connect_timeout: float = 30.0
 
     def __attrs_post_init__(self) -> None:
-        user, mode, seconds = self.user, self.host_keys, self.connect_timeout
+        user, mode = self.user, self.host_keys
         is_name = isinstance(user, str) and user and user.isprintable() and user[0] != "-"
         if user is not None and not is_name:
             raise SpecError(f"SSH user must be a login name, such as 'ubuntu', not {user!r}")
         if mode is not None and mode not in _HOST_KEY_MODES:
             raise SpecError(f"SSH host_keys must be 'strict', 'accept-new', 'off' or None, not {mode!r}")
-        if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
-            raise SpecError(f"SSH connect_timeout must be a positive number of seconds, not {seconds!r}")
+        require_seconds("SSH connect_timeout", self.connect_timeout)
