@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..protocol import files
+from .folders import cache_folder, make_private
 
 if TYPE_CHECKING:
     from ..protocol.shapes import BuildProgress, Step
@@ -30,11 +31,6 @@ if TYPE_CHECKING:
 REQUEST_SECONDS = 1.0
 UNUSED_SECONDS = 14 * 24 * 3600
 _TWINS = ".jobs"
-
-
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "launchlib"
 
 
 @files.FindCopy.answered_by
@@ -56,7 +52,7 @@ def missing(order: files.ListLacking) -> list[str]:
 
 @files.StoreChunks.answered_by
 def store(order: files.StoreChunks) -> None:
-    make_private("chunks")
+    make_cache("chunks")
     start = 0
     for size in order.sizes:
         data = order.blob[start : start + size]
@@ -75,7 +71,7 @@ def store(order: files.StoreChunks) -> None:
 @files.BuildCopy.answered_by
 def build(order: files.BuildCopy) -> BuildProgress:
     deadline = time.monotonic() + REQUEST_SECONDS
-    make_private("jobs")
+    make_cache("jobs")
     root = _build(order.job, order.build) / "work"
     # Only the first request makes the folder: one that was removed halfway must not be finished.
     if order.first:
@@ -166,7 +162,7 @@ def _carry_out(step: Step, path: Path, job: str) -> bool:
         path.mkdir()
         path.chmod((step["mode"] or 0) | stat.S_IRWXU)
     elif step["kind"] in ("kept", "kept_file"):
-        make_private("kept")
+        make_cache("kept")
         project = cache_folder() / "kept" / _name(step["target"])
         kept, twin = project / step["path"], project / _TWINS / job / step["path"]
         if step["kind"] == "kept":
@@ -243,11 +239,9 @@ def remove(path: Path, deadline: float) -> bool:
     return True
 
 
-def make_private(name: str) -> None:
+def make_cache(name: str) -> None:
     try:
-        for folder in (*reversed(cache_folder().parents), cache_folder(), cache_folder() / name):
-            if not folder.is_dir():
-                folder.mkdir(mode=0o700, exist_ok=True)
+        make_private(cache_folder() / name)
     except OSError as error:
         raise _cannot_write(error) from error
 

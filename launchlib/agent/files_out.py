@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Iterator
 
 from ..protocol import files
-from .files_in import cache_folder
+from .folders import cache_folder
 
 if TYPE_CHECKING:
     from ..protocol.shapes import FileList, Pieces

@@ -6,18 +6,14 @@ import os
 from pathlib import Path
 
 from ..protocol import files
+from .folders import jobs_folder, make_private
 from .processes import remove_tree
 
 
 @files.MakeJobFolder.answered_by
 def make(order: files.MakeJobFolder) -> str:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    folder = Path(
-        state if os.path.isabs(state) else Path.home() / ".local/state", "launchlib/jobs", order.job
-    )
-    for path in (*reversed(folder.parents), folder):
-        if not path.is_dir():
-            path.mkdir(0o700, exist_ok=True)
+    folder = jobs_folder() / order.job
+    make_private(folder)
     return str(folder)
 
 

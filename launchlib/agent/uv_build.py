@@ -23,7 +23,8 @@ from typing import IO, TYPE_CHECKING
 
 from . import uv_store
 from .environment import HostProblem, compose, in_words, quote_all, which
-from .files_in import REQUEST_SECONDS, cache_folder, make_private, remove
+from .files_in import REQUEST_SECONDS, make_cache, remove
+from .folders import cache_folder
 from .processes import read_text
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class UvBuild:
         self._key = uv_store.key_of(self._copy, choices)
         if uv_store.find(self._key):
             return
-        make_private("envs")
+        make_cache("envs")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         folder = str(Path(__file__).parents[2])
         if "TMPDIR" not in order.environment["vars"]:

@@ -24,7 +24,8 @@ from pathlib import Path
 from typing import Iterator
 
 from ..protocol.files import PruneEnvironments
-from .files_in import REQUEST_SECONDS, UNUSED_SECONDS, cache_folder, remove
+from .files_in import REQUEST_SECONDS, UNUSED_SECONDS, remove
+from .folders import cache_folder
 from .place import PROJECT_HOOKS
 from .processes import read_text
 

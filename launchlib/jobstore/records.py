@@ -17,6 +17,7 @@ from typing import Any, get_args
 
 import attrs
 
+from launchlib.agent.folders import jobs_folder, make_private
 from launchlib.errors import LaunchError, SpecError
 from launchlib.failure import Failure
 from launchlib.failure.diagnosis import Diagnosis
@@ -162,26 +163,20 @@ def check_name(name: object) -> None:
         )
 
 
-def jobs_folder() -> Path:
-    """Holds each job's folder, or a link to it."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "launchlib", "jobs")
-
-
 def create_folder(job_id: str, log_dir: str | None, detach: bool) -> Path:
     """A full disk is reported later and stops nothing, unless the job is one that must be found again."""
     folder = Path(log_dir or jobs_folder(), job_id)
     try:
         if log_dir:
             folder.parent.mkdir(parents=True, exist_ok=True)
-        _make_private(folder.parent)
+        make_private(folder.parent)
         folder.mkdir(0o700)
     except OSError as error:
         if detach or error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise SpecError(f"cannot make the log folder {folder}: {error.strerror}; set log_dir") from None
     if folder.parent != jobs_folder():
         try:
-            _make_private(jobs_folder())
+            make_private(jobs_folder())
             (jobs_folder() / job_id).symlink_to(folder)
         except OSError as error:  # Without the link, the job can still be attached by its path.
             if detach and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -195,13 +190,6 @@ def cannot_be_found_again(folder: Path, error: OSError) -> LaunchError:
         f"cannot write to {folder}: {error.strerror}. Nothing was started, since a detached job could not be "
         "found again; make room there"
     )
-
-
-def _make_private(folder: Path) -> None:
-    """``mkdir(parents=True)`` leaves the parents to the umask, and whoever may write there can swap a job."""
-    for path in (*reversed(folder.parents), folder):
-        if not path.is_dir():
-            path.mkdir(0o700, exist_ok=True)
 
 
 def remove_folder(folder: Path) -> None:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from launchlib.agent.files_in import cache_folder
+from launchlib.agent.folders import cache_folder
 from launchlib.controller.files.gitignore import IgnoreRules
 from launchlib.errors import SpecError
 from launchlib.protocol.shapes import Step
