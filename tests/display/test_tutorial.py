@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import wait_until
 
+import launchlib
 from launchlib import JobInfo
 
 ROOT = Path(__file__).parents[2]
@@ -62,3 +63,13 @@ def test_the_readme(readers_kernel, tmp_path):
     (tmp_path / "project" / "train.py").write_text("import os; print('one of', os.environ['WORLD_SIZE'])")
     assert "one of 2" in readers_kernel.run(source).text
     assert readers_kernel.run("scores").text == "[[0.1], [0.01], [0.001]]"
+
+
+@pytest.mark.parametrize("skipped", ["2. Hosts", "3. A Slurm"])
+def test_a_part_that_may_be_skipped_imports_nothing_for_the_rest(skipped):
+    parts = (ROOT / "docs" / "tutorial.md").read_text().split("\n## ")
+    [part] = [part for part in parts if part.startswith(skipped)]
+    parts.remove(part)
+    code = "".join(source for _, source, _ in CELL.findall("\n".join(parts)))
+    imported = set(re.findall(r"\w+", " ".join(re.findall(r"from launchlib import (.*)", code))))
+    assert set(re.findall(r"(\w+)\(", code)) & set(launchlib.__all__) == imported
