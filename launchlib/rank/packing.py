@@ -19,6 +19,7 @@ from ..protocol.parcel import LARGE_BYTES, PIECE_BYTES, Parcel
 
 _MAGIC = b"\0arrays1"  # No pickle begins so. The digit is the version.
 _ALIGNMENT = 64
+_MADV_HUGEPAGE = 14  # Not every build of Python names it.
 
 
 class Packing:
@@ -85,13 +86,19 @@ def unpack(data: bytes | memoryview) -> tuple[Any, list[memoryview]]:
 
 def new_memory(size: int) -> memoryview:
     """Unlike a bytearray, it is aligned and is not filled with zeros first."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        try:  # noqa: SIM105
-            memory.madvise(14)  # MADV_HUGEPAGE, which not every build of Python names.
-        except OSError:
-            pass
-    return memoryview(memory)
+    ask_for_huge_pages(memory := memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)))
+    return memory
+
+
+def ask_for_huge_pages(memory: memoryview) -> None:
+    """Filling new memory then takes far fewer page faults. The kernel is free to refuse."""
+    if sys.platform == "linux" and len(memory) >= LARGE_BYTES:
+        import ctypes
+
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        skipped = -address % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(address + skipped), ctypes.c_size_t(len(memory) - skipped)
+        ctypes.CDLL(None).madvise(start, size, _MADV_HUGEPAGE)
 
 
 def mapped(parcel: Parcel) -> memoryview:

@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from ..protocol.parcel import LARGE_BYTES
+from .packing import ask_for_huge_pages
 
 _CACHED = type(functools.lru_cache(int))
 # Each process has its own. After `from random import random`, a copy would make all ranks draw alike.
@@ -66,7 +67,8 @@ def storage_from(memory: memoryview) -> Any:
     import torch
 
     storage = torch.empty(len(memory), dtype=torch.uint8, device="cpu").untyped_storage()
-    _memory_of(storage)[:] = memory
+    ask_for_huge_pages(own := _memory_of(storage))
+    own[:] = memory
     return storage_as(storage, torch.uint8)
 
 
