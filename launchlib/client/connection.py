@@ -249,7 +249,11 @@ class Connection:
         number, message = self._decode(head, blob)
         if isinstance(message, control.RankReply) and message.ticket:
             self._fetch(message)
-        if isinstance(message, control.News):
+        if isinstance(message, control.JobEvent) and not message.job:  # About the connection itself.
+            from launchlib.display.echo import Echo
+
+            Echo().show(message.event)
+        elif isinstance(message, control.News):
             if listener := self.listeners.get(message.job):
                 listener.hear(message)
         elif number is not None and (answers := self._answers.get(number)):

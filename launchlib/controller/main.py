@@ -30,6 +30,7 @@ from launchlib.controller.waiting import on_all
 from launchlib.errors import HostError, LaunchError
 from launchlib.failure.diagnosis import Diagnosis
 from launchlib.jobstore import presence, records
+from launchlib.jobstore.events import Notice
 from launchlib.jobstore.records import Record
 from launchlib.protocol import control, orders
 from launchlib.protocol.parcel import Hatch
@@ -88,6 +89,12 @@ class Controller:
 
         check_parent()
         await self._serve_until_released()
+        if hasattr(self, "_nodes") and (job := self._nodes.login.uncancelled):
+            text = (
+                f"the cancel of Slurm job {job} is still outstanding, since Slurm or the login host does not "
+                f"answer. The login host keeps trying; make sure later with `squeue -j {job}`"
+            )
+            self._owner.send(control.JobEvent(job="", event=Notice(text, warning=True)))
         await asyncio.gather(*(caller.drain() for caller in self._clients))
         os._exit(0)  # At once: the caller is waiting, and a thread stuck in a name look-up would never end.
 

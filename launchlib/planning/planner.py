@@ -119,6 +119,8 @@ def preview(request: Request) -> Plan:
         notes.append(f"Then run `{sync}` in the copy; a launch builds that environment once, in its cache.")
     if request.env.container:
         notes.insert(1, f"All of this runs in a container. Enter it with: {request.env.container} bash")
+    if hosts.srun and hosts.srun_options:
+        notes.append(f"Each node's srun also gets: {shlex.join(hosts.srun_options)}")
     sbatch = None
     if hosts.slurm and hosts.slurm.job_id:
         notes += [f"The nodes are those of Slurm job {hosts.slurm.job_id}; the names here stand in for them."]

@@ -24,6 +24,7 @@ _OWN_SBATCH_OPTIONS = {
     "--wrap --wait -W --test-only --quiet -Q --help -h --usage --version -V": "leave it out",
     ":": "for a heterogeneous job, submit it yourself and pass its job_id",
 }
+_OF_A_NEW_JOB = "gpus_per_node cpus_per_node memory time partition account options"
 # Each is as sbatch takes it, so that what the site's manual says can be copied.
 _FORMS = {
     "gpus_per_node": (r"([\w.-]+:)?[0-9]{1,4}", "a number, or text such as 'a100:8'"),
@@ -98,7 +99,7 @@ class Slurm:
         srun_options: Options for the srun that reaches each node.
         login: The host to submit from, over SSH, such as ``"me@cluster"``. None means this machine.
         job_id: Joins a job that exists, with all its nodes unless ``nodes`` is above 1. That job is never
-            released.
+            released. It has its resources already, so none can be asked for beside it.
         requeues: How often a detached job is queued again after its time limit. With 0 it never is, not even
             after preemption or a failed node.
     """
@@ -130,6 +131,12 @@ class Slurm:
             )
             if value is not None and not fits:
                 raise SpecError(f"{name} must be {form}, not {value!r}")
+        unused = [name for name in _OF_A_NEW_JOB.split() if getattr(self, name) not in (None, ())]
+        if self.job_id and unused:
+            raise SpecError(
+                f"job {self.job_id} has its resources already, so {', '.join(unused)} would have no effect "
+                "beside job_id; to use a part of the job, give nodes or slots"
+            )
         if self.cpus_per_node and re.search(r"--n?tasks-per-node[= ](?!1\b)", " ".join(self.options)):
             raise SpecError("each task would get all of cpus_per_node; for --ntasks-per-node, use slots")
 

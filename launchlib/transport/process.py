@@ -12,6 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 _ERROR_BYTES = 4096
+_EXIT_SECONDS = 2.0
 
 
 class ProcessStream:
@@ -86,6 +87,12 @@ class ProcessStream:
     def errors(self) -> str:
         with self._closing:
             return self._last_errors if self._closed else self._read_errors()
+
+    def exit_code(self) -> int | None:
+        """For a child whose output has ended. None if it lives on nevertheless."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        return self._process.returncode
 
     def _kill(self) -> bool:
         try:

@@ -33,6 +33,7 @@ def test_the_plan_shows_what_sbatch_gets():
     ]
     assert plan.sbatch in str(plan) and "#!/bin/sh" in plan.sbatch
     assert plan.to_dict()["sbatch"] == plan.sbatch
+    assert "# Each node's srun also gets: --network=job_vni\n" in str(plan)
 
 
 def test_slots_and_the_lines_own_count_win_over_the_gpus():
@@ -58,6 +59,8 @@ def test_a_job_that_is_joined_is_not_submitted():
         ({"partition": "a\nb"}, "partition must be a name"),
         ({"account": "a\0"}, "account must be a name"),
         ({"job_id": "--help"}, "job_id must be a number"),
+        ({"job_id": 7, "gpus_per_node": 0, "time": 5}, "gpus_per_node, time would have no effect"),
+        ({"job_id": 7, "options": "--qos=high"}, "options would have no effect beside job_id"),
         ({"options": "job.sh"}, "begin with a dash"),
         ({"options": ["--array=1-4"]}, "use a pool"),
         ({"options": "-N4"}, r"use Slurm\(nodes"),

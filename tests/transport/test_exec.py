@@ -84,6 +84,7 @@ def test_a_plan_names_the_program_and_does_not_run_it():
     [
         ("no-kubectl exec -i {host} --", "pod: cannot run no-kubectl: No such file"),
         ("nsenter --net=/nowhere/{host}", "pod: the agent did not start. nsenter said: .*open /nowhere/pod"),
+        (["sh", "-c", "exit 3", "{host}"], "did not start. sh exited with code 3, and said nothing"),
         (["sh", "-c", '"$@" </dev/null', "{host}"], "carries no input; kubectl, docker and podman need -i"),
     ],
 )

@@ -214,7 +214,20 @@ def test_a_pending_job_says_why_and_until_when_and_ctrl_c_withdraws_it(lab):
         )
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
-        assert lab.jobs() == []
+        assert lab.jobs() == [] and "outstanding" not in process.stdout.read()
+    assert_given_back(lab)
+
+
+def test_ctrl_c_says_so_if_slurm_does_not_answer_and_the_job_is_cancelled_later(lab):
+    [slurmctld] = (p for p in lab.controller.pids() if faults.name_of(p) == "slurmctld")
+    with caller(lab, "pending", "--lease", "8") as process:
+        [job] = lab.jobs()
+        os.kill(slurmctld, signal.SIGSTOP)
+        try:
+            process.send_signal(signal.SIGINT)
+            assert f"the cancel of Slurm job {job} is still outstanding" in process.communicate(timeout=60)[0]
+        finally:
+            os.kill(slurmctld, signal.SIGCONT)
     assert_given_back(lab)
 
 

@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from launchlib.controller.agents import container
+from launchlib.failure import describe_exit
+from launchlib.transport.process import ProcessStream
 from launchlib.transport.stream import Stream
 
 if TYPE_CHECKING:
@@ -150,7 +152,12 @@ class Bootstrap:
             data = stream.read() if len(self._seen) < _MOST_NOISE else b""
             if not data:
                 where = " in the container" if self._is_entering else ""
-                raise BootFailed(f"the agent did not start{where}. {self._said(stream.errors())}")
+                code = stream.exit_code() if self._program and isinstance(stream, ProcessStream) else None
+                errors = stream.errors()
+                said = self._said(errors)
+                if code is not None and not (self._seen.strip() or errors.strip()):
+                    said = f"{self._program} {describe_exit(code)}, and said nothing"
+                raise BootFailed(f"the agent did not start{where}. {said}")
             self._seen += data
         # What came with the mark may be the shell's last words.
         self._seen = self._seen.partition(marker)[2]

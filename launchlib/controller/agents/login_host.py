@@ -52,6 +52,12 @@ class LoginHost:
     def is_in_touch(self) -> bool:
         return bool(self._link and not (self._link.lost or self._link.is_silent))
 
+    @property
+    def uncancelled(self) -> str | None:
+        """After ``close``, the job that may still hold nodes. The agent leaves once it has cancelled."""
+        loss = self._link and self._link.contact.lost
+        return None if loss and loss.is_certain else self._owned
+
     async def link(self) -> Link:
         """Connected anew if it was lost."""
         async with self._connecting:
