@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-
 from launchlib.client.connection import Connection
 from launchlib.display.queueview import QueueView
 from launchlib.errors import SpecError
 from launchlib.planning import planner
 from launchlib.planning.request import Request
 from launchlib.protocol import control
+from launchlib.spec.project import list_project
 from launchlib.spec.slurm import Standing
 
 
@@ -37,8 +36,8 @@ def require_that_it_can_be_left(request: Request) -> None:
 
 def _require_that_it_can_run(request: Request) -> None:
     """What can be refused is, before hours in the queue."""
-    if request.sync_folder and not os.path.isdir(request.sync_folder):
-        raise SpecError(f"there is no folder {request.sync_folder} to sync")
+    if request.sync_folder:
+        list_project(request.sync_folder, request.env.keep, bool(request.env.uv))
     if request.elastic and request.elastic.etcd:
         raise SpecError("with etcd each node runs the launch for itself; with Slurm(...), leave etcd out")
     if request.transport and request.hosts.slurm and not request.hosts.slurm.login:

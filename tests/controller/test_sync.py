@@ -153,7 +153,7 @@ def test_limits_can_be_changed(project, monkeypatch, variable):
 
 
 def test_sync_needs_a_folder(project):
-    with pytest.raises(SpecError, match="not a folder"):
+    with pytest.raises(SpecError, match="no folder"):
         scan(str(project / "train.py"))
 
 

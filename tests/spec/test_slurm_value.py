@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from launchlib import SSH, Host, HostError, HostSet, Launcher, Policy, Slurm, SpecError
+from launchlib import SSH, EnvSpec, Exec, Host, HostError, HostSet, Launcher, Policy, Slurm, SpecError
 from launchlib.spec.access import Access
 
 FULL = Slurm(
@@ -95,3 +95,22 @@ def test_it_survives_a_record_a_pickle_and_its_repr():
     access = Access(HostSet.parse(FULL), SSH(), Policy())
     assert Access.from_dict(json.loads(json.dumps(access.to_dict()))).hosts.slurm == FULL
     assert pickle.loads(pickle.dumps(FULL)) == eval(repr(FULL), {"Slurm": Slurm, "Host": Host}) == FULL
+
+
+@pytest.mark.parametrize(
+    ("env", "limit", "complaint"),
+    [
+        (EnvSpec(sync="nowhere"), "", "no folder"),
+        (EnvSpec(sync=".", uv=True), "", "needs a uv.lock"),
+        (EnvSpec(sync="."), "1", "more than the limit of 1 MB"),
+    ],
+)
+def test_a_folder_that_cannot_be_shipped_is_refused_before_the_queue(
+    env, limit, complaint, tmp_path, monkeypatch
+):
+    (tmp_path / "data").write_bytes(bytes(2_000_000))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAUNCHLIB_SYNC_MAX_MB", limit)
+    launcher = Launcher(Slurm(login="cluster"), env=env, transport=Exec("false {host}"))
+    with pytest.raises(SpecError, match=complaint):
+        launcher.connect()
