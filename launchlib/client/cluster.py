@@ -79,8 +79,8 @@ class Cluster:
     def start(self, command: Runnable, *, detach: bool = False, name: str | None = None) -> Job:
         """Launch ``command`` and return its ``Job`` without waiting, as ``Launcher.start`` does.
 
-        With ``detach`` the job outlives the cluster, and so connects by itself. ``name`` is for
-        ``Job.attach``.
+        With ``detach`` the job outlives the cluster, and so connects by itself. That is refused on the
+        nodes of a ``Slurm(...)``, which go back with the cluster. ``name`` is for ``Job.attach``.
         """
         return self._starter.start(command, detach=detach, name=name)
 
