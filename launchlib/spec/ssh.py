@@ -51,4 +51,5 @@ class SSH:
             raise SpecError(f"SSH user must be a login name, such as 'ubuntu', not {user!r}")
         if mode is not None and mode not in _HOST_KEY_MODES:
             raise SpecError(f"SSH host_keys must be 'strict', 'accept-new', 'off' or None, not {mode!r}")
-        require_seconds("SSH connect_timeout", self.connect_timeout)
+        if not require_seconds("SSH connect_timeout", self.connect_timeout, 0):
+            raise SpecError("SSH connect_timeout must be a number of seconds above 0; got 0")

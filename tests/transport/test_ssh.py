@@ -96,6 +96,10 @@ def test_bad_values_are_refused(bad):
     assert "secret" not in str(caught.value)
 
 
+def test_any_positive_timeout_is_taken():
+    assert SSH(connect_timeout=1e-6).connect_timeout == 1e-6
+
+
 @EVERY_WAY
 def test_close_wakes_reader_and_writer_on_a_dead_network(connect, network, way):
     stream = connect(way).open(NODE0, "cat")
