@@ -119,6 +119,8 @@ def _attach(name: str | None) -> Job:
 def _logs(args: argparse.Namespace) -> int:
     with _attach(args.job) as job:
         wanted = _wanted_output(args, job)
+        if (info := JobInfo.find(job.log_dir)).state == "waiting" and info.hosts.startswith("("):
+            say(f"Slurm job {info.slurm_job} is pending {info.hosts}")
         printer = _Printer(has_labels=args.rank is None)
         for event in job.events(follow=args.follow):
             if isinstance(event, Output) and all(getattr(event, k) == value for k, value in wanted.items()):

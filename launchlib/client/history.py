@@ -143,6 +143,8 @@ def _describe(folder: Path) -> JobInfo:
     hosts = fold_names(result.plan.hosts or [host["name"] for host in record.access["hosts"]])
     if receipt and record.state == "waiting":
         hosts = f"({receipt.reason or 'queued'})"  # As squeue has it.
+    elif receipt and record.state in ENDED and not result.plan.hosts:
+        hosts = "-"  # It never ran, and the record's names may be made up.
     return JobInfo(
         id=record.id,
         state="unknown" if is_orphan else record.state,

@@ -4,12 +4,13 @@ import functools
 import json
 import os
 import re
+import signal
 import stat
 import time
 from pathlib import Path
 
 import pytest
-from support import require, slurm, slurm_lab, wait_until
+from support import faults, outages, require, slurm, slurm_lab, wait_until
 from support.commandline import DIRECT, launchlib
 from support.uv_projects import Index, install_uv
 
@@ -105,6 +106,11 @@ def slurm_job(job):
     return JobInfo.find(job.id).slurm_job
 
 
+def first_node(lab, job):
+    shown = admin(lab, "show", "job", job.slurm_job)
+    return next(node for node in lab.nodes if f"BatchHost={node.name}" in shown)
+
+
 def test_the_guides_example(lab, home, tmp_path, monkeypatch):
     guide = (Path(__file__).parents[2] / "docs/guides/slurm-detached.md").read_text()
     [source] = re.findall(r"^```python\n(.*?)^```", guide, re.M | re.S)
@@ -135,6 +141,8 @@ def test_a_job_that_slurm_has_forgotten_takes_no_other_job_with_it(lab, home):
     forgotten, other = (submit(lab, SLEEP, options=[LATER]) for _ in range(2))
     receipt = forgotten.log_dir / "slurm.json"
     stored = json.loads(receipt.read_text())
+    with outages.sshd_away(lab.login), pytest.raises(HostError, match=r"(?s)^login: .*left as it is"):
+        Job.attach(forgotten.id)
     receipt.write_text(json.dumps(stored | {"slurm_job": other.slurm_job}))  # Slurm uses its ids again.
     with Job.attach(forgotten.id) as job:
         assert "Slurm has forgotten job" in str(job.stop().error())
@@ -262,6 +270,7 @@ def test_a_job_is_stopped_or_cancelled_in_the_queue_or_as_it_runs(lab, home):
         wait_for_ranks(on_cluster(home, running), 2)
     lab.run("scancel", *(job.slurm_job for job in cancelled))
     assert "[rank 1] up" in launchlib("logs", stopped[1].id).stdout
+    assert f"Slurm job {pending.slurm_job} is pending (BeginTime)" in launchlib("logs", pending.id).stderr
     assert launchlib("stop", *(job.id for job in stopped)).stdout.count(" stopped\n") == 2
     for job in (*stopped, *cancelled):
         result = outcome(job)
@@ -270,6 +279,7 @@ def test_a_job_is_stopped_or_cancelled_in_the_queue_or_as_it_runs(lab, home):
         )
         assert result.state == "stopped" and str(result.error()).startswith(why), result.error()
         assert str(result.error()).endswith(f"Logs: {job.log_dir}")
+    assert [JobInfo.find(job.id).hosts for job in stopped] == ["-", "n[1-2]"]
     wait_until(lambda: not lab.jobs() and not any(node.disk.litter() for node in lab.nodes), 60)
     assert not any(home.glob(".local/state/launchlib/jobs/*/batch"))
 
@@ -326,6 +336,26 @@ def test_uv_builds_on_the_login_host_for_nodes_that_reach_no_index(lab, home, tm
 
 
 @pytest.mark.allow_leaks("folders")
+def test_a_new_run_waits_for_the_ranks_on_a_node_that_slurm_has_lost(lab, home):
+    """Its slurmd hangs, so Slurm can kill nothing there."""
+    alone = ["flock", "-n", "checkpoint", "sh", "-c", "echo up; [ $LAUNCHLIB_ATTEMPT = 1 ] || sleep 600"]
+    job = submit(lab, alone, policy=Policy(lease=8, grace=4))
+    wait_for_ranks(on_cluster(home, job))
+    node = first_node(lab, job)
+    [slurmd] = (pid for pid in node.pids() if faults.name_of(pid) == "slurmd")
+    os.kill(slurmd, signal.SIGSTOP)
+    try:
+        admin(lab, "update", f"nodename={node.name}", "state=down", "reason=test")
+        hurry(lab, job)
+        result = outcome(job)
+    finally:
+        os.kill(slurmd, signal.SIGCONT)
+        admin(lab, "update", f"nodename={node.name}", "state=resume")
+    assert (result.state, result.attempts) == ("succeeded", 2), result.error()
+    assert any(re.search("lost a node that failed.*; it was requeued", notice) for notice in result.notices)
+
+
+@pytest.mark.allow_leaks("folders")
 def test_a_failed_node_is_named_and_a_detached_job_is_requeued(lab, home):
     """Near the end, since Slurm takes a while to trust the node again."""
     job = submit(lab, SLEEP, 2)
@@ -350,9 +380,7 @@ def test_a_job_goes_on_elsewhere_when_its_controller_dies_with_its_node(lab, hom
     """The last, since the node stays dead."""
     job = submit(lab, TRAIN, options=["--exclusive"])
     wait_for_ranks(on_cluster(home, job))
-    [node] = (
-        node for node in lab.nodes if f"BatchHost={node.name}" in admin(lab, "show", "job", job.slurm_job)
-    )
+    node = first_node(lab, job)
     node.cut()
     node.kill()
     admin(lab, "update", f"nodename={node.name}", "state=down", "reason=test")

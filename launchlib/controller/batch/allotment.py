@@ -140,8 +140,11 @@ class _Requeuing(Supervisor):
         self._job, self._slurm, self._is_elastic = job, slurm, is_elastic
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         self._time_limits, self._spent = 0, 0.0  # In earlier runs. Time in the queue does not count.
+        self._fenced_at = 0.0  # When the last run's ranks have given their controller up, as a Unix time.
         with contextlib.suppress(FileNotFoundError):
-            self._time_limits, self._spent = json.loads((folder / layout.PROGRESS).read_bytes())
+            progress = json.loads((folder / layout.PROGRESS).read_bytes())
+            self._time_limits, self._spent, self._fenced_at = progress
+        self._fence_seconds = policy.lease + policy.grace + _ROUND_SECONDS
         self._began = time.monotonic()
         self._deadline = self._began + (policy.timeout or float("inf")) - self._spent
         self._marks: set[str] = set()
@@ -160,6 +163,9 @@ class _Requeuing(Supervisor):
             raise LaunchError(f"Slurm has started job {self._job} {MOST_RUNS} times, so it is given up")
         reporter.notice(f"Slurm job {self._job} runs on {os.environ['SLURM_JOB_NODELIST']}")
         await self._read_marks()
+        if (left := min(self._fenced_at - time.time(), self._fence_seconds)) > 0:
+            reporter.notice(f"waiting {left:.0f} s, until the last run's ranks are gone (Policy.lease)")
+            await self.unless_ended(asyncio.sleep(left))
         if self.is_stopping.is_set():
             raise JobOver
 
@@ -207,7 +213,7 @@ class _Requeuing(Supervisor):
         found, why_not = await self._deciding if self._deciding else (None, "")
         await self._flush()  # Whoever reads the record may rely on whole logs.
         if found and why_not is None and not (is_done or self._marks):
-            self.reporter.notice(f"{found}; it was requeued")
+            self.reporter.notice(str(found) if found.why == "requeued" else f"{found}; it was requeued")
             self.reporter.set_state("waiting")
             return
         if layout.STOP in self._marks:
@@ -227,10 +233,15 @@ class _Requeuing(Supervisor):
         found = slurm_ends.ending(self._job, (await self._output_of_runs())[-1], standing)
         if not (found and found.is_final):
             found = otherwise
+        elif found.why == "requeued" and otherwise and otherwise.why == "node failure":
+            found = attrs.evolve(otherwise, is_final=True)  # With slurmd gone, only srun has said why.
         if not found or found.why in ("cancelled", "memory", "unexplained") or not found.is_final:
             return found, ""
         self._time_limits += found.why == "time limit"
-        progress = json.dumps([self._time_limits, self._spent + time.monotonic() - self._began]).encode()
+        # On a node that Slurm cannot reach, it kills nothing.
+        fenced_at = time.time() + self._fence_seconds if found.why in ("node failure", "requeued") else 0
+        spent = self._spent + time.monotonic() - self._began
+        progress = json.dumps([self._time_limits, spent, fenced_at]).encode()
         with contextlib.suppress(OSError):
             await asyncio.to_thread(records.replace, self.reporter.folder / layout.PROGRESS, progress)
         if found.why == "requeued" or (standing and standing.restarts > self._restarts):

@@ -15,7 +15,7 @@ from launchlib.controller.batch.mirror import Mirror
 from launchlib.controller.batch.submission import Submission
 from launchlib.controller.caller import CallerEnd
 from launchlib.controller.waiting import within
-from launchlib.errors import LaunchError
+from launchlib.errors import HostError, LaunchError
 from launchlib.jobstore.events import Event, Notice, Output
 from launchlib.jobstore.receipts import Receipt
 from launchlib.protocol import control
@@ -61,7 +61,11 @@ class QueueDesk:
 
     async def attach(self, folder: Path) -> None:
         liaison = self._liaison = self._liaison_of(folder)
-        await liaison.look()
+        try:
+            await liaison.look()
+        except HostError as error:
+            sequel = f"\nThe job was left as it is. What has been copied of its logs so far is in {folder}"
+            raise type(error)({name: why + sequel for name, why in error.hosts.items()}) from None
         self._follow(liaison, None)
 
     async def refresh(self, folders: Sequence[Path]) -> None:
