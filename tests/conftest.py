@@ -22,6 +22,7 @@ _networks = []
 def pytest_configure(config):
     namespaces.isolate()
     namespaces.adopt_orphans()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` leaves it ignored.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/tmp")  # tmp_path stays outside the folder below.
     # Short, because the path of a Unix socket holds 107 bytes.
     folder = config.stash[_TEMP_FOLDER] = Path(tempfile.mkdtemp(prefix="ll-", dir="/tmp"))
