@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from support import alive, wait_until
+from support import wait_until
 from support.launching import REPORT, engine
 
 from launchlib import EnvSpec, Host, JobFailed, Launcher, Policy, RankStarted, Role, SpecError
@@ -67,7 +67,8 @@ def test_workers_reach_the_services_of_every_host(network, via):
         assert result.stdout(rank, role="store") == "serving common None None\nstopped\n"
     started = [event for event in job.events() if isinstance(event, RankStarted)]
     assert [event.role for event in started] == ["store"] * 4 + ["trainer"] * 3
-    assert not any(alive(event.pid) for event in started)
+    hosts = {host.name: host for host in network.hosts}
+    assert not any(hosts[event.host].outer_pid(event.pid) for event in started)
     assert result.plan.world_size == 3
 
 

@@ -164,7 +164,7 @@ def litter_on(hosts):
 def wait_until_clean(hosts, timeout=20):
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not litter_on(hosts), timeout)
-    assert not litter_on(hosts)
+    assert not (litter := litter_on(hosts)), litter
 
 
 def launcher_on(network, via="direct", **policy):
