@@ -91,8 +91,9 @@ def _leak_check(request):
     allowed = {kind for marker in request.node.iter_markers("allow_leaks") for kind in marker.args}
     failed = request.node.stash.get(_FAILED, False)
     found = check.finish([kind for kind in leaks.KINDS if kind not in allowed and not failed])
-    for host in (host for network in _networks for host in network.hosts if "folders" in allowed or failed):
-        host.disk.empty_temporary_folders()
+    # A job's own programs leave files, such as torchrun's logs. A later test would blame launchlib.
+    for host in (host for network in _networks for host in network.hosts):
+        host.disk.empty_temporary_folders(but=() if "folders" in allowed or failed else ("launchlib-",))
     if found:
         pytest.fail("the test left behind:\n  " + "\n  ".join(found), pytrace=False)
 

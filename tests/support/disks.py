@@ -91,9 +91,9 @@ class Disk:
         mounted = {made for _, made in self._mounted}
         return [path for path in found if path not in mounted and not path.name.startswith("torchinductor_")]
 
-    def empty_temporary_folders(self):
-        """As a host does when it boots."""
-        litter = self.litter()
+    def empty_temporary_folders(self, but=()):
+        """As a host does when it boots. Names that begin with one of ``but`` stay."""
+        litter = [path for path in self.litter() if not path.name.startswith(but)]
         self._inside(lambda: [remove(path) for path in litter])
 
     def _attach(self, folder, target, writable=False):

@@ -289,8 +289,6 @@ def test_scancel_gives_the_ranks_their_grace_and_leaves_nothing(slurm, installed
         "torchrun": [*LAUNCHLIB, "--backend", "none", "--grace", "3", *rank],
         "once per node": ["srun", *PLAIN, "--grace", "3", *rank],
     }
-    for node in slurm.nodes:
-        node.disk.empty_temporary_folders()  # torch leaves its cache there in other tests.
     job = submit(slurm, ["-N2", "--gres=gpu:2"], f"exec {shlex.join(argv[how])}")
     wait_until(lambda: len(notes("pids")) == 4 or not slurm.jobs(), 150, "the ranks")
     pids = [node.outer_pid(int(pid)) for node, path in notes("pids") for pid in path.read_text().split()]
