@@ -11,6 +11,7 @@ from launchlib.spec.command import python_call
 _TORCH = (
     *("torch", "torch.distributed", "torch.distributed.run", "torch.nn.parallel", "torch.optim"),
     "torch._dynamo",  # DDP and every optimizer import it, and it takes as long as torch itself.
+    "tabulate",  # torch._dynamo imports it at exit, where it is installed.
     "torch.profiler._cupti_monitor",  # An optimizer's first step imports it.
     "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",  # And torchrun this.
 )

@@ -138,11 +138,11 @@ class WarmInterpreter:
 
 
 def _import_if_present(name: str) -> None:
-    """Not every release of torch has every part."""
+    """Not every installation of torch has every part."""
     try:
         importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name != name or "." not in name:
+        if error.name != name or name == "torch":
             raise
 
 

@@ -115,6 +115,13 @@ def test_a_warm_rank_ends_as_a_cold_one_does(cluster, code):
     assert ending(True) == ending(False)
 
 
+def test_torch_imports_nothing_while_a_warm_rank_ends(cluster):
+    """Each rank would pay for it, and an extension among the modules forces Python's slow teardown."""
+    listen = "sys.addaudithook(lambda event, given: event == 'import' and print(given[0]))"
+    code = f"import sys, torch._dynamo; print('_launchlib.rank.warm' in sys.modules); {listen}"
+    assert cluster.replace(backend="gloo").run(["python", "-c", code]).stdout(0) == "True\n"
+
+
 def test_later_jobs_reuse_the_interpreter_and_see_fresh_code(cluster, project):
     project.write("main.py", f"import helper; helper.runs += 1; print(helper.runs)\n{ORIGIN}")
     cluster = cluster.replace(env=EnvSpec({"PYTHONDONTWRITEBYTECODE": "1"}, cwd=project.folder))
