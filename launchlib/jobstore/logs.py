@@ -32,7 +32,7 @@ from launchlib.spec import signals
 
 Place = tuple[int, str, int | None, str, str]  # Attempt, role, rank, host, stream.
 
-_JOURNAL = "events.jsonl"
+JOURNAL = "events.jsonl"
 _MOST_OPEN_FILES = 128
 _READ_BYTES = 1 << 16
 # An event's position is its entry's offset in the journal times this, plus its number within the entry.
@@ -131,7 +131,7 @@ class LogWriter:
             os.close(self._files.popitem()[1])
 
     def _path(self, place: Place | None) -> Path:
-        return output_path(self._folder, *place) if place else self._folder / _JOURNAL
+        return output_path(self._folder, *place) if place else self._folder / JOURNAL
 
     def _append(self, place: Place | None, data: bytes) -> int:
         self._unsynced.add(place)
@@ -210,8 +210,8 @@ def _entries_of(folder: Path, attempt: int) -> Iterator[dict[str, Any]]:
 
 def _entries(folder: Path, offset: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Each with its start and its end. The file is never left open, since a reader may stop anywhere."""
-    while (folder / _JOURNAL).exists():
-        with open(folder / _JOURNAL, "rb") as journal:
+    while (folder / JOURNAL).exists():
+        with open(folder / JOURNAL, "rb") as journal:
             journal.seek(offset)
             lines = journal.readlines(_READ_BYTES)
         for line in lines:

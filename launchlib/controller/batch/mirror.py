@@ -14,6 +14,7 @@ from launchlib.controller.batch import layout
 from launchlib.controller.files.sync import BATCH_BYTES, batches
 from launchlib.errors import HostError, LaunchError
 from launchlib.jobstore import records
+from launchlib.jobstore.logs import JOURNAL
 from launchlib.jobstore.records import Record
 from launchlib.protocol import files
 from launchlib.protocol.parcel import Parcel
@@ -22,7 +23,6 @@ from launchlib.protocol.shapes import FileRange
 T = TypeVar("T")
 Stamp = list[int] | None  # It begins with the size.
 
-_JOURNAL = "events.jsonl"
 _LOG = re.compile(r"attempt-[0-9]+/[^/\0]+\.(stdout|stderr|engine|metrics|value)")
 _OUTPUT_BYTES = 1 << 16
 
@@ -63,11 +63,11 @@ class Mirror:
 
     async def fetch(self, is_last: bool) -> None:
         """The journal is measured first and copied last, so that it points to nothing that is missing."""
-        [journal] = await self._stamps([_JOURNAL])
+        [journal] = await self._stamps([JOURNAL])
         if journal == self._fetched and not is_last:
             return
         names = [*filter(_LOG.fullmatch, await self._list("attempt-*")), layout.OUTPUT]
-        stamps = [*zip(names, await self._stamps(names), strict=True), (_JOURNAL, journal)]
+        stamps = [*zip(names, await self._stamps(names), strict=True), (JOURNAL, journal)]
         for batch in batches(await asyncio.to_thread(self._lacking, stamps), lambda piece: piece[2]):
             await asyncio.to_thread(self._write, batch, await self._read(batch))
         self._fetched = journal

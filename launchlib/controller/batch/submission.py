@@ -20,7 +20,7 @@ from launchlib.controller.preparing.preparer import Preparer
 from launchlib.errors import HostError
 from launchlib.jobstore import records
 from launchlib.jobstore.events import StateChanged
-from launchlib.jobstore.logs import LogWriter
+from launchlib.jobstore.logs import JOURNAL, LogWriter
 from launchlib.jobstore.receipts import Receipt
 from launchlib.planning.request import Request
 from launchlib.protocol import control, files
@@ -71,7 +71,7 @@ class Submission:
             layout.ORDER: control.encode(order),
             layout.PAYLOAD: self._payload,
             layout.OUTPUT: b"",  # Slurm would leave it to the umask.
-            "events.jsonl": (folder / "events.jsonl").read_bytes(),
+            JOURNAL: (folder / JOURNAL).read_bytes(),
         }
         await asyncio.gather(*(self._mirror.put(name, data) for name, data in contents.items()))
         # Better now than after hours in the queue. Only the user's own objects can fail to load.
